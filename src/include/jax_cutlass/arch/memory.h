@@ -1,0 +1,70 @@
+// Every access that a kernel makes to global or shared memory.
+#pragma once
+
+#include "jax_cutlass/arch/types.h"
+
+namespace jc {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+inline constexpr bool kHasAsyncCopy = false;
+#else
+inline constexpr bool kHasAsyncCopy = true;
+#endif
+
+// The block's dynamic shared memory.
+JC_DEVICE float* shared_memory() {
+  extern __shared__ __align__(128) float jc_shared[];
+  return jc_shared;
+}
+
+template <int kCount, class T>
+JC_DEVICE Vector<T, kCount> load_global(const T* source) {
+  __builtin_assume(__isGlobal(source));
+  return *reinterpret_cast<const Vector<T, kCount>*>(source);
+}
+
+template <int kCount, class T>
+JC_DEVICE void store_global(T* target, const Vector<T, kCount>& value) {
+  __builtin_assume(__isGlobal(target));
+  *reinterpret_cast<Vector<T, kCount>*>(target) = value;
+}
+
+template <int kCount>
+JC_DEVICE Vector<float, kCount> load_shared(const float* source) {
+  return *reinterpret_cast<const Vector<float, kCount>*>(source);
+}
+
+template <int kCount>
+JC_DEVICE void store_shared(float* target, const Vector<float, kCount>& value) {
+  *reinterpret_cast<Vector<float, kCount>*>(target) = value;
+}
+
+// Starts a copy from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
+template <int kCount>
+JC_DEVICE void copy_async(float* target, const float* source, bool valid) {
+  static_assert(kCount == 1 || kCount == kVectorWidth);
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
+  const int skip = valid ? 0 : 1;
+  if constexpr (kCount == kVectorWidth) {
+    asm volatile(
+        "{ .reg .pred skip; setp.ne.b32 skip, %2, 0;"
+        "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(address),
+        "l"(source), "r"(skip));
+  } else {
+    asm volatile(
+        "{ .reg .pred skip; setp.ne.b32 skip, %2, 0;"
+        "  cp.async.ca.shared.global.L2::128B [%0], [%1], 4, skip; }" ::"r"(address),
+        "l"(source), "r"(skip));
+  }
+}
+
+// Closes the group of the copies that this thread has started since the last one.
+JC_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Waits until at most the kPending newest of this thread's groups are unfinished.
+template <int kPending>
+JC_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace jc

@@ -1,0 +1,44 @@
+// Arithmetic whose rounding or width is fixed by an instruction.
+#pragma once
+
+#include "jax_cutlass/arch/types.h"
+
+namespace jc {
+
+JC_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+JC_DEVICE unsigned multiply_high(unsigned a, unsigned b) { return __umulhi(a, b); }
+
+JC_DEVICE float to_float(float value) { return value; }
+
+JC_DEVICE float to_float(Float16 value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+JC_DEVICE float to_float(BFloat16 value) {
+  return __uint_as_float(static_cast<unsigned>(value.bits) << 16);
+}
+
+// Rounds to the nearest T, ties to even.
+template <class T>
+JC_DEVICE T from_float(float value) {
+  T result;
+  if constexpr (kIsSame<T, float>) {
+    result = value;
+  } else if constexpr (kIsSame<T, Float16>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  } else {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+#else
+    const unsigned bits = __float_as_uint(value);
+    const unsigned rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+    result.bits = static_cast<unsigned short>(value == value ? rounded : 0x7fffU);
+#endif
+  }
+  return result;
+}
+
+}  // namespace jc

@@ -1,0 +1,21 @@
+// A thread's place in the launch, and the block barrier.
+#pragma once
+
+#include "jax_cutlass/arch/types.h"
+
+// Defines the entry point `name`, which runs Kernel::run on its one parameter.
+#define JC_DEFINE_KERNEL(name, Kernel)                                                 \
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)   \
+      name(const __grid_constant__ Kernel::Params params) {                            \
+    Kernel::run(params);                                                               \
+  }
+
+namespace jc {
+
+JC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+JC_DEVICE unsigned block_index_x() { return blockIdx.x; }
+JC_DEVICE unsigned block_index_y() { return blockIdx.y; }
+
+JC_DEVICE void sync_block() { __syncthreads(); }
+
+}  // namespace jc

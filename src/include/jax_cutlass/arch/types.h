@@ -1,0 +1,57 @@
+// Scalar and vector types. NVRTC has no standard library, so the few that kernels need are here.
+#pragma once
+
+#ifdef __CUDACC__
+#define JC_DEVICE __device__ __forceinline__
+#define JC_CONSTEXPR __host__ __device__ constexpr
+#define JC_PRAGMA(text) _Pragma(#text)
+#else
+#define JC_DEVICE inline
+#define JC_CONSTEXPR constexpr
+#define JC_PRAGMA(text)
+#endif
+
+#define JC_UNROLL JC_PRAGMA(unroll)
+#define JC_UNROLL_BY(count) JC_PRAGMA(unroll count)
+
+namespace jc {
+
+using Offset = long long;  // Distances in global memory, in elements.
+using Address = unsigned long long;
+
+// 16-bit floats are storage only: arithmetic on them is done in float32.
+struct Float16 {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kVectorWidth = 4;  // float32 values in the widest access, 16 bytes.
+
+// Elements that move to or from memory in one access.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T values[kCount];
+
+  JC_CONSTEXPR T& operator[](int index) { return values[index]; }
+  JC_CONSTEXPR const T& operator[](int index) const { return values[index]; }
+};
+
+template <class T>
+JC_CONSTEXPR T min_of(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+JC_CONSTEXPR T max_of(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class A, class B>
+inline constexpr bool kIsSame = false;
+template <class A>
+inline constexpr bool kIsSame<A, A> = true;
+
+}  // namespace jc

@@ -1,0 +1,59 @@
+// The epilogue's shared storage: where accumulators wait to be read back along rows.
+#pragma once
+
+#include "jax_cutlass/arch/memory.h"
+
+#ifndef __CUDACC_RTC__
+#include <cstdio>
+#endif
+
+namespace jc {
+
+// A kTileRows x kTileColumns float32 tile for each K-partition, laid over memory that the mainloop
+// is done with.
+template <int kTileRows, int kTileColumns, int kPartitions>
+class EpilogueSharedStorage {
+ public:
+  static constexpr int kRows = kTileRows;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kSlices = kPartitions;
+
+  // The eight lanes of one 16-byte store write 16 floats to each of two rows that are four apart.
+  // Padding each four rows by 16 floats sends the two to different halves of the banks. The four
+  // rows themselves stay contiguous, so reading along them cannot conflict either.
+  static constexpr int kSkewRows = 4;
+  static constexpr int kSkew = 16;
+  static constexpr int kSliceSize = kRows * kColumns + kRows / kSkewRows * kSkew;
+  static constexpr int kSharedFloats = kSlices * kSliceSize;
+  static_assert(kRows % kSkewRows == 0 && kColumns % 8 == 0);
+
+  static JC_CONSTEXPR int offset(int slice, int row, int column) {
+    const auto skews = static_cast<int>(static_cast<unsigned>(row) / kSkewRows);
+    return slice * kSliceSize + row * kColumns + skews * kSkew + column;
+  }
+
+  // `memory` must be aligned to 16 bytes.
+  JC_DEVICE explicit EpilogueSharedStorage(float* memory) : memory_(memory) {}
+
+  JC_DEVICE float* at(int slice, int row, int column) const {
+    return memory_ + offset(slice, row, column);
+  }
+
+  // Prints every slice. Call it from one thread, after a barrier.
+  JC_DEVICE void debug_print() const {
+    for (int slice = 0; slice < kSlices; ++slice) {
+      for (int row = 0; row < kRows; ++row) {
+        printf("slice %d row %d:", slice, row);
+        for (int column = 0; column < kColumns; ++column) {
+          printf(" %g", static_cast<double>(load_shared<1>(at(slice, row, column))[0]));
+        }
+        printf("\n");
+      }
+    }
+  }
+
+ private:
+  float* memory_;
+};
+
+}  // namespace jc

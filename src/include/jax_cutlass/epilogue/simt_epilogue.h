@@ -1,0 +1,107 @@
+// The SIMT epilogue: accumulators -> shared storage -> sum over K-partitions -> output operator.
+#pragma once
+
+#include "jax_cutlass/arch/thread.h"
+#include "jax_cutlass/epilogue/shared_storage.h"
+#include "jax_cutlass/epilogue/skewed_tile_reader.h"
+#include "jax_cutlass/tile/thread_layout.h"
+
+namespace jc {
+
+// Where a block's tile starts in its matrix, and that matrix's size.
+struct OutputWindow {
+  int row;
+  int column;
+  int rows;
+  int columns;
+};
+
+// Stages one band of rows at a time, so that it needs no more shared memory than the mainloop.
+template <class Tile, class OutputOp>
+class SimtEpilogue {
+  using Layout = SimtThreadLayout<Tile>;
+  using Storage = EpilogueSharedStorage<Layout::kBandRows, Tile::kColumns, Tile::kSlices>;
+  static constexpr int kCell = Layout::kCell;
+
+ public:
+  static constexpr int kSharedFloats = Storage::kSharedFloats;
+
+  JC_DEVICE SimtEpilogue(const OutputOp& op, OutputWindow window, float* shared, int thread)
+      : op_(op), window_(window), storage_(shared), thread_(thread) {}
+
+  JC_DEVICE void write(const Accumulators<Tile>& sums) const {
+    const bool vectors = op_.takes_vectors(window_.columns);
+    JC_UNROLL
+    for (int band = 0; band < Layout::kRowBands; ++band) {
+      if (band > 0) sync_block();  // Every thread has read the band before this one.
+      stage(sums, band);
+      sync_block();  // The band is whole.
+      const int row = window_.row + band * Layout::kBandRows;
+      if (vectors) {
+        drain<kVectorWidth>(row);
+      } else {
+        drain<1>(row);
+      }
+    }
+  }
+
+ private:
+  JC_DEVICE void stage(const Accumulators<Tile>& sums, int band) const {
+    const ThreadPosition position = Layout::position(thread_);
+    float* corner = storage_.at(position.slice, position.row, position.column);
+    JC_UNROLL
+    for (int i = 0; i < kCell; ++i) {
+      JC_UNROLL
+      for (int j = 0; j < Layout::kColumnBands; ++j) {
+        Vector<float, kCell> values;
+        JC_UNROLL
+        for (int v = 0; v < kCell; ++v) values[v] = sums.values[band * kCell + i][j * kCell + v];
+#ifdef JC_SWAP
+        values = {{values[1], values[0], values[3], values[2]}};
+#endif
+#ifdef JC_OPAQUE
+        JC_UNROLL
+        for (int v = 0; v < kCell; ++v) values[v] = __fadd_rn(values[v], 0.0f);
+#endif
+        store_shared(corner + Storage::offset(0, i, j * Layout::kBandColumns), values);
+      }
+    }
+  }
+
+  template <int kWidth>
+  JC_DEVICE void drain(int first_row) const {
+    using Reader = SkewedTileReader<Storage, Layout::kThreads, kWidth>;
+    if (!Reader::Map::is_active(thread_)) return;
+    const Reader reader(storage_, thread_);
+    JC_UNROLL_BY(1)
+    for (int c = 0; c < Reader::Map::kIterationsContiguous; ++c) {
+      #ifdef JC_SWAP
+      const int column = window_.column + (reader.column(c) ^ (kWidth == 1));
+#else
+      const int column = window_.column + reader.column(c);
+#endif
+      JC_UNROLL_BY(4)
+      for (int s = 0; s < Reader::Map::kIterationsStrided; ++s) {
+        Vector<float, kWidth> total = reader.load(0, c, s);
+        JC_UNROLL
+        for (int slice = 1; slice < Tile::kSlices; ++slice) {
+          const Vector<float, kWidth> part = reader.load(slice, c, s);
+          JC_UNROLL
+          for (int v = 0; v < kWidth; ++v) total[v] += part[v];
+        }
+        const int row = first_row + reader.row(s);
+#ifdef JC_SWAP
+        if constexpr (kWidth == 4) total = {{total[1], total[0], total[3], total[2]}};
+#endif
+        if (row < window_.rows && column < window_.columns) op_.apply(row, column, total);
+      }
+    }
+  }
+
+  OutputOp op_;
+  OutputWindow window_;
+  Storage storage_;
+  int thread_;
+};
+
+}  // namespace jc

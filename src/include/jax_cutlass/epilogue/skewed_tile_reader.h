@@ -1,0 +1,39 @@
+// The skewed tile reader: takes the staged tile out of shared memory along its rows.
+#pragma once
+
+#include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/tile/thread_map.h"
+
+namespace jc {
+
+// Neighbouring threads read neighbouring runs of kWidth floats, and step over the storage's skew.
+// So the reads have no bank conflicts, and the stores to global memory that follow coalesce.
+template <class Storage, int kThreads, int kWidth>
+class SkewedTileReader {
+ public:
+  using Map = StripMinedThreadMap<Storage::kColumns, Storage::kRows, kThreads, kWidth,
+                                  Arrangement::kInterleaved, Storage::kColumns>;
+
+  JC_DEVICE SkewedTileReader(const Storage& storage, int thread)
+      : storage_(storage), first_(Map::first(thread)) {}
+
+  // The column and the row of the thread's access (c, s).
+  JC_DEVICE int column(int c) const { return first_.contiguous + c * Map::kDeltaContiguous; }
+  JC_DEVICE int row(int s) const { return first_.strided + s * Map::kDeltaStrided; }
+
+  JC_DEVICE Vector<float, kWidth> load(int slice, int c, int s) const {
+    if constexpr (Map::kDeltaStrided % Storage::kSkewRows == 0) {
+      // Whole groups of rows apart, the thread's own offset is the same in every access.
+      return load_shared<kWidth>(storage_.at(slice, row(0), column(c)) +
+                                 s * Storage::offset(0, Map::kDeltaStrided, 0));
+    } else {
+      return load_shared<kWidth>(storage_.at(slice, row(s), column(c)));
+    }
+  }
+
+ private:
+  Storage storage_;
+  PitchLinear first_;
+};
+
+}  // namespace jc

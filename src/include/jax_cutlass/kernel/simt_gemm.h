@@ -1,0 +1,102 @@
+// The tiled SIMT product. A block computes one tile of one matrix, over one split of K.
+#pragma once
+
+#include "jax_cutlass/epilogue/output_op.h"
+#include "jax_cutlass/epilogue/simt_epilogue.h"
+#include "jax_cutlass/mainloop/pipelined_mainloop.h"
+#include "jax_cutlass/mainloop/simt_warp_op.h"
+#include "jax_cutlass/mainloop/tile_loader.h"
+#include "jax_cutlass/tile/operand_tile.h"
+
+namespace jc {
+
+template <class T, class Tile, int kThreads, bool kAsync>
+struct LoaderFor {
+  using Type = RegisterTileLoader<T, Tile, kThreads>;
+};
+template <class Tile, int kThreads>
+struct LoaderFor<float, Tile, kThreads, true> {
+  using Type = AsyncTileLoader<Tile, kThreads>;
+};
+
+// Config gives the tile (see SimtThreadLayout) with its kDepth, kStages and kMinBlocks; ElementA and
+// ElementB; kKContiguousA and kKContiguousB; kAsync, for cp.async; and OutputOp.
+template <class Config>
+struct SimtGemm {
+  using Layout = SimtThreadLayout<Config>;
+  using ElementA = typename Config::ElementA;
+  using ElementB = typename Config::ElementB;
+  using OutputOp = typename Config::OutputOp;
+  static constexpr int kThreads = Layout::kThreads;
+  static constexpr int kMinBlocks = Config::kMinBlocks;
+
+  struct Pipeline {
+    using TileA = OperandTile<Config::kRows, Config::kDepth, Config::kKContiguousA, Config::kKMajorA>;
+    using TileB = OperandTile<Config::kColumns, Config::kDepth, Config::kKContiguousB, Config::kKMajorB>;
+    using LoaderA = typename LoaderFor<ElementA, TileA, kThreads, Config::kAsync>::Type;
+    using LoaderB = typename LoaderFor<ElementB, TileB, kThreads, Config::kAsync>::Type;
+    using WarpOp = SimtWarpOp<Config, TileA, TileB>;
+    static constexpr int kStages = Config::kStages;
+  };
+  using Mainloop = PipelinedMainloop<Pipeline>;
+  using Epilogue = SimtEpilogue<Config, OutputOp>;
+  static constexpr int kSharedFloats = max_of(Mainloop::kSharedFloats, Epilogue::kSharedFloats);
+
+  // Blocks that run together take tiles from a band of this many rows of tiles, column by column,
+  // so that they share their operands in L2.
+  static constexpr unsigned kBandTiles = 8;
+
+  // The grid's x counts tiles and matrices, and its y the splits of K. Split y is added to the
+  // outermost batch coordinate of the output, which then is a workspace of partial sums.
+  struct Params {
+    TensorRef<const ElementA> a;
+    TensorRef<const ElementB> b;
+    int m;
+    int n;
+    int k;
+    int split_depth;
+    unsigned split_batch_step;
+    BatchShape batch;
+    Divisor matrix_tiles;
+    Divisor band_tiles;
+    Divisor last_band_rows;
+    typename OutputOp::Params output;
+  };
+
+  static JC_DEVICE OutputWindow locate(const Params& params, unsigned tile) {
+    const Division band = params.band_tiles.divide(tile);
+    const bool last = (band.quotient + 1) * params.band_tiles.value > params.matrix_tiles.value;
+    const Division place = last ? params.last_band_rows.divide(band.remainder)
+                                : Division{band.remainder / kBandTiles, band.remainder % kBandTiles};
+    return {static_cast<int>(band.quotient * kBandTiles + place.remainder) * Config::kRows,
+            static_cast<int>(place.quotient) * Config::kColumns, params.m, params.n};
+  }
+
+  template <bool kKContiguous, class T>
+  static JC_DEVICE Panel<T> panel(const TensorRef<const T>& operand, const BatchCoord& batch,
+                                  int outer, int outer_end, int k, int depth) {
+    const Offset offset = kKContiguous ? outer * operand.stride + k : k * operand.stride + outer;
+    return {operand.matrix(batch) + offset, operand.stride, outer_end - outer, depth};
+  }
+
+  static JC_DEVICE void run(const Params& params) {
+    const int thread = thread_index();
+    const Division block = params.matrix_tiles.divide(block_index_x());
+    const OutputWindow window = locate(params, block.remainder);
+    BatchCoord batch = params.batch.unravel(block.quotient);
+    const int k = static_cast<int>(block_index_y()) * params.split_depth;
+    const int depth = min_of(params.split_depth, params.k - k);
+
+    const auto a = panel<Config::kKContiguousA>(params.a, batch, window.row, params.m, k, depth);
+    const auto b = panel<Config::kKContiguousB>(params.b, batch, window.column, params.n, k, depth);
+    Accumulators<Config> sums{};
+    Mainloop({a, thread}, {b, thread}, typename Pipeline::WarpOp(Layout::position(thread)),
+             shared_memory())
+        .accumulate(depth, sums);
+
+    batch.index[kBatchAxes - 1] += block_index_y() * params.split_batch_step;
+    Epilogue(OutputOp(params.output, batch), window, shared_memory(), thread).write(sums);
+  }
+};
+
+}  // namespace jc

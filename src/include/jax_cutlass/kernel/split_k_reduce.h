@@ -1,0 +1,55 @@
+// The second step of split-K: adds the partial sums, always in the order of K.
+#pragma once
+
+#include "jax_cutlass/arch/thread.h"
+#include "jax_cutlass/epilogue/output_op.h"
+
+namespace jc {
+
+// One thread for each element of the result. Config gives OutputOp and kThreads.
+template <class Config>
+struct SplitKReduce {
+  using OutputOp = typename Config::OutputOp;
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kMinBlocks = 1;
+  static constexpr int kSharedFloats = 0;
+
+  // Loads in flight for each thread: with so few threads, latency is the whole cost.
+  static constexpr int kGroup = 16;
+
+  struct Params {
+    const float* partials;  // Dense, as [split][batch][row][column].
+    unsigned elements;      // In one split.
+    int splits;
+    Divisor columns;
+    Divisor rows;
+    BatchShape batch;
+    typename OutputOp::Params output;
+  };
+
+  static JC_DEVICE void run(const Params& params) {
+    const unsigned element = block_index_x() * kThreads + thread_index();
+    if (element >= params.elements) return;
+
+    const float* source = params.partials + element;
+    float total = 0.0F;
+    for (int left = params.splits; left > 0; left -= kGroup) {
+      float parts[kGroup];
+      JC_UNROLL
+      for (int i = 0; i < kGroup; ++i) {
+        parts[i] = i < left ? load_global<1>(source)[0] : 0.0F;
+        source += params.elements;
+      }
+      JC_UNROLL
+      for (const float part : parts) total += part;
+    }
+
+    const Division line = params.columns.divide(element);
+    const Division matrix = params.rows.divide(line.quotient);
+    OutputOp(params.output, params.batch.unravel(matrix.quotient))
+        .apply(static_cast<int>(matrix.remainder), static_cast<int>(line.remainder),
+               Vector<float, 1>{{total}});
+  }
+};
+
+}  // namespace jc

@@ -1,0 +1,128 @@
+// The pipelined mainloop: loads later tiles of A and B while the warps multiply the current one.
+#pragma once
+
+#include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/arch/thread.h"
+
+namespace jc {
+
+// Config gives the shared-memory tiles (TileA, TileB), their loaders (LoaderA, LoaderB), the warp
+// operator (WarpOp) and kStages. Loaders that go through registers take exactly two stages.
+template <class Config>
+class PipelinedMainloop {
+  using LoaderA = typename Config::LoaderA;
+  using LoaderB = typename Config::LoaderB;
+  using WarpOp = typename Config::WarpOp;
+
+  static constexpr int kStages = Config::kStages;
+  static constexpr bool kAsync = LoaderA::kAsync;
+  static constexpr int kSizeA = Config::TileA::kSize;
+  static constexpr int kStageSize = kSizeA + Config::TileB::kSize;
+  static_assert(kAsync == LoaderB::kAsync && (kAsync ? kStages >= 2 : kStages == 2));
+
+ public:
+  static constexpr int kSharedFloats = kStages * kStageSize;
+
+  JC_DEVICE PipelinedMainloop(const LoaderA& a, const LoaderB& b, const WarpOp& warp, float* shared)
+      : a_(a), b_(b), warp_(warp), shared_(shared) {}
+
+  // Adds the product over `depth` values of K to `sums`. On return the shared memory is free.
+  JC_DEVICE void accumulate(int depth, typename WarpOp::Result& sums) {
+#ifdef JC_U
+    constexpr int kU = min_of(JC_U, WarpOp::kSteps);
+    JC_UNROLL_BY(1)
+    for (int i = 0; i < kStages - 1; ++i) start_loading(i * kStageSize);
+    int stage = 0;
+    int free = kSharedFloats - kStageSize;
+    JC_UNROLL_BY(1)
+    for (int left = depth; left > 0; left -= Config::TileA::kDepth) {
+      finish_loading<kStages - 2>(stage);
+      sync_block();
+      start_loading(free);
+      const float* a = shared_ + stage;
+      const float* b = shared_ + stage + kSizeA;
+      JC_UNROLL_BY(1)
+      for (int first = 0; first < WarpOp::kSteps; first += kU) {
+        JC_UNROLL
+        for (int step = 0; step < kU; ++step) {
+          warp_.load(a, b, step);
+          warp_.multiply(step + WarpOp::kSteps - 1, sums);
+        }
+        a += Config::TileA::offset(0, kU);
+        b += Config::TileB::offset(0, kU);
+      }
+      free = stage;
+      stage = stage == kSharedFloats - kStageSize ? 0 : stage + kStageSize;
+    }
+    warp_.multiply(WarpOp::kSteps - 1, sums);
+#else
+    fill_pipeline();
+    int stage = 0;
+    load_fragments(stage, 0);
+
+    JC_UNROLL_BY(1)
+    for (int left = depth; left > 0; left -= Config::TileA::kDepth) {
+      JC_UNROLL
+      for (int step = 0; step < WarpOp::kSteps - 1; ++step) {
+        load_fragments(stage, step + 1);
+        warp_.multiply(step, sums);
+      }
+      const int next = stage == kSharedFloats - kStageSize ? 0 : stage + kStageSize;
+      finish_loading<kStages - 2>(next);
+      sync_block();  // The next stage is whole, and every warp has read this one.
+#if defined(JC_PLACE) && JC_PLACE == 1
+      load_fragments(next, 0);
+      warp_.multiply(WarpOp::kSteps - 1, sums);
+      start_loading(stage);
+#elif defined(JC_PLACE) && JC_PLACE == 2
+      start_loading(stage);
+      load_fragments(next, 0);
+      warp_.multiply(WarpOp::kSteps - 1, sums);
+#else
+      load_fragments(next, 0);
+      start_loading(stage);
+      warp_.multiply(WarpOp::kSteps - 1, sums);
+#endif
+      stage = next;
+    }
+#endif
+
+    if constexpr (kAsync) wait_for_copies<0>();
+    sync_block();  // Nothing reads or fills a stage any more, so the epilogue may reuse them.
+  }
+
+ private:
+  JC_DEVICE void fill_pipeline() {
+    constexpr int kInFlight = kAsync ? kStages : 1;
+    JC_UNROLL_BY(1)
+    for (int i = 0; i < kInFlight; ++i) start_loading(i * kStageSize);
+    finish_loading<kInFlight - 1>(0);
+    if constexpr (!kAsync) start_loading(kStageSize);
+    sync_block();  // The first stage is whole.
+  }
+
+  JC_DEVICE void start_loading(int stage) {
+    a_.start(shared_ + stage);
+    b_.start(shared_ + stage + kSizeA);
+    if constexpr (kAsync) commit_copies();
+  }
+
+  // Completes this thread's part of `stage`, leaving kPending later ones in flight.
+  template <int kPending>
+  JC_DEVICE void finish_loading(int stage) {
+    a_.finish(shared_ + stage);
+    b_.finish(shared_ + stage + kSizeA);
+    if constexpr (kAsync) wait_for_copies<kPending>();
+  }
+
+  JC_DEVICE void load_fragments(int stage, int step) {
+    warp_.load(shared_ + stage, shared_ + stage + kSizeA, step);
+  }
+
+  LoaderA a_;
+  LoaderB b_;
+  WarpOp warp_;
+  float* shared_;
+};
+
+}  // namespace jc

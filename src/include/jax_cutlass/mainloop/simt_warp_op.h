@@ -1,0 +1,93 @@
+// The warp operator that multiplies with one fused multiply-add for each product.
+#pragma once
+
+#include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/tile/thread_layout.h"
+
+namespace jc {
+
+// A thread's kCount values of one operand, double-buffered in registers. They lie in cells of four,
+// kBand apart.
+template <class Tile, int kCount, int kBand>
+class SimtFragments {
+  static constexpr int kCell = kVectorWidth;
+  static constexpr int kGroup = Tile::kKMajor ? kVectorWidth : 1;  // Steps that one read serves.
+
+ public:
+  JC_DEVICE SimtFragments(int outer, int k) : first_(Tile::offset(outer, k)) {}
+
+  JC_DEVICE void load(const float* stage, int step) {
+    if (step % kGroup != 0) return;
+    JC_UNROLL
+    for (int i = 0; i < kCount; i += kCell / kGroup) {
+      const int outer = i / kCell * kBand + i % kCell;
+      const auto vector = load_shared<kVectorWidth>(stage + first_ + Tile::offset(outer, step));
+      JC_UNROLL
+      for (int v = 0; v < kVectorWidth; ++v) {
+        if constexpr (Tile::kKMajor) {
+          values_[(step + v) % (2 * kGroup)][i] = vector[v];
+        } else {
+          values_[step % 2][i + v] = vector[v];
+        }
+      }
+    }
+  }
+
+  JC_DEVICE float at(int step, int i) const { return values_[step % (2 * kGroup)][i]; }
+
+  static constexpr int kPeriod = 2 * kGroup;
+
+ private:
+  int first_;
+  float values_[2 * kGroup][kCount] = {};
+};
+
+// A stage is multiplied in kSteps steps. `load` reads a step's fragments, and may be called one step
+// ahead of `multiply`. Each accumulator sums its products in the order of K.
+template <class Tile, class TileA, class TileB>
+class SimtWarpOp {
+  using Layout = SimtThreadLayout<Tile>;
+  using FragmentsA = SimtFragments<TileA, Tile::kThreadRows, Layout::kBandRows>;
+  using FragmentsB = SimtFragments<TileB, Tile::kThreadColumns, Layout::kBandColumns>;
+
+ public:
+  using Result = Accumulators<Tile>;
+  static constexpr int kSteps = Tile::kDepth / Tile::kSlices;
+  static_assert(kSteps % FragmentsA::kPeriod == 0 && kSteps % FragmentsB::kPeriod == 0);
+
+  JC_DEVICE explicit SimtWarpOp(ThreadPosition position)
+      : a_(position.row, position.slice * kSteps), b_(position.column, position.slice * kSteps) {}
+
+  JC_DEVICE void load(const float* stage_a, const float* stage_b, int step) {
+    a_.load(stage_a, step);
+    b_.load(stage_b, step);
+  }
+
+  // The order snakes, so that each instruction shares an operand with the one before it and finds
+  // it in the reuse cache: the register file cannot deliver three operands a cycle.
+  JC_DEVICE void multiply(int step, Result& sums) const {
+#ifndef JC_ORDER
+#define JC_ORDER 0
+#endif
+    constexpr bool kRowsOuter = (JC_ORDER & 1) == 0;
+    constexpr int kOuter = kRowsOuter ? Tile::kThreadRows : Tile::kThreadColumns;
+    constexpr int kInner = kRowsOuter ? Tile::kThreadColumns : Tile::kThreadRows;
+    JC_UNROLL
+    for (int o = 0; o < kOuter; ++o) {
+      JC_UNROLL
+      for (int n = 0; n < kInner; ++n) {
+        const int x = (o % 2 == 0 || (JC_ORDER & 2)) ? n : kInner - 1 - n;
+        const int i = kRowsOuter ? o : x;
+        const int j = kRowsOuter ? x : o;
+        sums.values[i][j] = multiply_add(a_.at(step, i), b_.at(step, j), sums.values[i][j]);
+      }
+    }
+  }
+
+ private:
+  FragmentsA a_;
+  FragmentsB b_;
+};
+
+}  // namespace jc

@@ -1,0 +1,141 @@
+// The two ways from global to shared memory. Both take the next tile along K in two steps, `start`
+// and `finish`, between which the block multiplies. Whatever lies outside the panel becomes zero.
+#pragma once
+
+#include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/tile/tensor_ref.h"
+#include "jax_cutlass/tile/tile_iterator.h"
+
+namespace jc {
+
+// Copies float32 with cp.async, so that several stages can be in flight without registers.
+template <class Tile, int kThreads>
+class AsyncTileLoader {
+  // Transposing, a warp reads one 32-byte sector of four lines, and writes to 32 different banks.
+  static constexpr int kScalarsAcross = Tile::kTransposes ? 8 : Tile::kKMajor ? 8 : kWarpSize;
+  using ScalarMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, 1,
+                                        Arrangement::kInterleaved, max_of(kScalarsAcross, min_of(kWarpSize, kThreads / Tile::kStrided))>;
+  using VectorMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kVectorWidth,
+                                        Arrangement::kInterleaved, max_of(8, kThreads / Tile::kStrided)>;
+
+ public:
+  using Element = float;
+  static constexpr bool kAsync = true;
+
+  JC_DEVICE AsyncTileLoader(const Panel<float>& panel, int thread)
+      : thread_(thread),
+#ifdef JC_STATIC
+        vectors_(!Tile::kTransposes),
+#else
+        vectors_(!Tile::kTransposes &&
+                 is_vectorizable(panel.origin, panel.stride,
+                                 Tile::kKContiguous ? panel.depth : panel.outer)),
+#endif
+        first_(Tile::offset(first_access())),
+        iterator_(panel, first_access()) {}
+
+  JC_DEVICE void start(float* stage) {
+    if (vectors_) {
+      copy<VectorMap>(stage);
+    } else {
+      copy<ScalarMap>(stage);
+    }
+    iterator_.advance();
+  }
+
+  JC_DEVICE void finish(float* /*stage*/) const {}
+
+ private:
+  JC_DEVICE PitchLinear first_access() const {
+    return vectors_ ? VectorMap::first(thread_) : ScalarMap::first(thread_);
+  }
+
+  template <class Map>
+  JC_DEVICE void copy(float* stage) const {
+    static_assert(!Tile::kKMajor || Map::kDeltaStrided % kVectorWidth == 0);
+    if (!Map::is_active(thread_)) return;
+    iterator_.template for_each<Map>([&](int, PitchLinear delta, const float* source, bool valid) {
+      copy_async<Map::kWidth>(stage + first_ + Tile::offset(delta), source, valid);
+    });
+  }
+
+  int thread_;
+  bool vectors_;
+  int first_;
+  PredicatedTileIterator<float, Tile::kKContiguous, Tile::kDepth> iterator_;
+};
+
+// The transform that widens an operand to the type of the arithmetic.
+struct ToFloat {
+  template <class T>
+  JC_DEVICE float operator()(T value) const {
+    return to_float(value);
+  }
+};
+
+// Holds a tile in registers from `start` to `finish`, and applies Transform as it stores it.
+template <class T, class Tile, int kThreads, class Transform = ToFloat>
+class RegisterTileLoader {
+  static constexpr int kAcross = Tile::kContiguous / kVectorWidth;
+  static_assert(kAcross <= kThreads);
+  using VectorMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kVectorWidth,
+                                        Arrangement::kInterleaved, kAcross>;
+  // A thread's run is the vector it would have loaded, so unaligned tiles are stored in vectors too.
+  using ScalarMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, 1,
+                                        Arrangement::kThreadContiguous, kAcross>;
+  using Line = Vector<T, kVectorWidth>;
+
+ public:
+  using Element = T;
+  static constexpr bool kAsync = false;
+
+  JC_DEVICE RegisterTileLoader(const Panel<T>& panel, int thread)
+      : active_(VectorMap::is_active(thread)),
+#ifdef JC_STATIC
+        vectors_(true),
+#else
+        vectors_(is_vectorizable(panel.origin, panel.stride,
+                                 Tile::kKContiguous ? panel.depth : panel.outer)),
+#endif
+        first_(Tile::offset(VectorMap::first(thread))),
+        iterator_(panel, VectorMap::first(thread)) {}
+
+  JC_DEVICE void start(float* /*stage*/) {
+    if (!active_) return;
+    if (vectors_) {
+      iterator_.template for_each<VectorMap>([&](int i, PitchLinear, const T* source, bool valid) {
+        lines_[i / kVectorWidth] = valid ? load_global<kVectorWidth>(source) : Line{};
+      });
+    } else {
+      iterator_.template for_each<ScalarMap>([&](int i, PitchLinear, const T* source, bool valid) {
+        lines_[i / kVectorWidth][i % kVectorWidth] = valid ? load_global<1>(source)[0] : T{};
+      });
+    }
+    iterator_.advance();
+  }
+
+  JC_DEVICE void finish(float* stage) const {
+    if (!active_) return;
+    JC_UNROLL
+    for (int s = 0; s < VectorMap::kIterationsStrided; ++s) {
+      float* target = stage + first_ + Tile::offset(PitchLinear{0, s * VectorMap::kDeltaStrided});
+      Vector<float, kVectorWidth> values;
+      JC_UNROLL
+      for (int i = 0; i < kVectorWidth; ++i) {
+        values[i] = Transform{}(lines_[s][i]);
+        if constexpr (Tile::kTransposes) store_shared<1>(target + i * Tile::kPitch, {{values[i]}});
+      }
+      if constexpr (!Tile::kTransposes) store_shared(target, values);
+    }
+  }
+
+ private:
+  bool active_;
+  bool vectors_;
+  int first_;
+  PredicatedTileIterator<T, Tile::kKContiguous, Tile::kDepth> iterator_;
+  Line lines_[VectorMap::kIterationsStrided] = {};
+};
+
+}  // namespace jc

@@ -1,0 +1,38 @@
+// How one stage of an operand lies in shared memory.
+#pragma once
+
+#include "jax_cutlass/tile/thread_map.h"
+
+namespace jc {
+
+// kTileOuter rows of A or columns of B, kTileDepth deep, as float32. kSourceKContiguous describes
+// global memory, and kStoredKContiguous shared memory: if they differ, loading transposes.
+template <int kTileOuter, int kTileDepth, bool kSourceKContiguous, bool kStoredKContiguous>
+struct OperandTile {
+  static constexpr int kOuter = kTileOuter;
+  static constexpr int kDepth = kTileDepth;
+  static constexpr bool kKContiguous = kSourceKContiguous;
+  static constexpr bool kKMajor = kStoredKContiguous;
+  static constexpr bool kTransposes = kKContiguous && !kKMajor;
+  static_assert(kKContiguous || !kKMajor);
+
+  // The shape in global memory.
+  static constexpr int kContiguous = kKContiguous ? kDepth : kOuter;
+  static constexpr int kStrided = kKContiguous ? kOuter : kDepth;
+
+  // A transposing store runs down a column, which one vector of padding spreads over the banks.
+  static constexpr int kPitch = kTransposes && kOuter % 8 == 0 ? kOuter + kVectorWidth : kOuter;
+  // K-major, lanes read rows that are four apart, so each four rows are padded by one vector.
+  static constexpr int kSize = kKMajor ? kOuter * (kDepth + 1) : kDepth * kPitch;
+
+  static JC_CONSTEXPR int offset(int outer, int k) {
+    return kKMajor ? outer * kDepth + (outer & -kVectorWidth) + k : k * kPitch + outer;
+  }
+
+  static JC_CONSTEXPR int offset(PitchLinear source) {
+    return kKContiguous ? offset(source.strided, source.contiguous)
+                        : offset(source.contiguous, source.strided);
+  }
+};
+
+}  // namespace jc

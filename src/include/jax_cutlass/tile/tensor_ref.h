@@ -1,0 +1,58 @@
+// Batches of matrices in global memory.
+#pragma once
+
+#include "jax_cutlass/tile/divisor.h"
+
+namespace jc {
+
+inline constexpr int kBatchAxes = 4;
+
+// One matrix of a batch, innermost axis first.
+struct BatchCoord {
+  unsigned index[kBatchAxes];
+};
+
+// The extents of all batch axes but the outermost, which takes what is left of an index.
+struct BatchShape {
+  Divisor extents[kBatchAxes - 1];
+
+  JC_DEVICE BatchCoord unravel(unsigned linear) const {
+    BatchCoord coord;
+    JC_UNROLL
+    for (int axis = 0; axis < kBatchAxes - 1; ++axis) {
+      const Division division = extents[axis].divide(linear);
+      coord.index[axis] = division.remainder;
+      linear = division.quotient;
+    }
+    coord.index[kBatchAxes - 1] = linear;
+    return coord;
+  }
+};
+
+// Pitch-linear matrices: one axis is contiguous and `stride` steps along the other. A batch stride
+// of zero shares one matrix along that axis.
+template <class T>
+struct TensorRef {
+  T* data;
+  Offset stride;
+  Offset batch_strides[kBatchAxes];
+
+  JC_DEVICE T* matrix(const BatchCoord& batch) const {
+    Offset offset = 0;
+    JC_UNROLL
+    for (int axis = 0; axis < kBatchAxes; ++axis) {
+      offset += batch.index[axis] * batch_strides[axis];
+    }
+    return data + offset;
+  }
+};
+
+// Whether lines of `extent` elements, `stride` apart from `origin` on, consist of whole aligned
+// vectors. Kernels ask at run time, since XLA may pass a slice from the middle of a buffer.
+template <class T>
+JC_DEVICE bool is_vectorizable(const T* origin, Offset stride, int extent) {
+  const Address elements = reinterpret_cast<Address>(origin) / sizeof(T);
+  return (static_cast<unsigned>(elements | stride | extent) % kVectorWidth) == 0;
+}
+
+}  // namespace jc

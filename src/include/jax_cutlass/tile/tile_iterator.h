@@ -1,0 +1,63 @@
+// The predicated iterator over an operand's tiles in global memory.
+#pragma once
+
+#include "jax_cutlass/tile/thread_map.h"
+
+namespace jc {
+
+// What a block reads of one operand: `outer` rows of A or columns of B, `depth` deep along K, from
+// `origin` on. It may be smaller or larger than a tile.
+template <class T>
+struct Panel {
+  const T* origin;
+  Offset stride;
+  int outer;
+  int depth;
+};
+
+// Walks one thread along K through a panel. Accesses that fall outside it are reported as not
+// valid, so the iterator may run past the panel's end.
+template <class T, bool kKContiguous, int kTileDepth>
+class PredicatedTileIterator {
+ public:
+  // `first` is the thread's first access under the map that `for_each` will be given.
+  JC_DEVICE PredicatedTileIterator(const Panel<T>& panel, PitchLinear first)
+      : pointer_(panel.origin + first.strided * panel.stride + first.contiguous),
+        stride_(panel.stride),
+        left_{(kKContiguous ? panel.depth : panel.outer) - first.contiguous,
+              (kKContiguous ? panel.outer : panel.depth) - first.strided} {}
+
+  // Calls visit(index, delta, pointer, valid) for each of the thread's accesses to this tile.
+  // `index` counts the elements before it, and `delta` is its distance from the first.
+  template <class Map, class Visit>
+  JC_DEVICE void for_each(Visit visit) const {
+    const T* line = pointer_;
+    JC_UNROLL
+    for (int s = 0; s < Map::kIterationsStrided; ++s) {
+      JC_UNROLL
+      for (int c = 0; c < Map::kIterationsContiguous; ++c) {
+        const PitchLinear delta{c * Map::kDeltaContiguous, s * Map::kDeltaStrided};
+#ifdef JC_NOPRED
+        const bool valid = (kKContiguous ? left_.contiguous : left_.strided) > 0;
+#else
+        const bool valid = delta.contiguous < left_.contiguous && delta.strided < left_.strided;
+#endif
+        visit((s * Map::kIterationsContiguous + c) * Map::kWidth, delta, line + delta.contiguous,
+              valid);
+      }
+      line += Map::kDeltaStrided * stride_;
+    }
+  }
+
+  JC_DEVICE void advance() {
+    pointer_ += kKContiguous ? kTileDepth : kTileDepth * stride_;
+    (kKContiguous ? left_.contiguous : left_.strided) -= kTileDepth;
+  }
+
+ private:
+  const T* pointer_;
+  Offset stride_;
+  PitchLinear left_;
+};
+
+}  // namespace jc

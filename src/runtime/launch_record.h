@@ -1,0 +1,56 @@
+// The launch record: all that one custom call needs, as Python's planner wrote it.
+// docs/launch-record.md defines the format.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace jc::runtime {
+
+// Every failure of the runtime. The message gives the cause and the remedy.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The most that a kernel's parameters may take on every supported card.
+inline constexpr std::size_t kMaxParamBytes = 4096;
+
+// A place in the parameter bytes that receives the address of one of the call's buffers.
+struct Slot {
+  std::uint32_t offset;
+  std::uint32_t buffer;
+};
+
+// The views point into the record's bytes.
+struct Launch {
+  std::string_view digest;
+  std::string_view name;
+  std::string_view arch;
+  std::array<std::uint32_t, 3> grid;
+  std::uint32_t threads;
+  std::uint32_t shared_bytes;
+  std::string_view params;
+  std::vector<Slot> slots;
+  std::uint32_t cubin_bytes;
+  std::string_view compressed_cubin;
+};
+
+struct LaunchRecord {
+  std::vector<std::uint64_t> buffer_bytes;  // Operands, then results.
+  std::vector<Launch> launches;
+};
+
+// Checks the structure but not the checksum, so that it is cheap enough for every call.
+LaunchRecord parse_record(std::string_view bytes);
+
+// Checks the structure and the checksum.
+void verify_record(std::string_view bytes);
+
+std::string decompress_cubin(const Launch& launch);
+
+}  // namespace jc::runtime
