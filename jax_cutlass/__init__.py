@@ -1,0 +1,15 @@
+"""Fast matrix products for JAX on NVIDIA GPUs."""
+
+import pkgutil as _pkgutil
+
+# Run from a checkout, these sources shadow an installed copy, which has the extension module.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
+from jax_cutlass._src.api import dot_general, matmul
+from jax_cutlass._src.explain import Report, explain
+from jax_cutlass._src.launch import handler as _handler
+
+__all__ = ["Report", "dot_general", "explain", "matmul"]
+
+# An exported program may call the handler before anything here is traced.
+_handler.register()

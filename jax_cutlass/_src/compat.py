@@ -1,0 +1,66 @@
+"""All that leans on parts of JAX that are undocumented or that differ between its versions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir, partial_eval
+from jax.sharding import PartitionSpec
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA's partitioner will split the operation that is being lowered."""
+    context: Any = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        sizes = context.mesh.shape
+        return any(size > 1 for name, size in sizes.items() if name not in context.manual_axes)
+    return bool(getattr(context, "num_devices", 1) > 1)
+
+
+def producing_transpose(value: Any) -> tuple[Any, list[int]] | None:
+    """The operand and the permutation, if this MLIR value is the result of a transpose."""
+    operation = getattr(value.owner, "operation", None)
+    if operation is None or operation.name != "stablehlo.transpose":
+        return None
+    return operation.operands[0], list(operation.attributes["permutation"])
+
+
+def result_aval(operand: Any, shape: tuple[int, ...], dtype: Any, weak_type: bool) -> Any:
+    """Unsharded, and like `operand` in its mesh, its memory and its varying axes."""
+    sharding = operand.sharding.update(spec=PartitionSpec())
+    return operand.update(shape=shape, dtype=dtype, weak_type=weak_type, sharding=sharding)
+
+
+def has_sharded_type(aval: Any) -> bool:
+    """Whether its type says how it is sharded, or that a sum over devices is done or pending."""
+    manual = aval.manual_axis_type
+    return bool(aval.sharding.mesh.explicit_axes or manual.reduced or manual.unreduced)
+
+
+def vary_together(*arrays: jax.Array) -> list[jax.Array]:
+    """Casts arrays to the union of their varying axes. The cast's transpose sums a gradient."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(array, tuple(sorted(union - own, key=str)), to="varying") if union - own else array
+        for array, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def inner_jaxprs(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
+    return core.jaxprs_in_params(equation.params)
+
+
+def without_dead_code(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def leaves_axes_automatic(equation: core.JaxprEqn) -> bool | None:
+    """For a `shard_map`, whether XLA still partitions its body. None for other equations."""
+    if equation.primitive.name != "shard_map":
+        return None
+    mesh, params = equation.params["mesh"], equation.params
+    manual = {*mesh.manual_axes, *params.get("newly_manual_axes", params.get("manual_axes", ()))}
+    return any(size > 1 for name, size in mesh.shape.items() if name not in manual)

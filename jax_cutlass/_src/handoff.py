@@ -1,0 +1,52 @@
+"""Products that go to JAX's own function while tracing, and so never reach our primitive."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+import jax
+from jax import lax
+
+from jax_cutlass._src import compat
+from jax_cutlass._src.model.problem import ELEMENT_BYTES
+
+_SCOPE = "jax_cutlass_xla_"
+
+
+class Handoff(Enum):
+    ASKED = 'implementation="xla" was asked for'
+    DTYPE = "kernels take only float32, float16 and bfloat16 operands and results"
+    ALGORITHM = "the only dot algorithm that kernels follow is F32_F32_F32"
+    SHARDING = "it is sharded explicitly (kernels run inside shard_map)"
+    SYMBOLIC = "its shape is symbolic"
+    KEYWORD = "it has a keyword argument that only JAX implements"
+
+
+def find_handoff(avals: Sequence[Any], precision: Any, keywords: Mapping[str, Any]) -> Handoff | None:
+    """`avals` are the operands' and the result's, and `precision` is canonical."""
+    if any(aval.dtype.name not in ELEMENT_BYTES for aval in avals):
+        return Handoff.DTYPE
+    if not isinstance(precision, tuple) or isinstance(precision, lax.DotAlgorithm):
+        if precision is not lax.DotAlgorithmPreset.F32_F32_F32:
+            return Handoff.ALGORITHM
+    if keywords.get("out_sharding") is not None or any(map(compat.has_sharded_type, avals)):
+        return Handoff.SHARDING
+    if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
+        return Handoff.SYMBOLIC
+    if any(value is not None for value in keywords.values()):
+        return Handoff.KEYWORD
+    return None
+
+
+@contextmanager
+def marked(handoff: Handoff) -> Iterator[None]:
+    """Leaves the reason in the name stack, which JAX hands on to the backward products."""
+    with jax.named_scope(_SCOPE + handoff.name.lower()):
+        yield
+
+
+def read_mark(name_stack: str) -> Handoff | None:
+    found = re.search(rf"{_SCOPE}([a-z]+)", name_stack)
+    return Handoff.__members__.get(found[1].upper()) if found else None

@@ -1,0 +1,87 @@
+"""Prints a kernel spec as the few lines of CUDA that instantiate the header templates."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+
+from jax_cutlass._src.kernels.files import headers_digest
+from jax_cutlass._src.model.spec import GemmSpec, KernelSpec, ReduceSpec, TinySpec
+
+# Without contraction, an expression rounds the same way in every kernel and under every compiler.
+COMPILER_FLAGS = ("--std=c++17", "--fmad=false")
+
+_TYPES = {"float32": "float", "float16": "jc::Float16", "bfloat16": "jc::BFloat16"}
+SHORT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # Of the entry point, as a profile shows it.
+    text: str
+
+    def digest(self, arch: str) -> str:
+        """Covers all that the compiler reads."""
+        parts = (self.text, headers_digest(), *COMPILER_FLAGS, arch)
+        return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+@functools.cache
+def kernel_source(spec: KernelSpec) -> Source:
+    match spec:
+        case GemmSpec():
+            return _gemm(spec)
+        case ReduceSpec():
+            name = f"jc_split_k_reduce_{_type_names(spec.out)}"
+            return _source(name, "split_k_reduce", "SplitKReduce", spec, {}, kThreads=spec.threads)
+        case TinySpec():
+            name = f"jc_tiny_{_type_names(spec.a, spec.b, spec.out)}"
+            elements = {"ElementA": spec.a, "ElementB": spec.b}
+            return _source(name, "tiny_gemm", "TinyGemm", spec, elements, kThreads=spec.threads)
+
+
+def _gemm(spec: GemmSpec) -> Source:
+    tile = spec.tile
+    layouts = ("n" if spec.a_k_contiguous else "t") + ("t" if spec.b_k_contiguous else "n")
+    return _source(
+        f"jc_simt_{_type_names(spec.a, spec.b, spec.out)}_{layouts}"
+        f"_{tile.rows}x{tile.columns}x{tile.depth}",
+        "simt_gemm",
+        "SimtGemm",
+        spec,
+        {"ElementA": spec.a, "ElementB": spec.b},
+        kRows=tile.rows,
+        kColumns=tile.columns,
+        kDepth=tile.depth,
+        kThreadRows=tile.thread_rows,
+        kThreadColumns=tile.thread_columns,
+        kLaneRows=tile.lane_rows,
+        kSlices=tile.slices,
+        kStages=spec.stages,
+        kMinBlocks=tile.min_blocks,
+        kKContiguousA=spec.a_k_contiguous,
+        kKContiguousB=spec.b_k_contiguous,
+        kAsync=spec.async_copy,
+    )
+
+
+def _type_names(*dtypes: str) -> str:
+    return "_".join(SHORT_TYPES[dtype] for dtype in (dtypes if len(set(dtypes)) > 1 else dtypes[:1]))
+
+
+def _source(
+    name: str, header: str, template: str, spec: KernelSpec, elements: dict[str, str], **values: int
+) -> Source:
+    shared_floats = spec.shared_floats if isinstance(spec, GemmSpec) else 0
+    lines = [
+        f'#include "jax_cutlass/kernel/{header}.h"',
+        "struct Config {",
+        *(f"  using {alias} = {_TYPES[dtype]};" for alias, dtype in elements.items()),
+        f"  using OutputOp = jc::StoreOutput<{_TYPES[spec.out]}>;",
+        *(f"  static constexpr auto {key} = {str(value).lower()};" for key, value in values.items()),
+        "};",
+        f"using Kernel = jc::{template}<Config>;",
+        f"static_assert(Kernel::kThreads == {spec.threads});",
+        f"static_assert(Kernel::kSharedFloats == {shared_floats});",
+        f"JC_DEFINE_KERNEL({name}, Kernel)",
+    ]
+    return Source(name, "\n".join(lines) + "\n")

@@ -1,0 +1,1 @@
+"""From a plan to the launch record that the FFI handler runs."""

@@ -1,0 +1,22 @@
+"""What the caller hears when a product goes to XLA."""
+
+import functools
+import warnings
+
+
+def announce_fallback(reason: str, *, kernel_required: bool, batch_invariant: bool) -> None:
+    if kernel_required:
+        raise ValueError(
+            f'implementation="cuda" has no kernel for this product: {reason}; '
+            "leave implementation out to let XLA run it"
+        )
+    if batch_invariant:
+        _warn_once(reason)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"batch_invariant=True is not guaranteed, because XLA runs this product: {reason}",
+        stacklevel=1,
+    )

@@ -1,0 +1,1 @@
+"""Plain values that the other layers pass around. Standard library only."""

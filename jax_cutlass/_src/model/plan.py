@@ -1,0 +1,44 @@
+"""The planner's answer: a kernel, and how the problem is dealt out to its blocks."""
+
+from dataclasses import dataclass
+
+from jax_cutlass._src.model.spec import GemmSpec, ReduceSpec, TinySpec
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class TiledPlan:
+    """With several splits, `kernel` writes float32 partial sums and `reduce` adds them."""
+
+    kernel: GemmSpec
+    split_depth: int
+    splits: int
+    reduce: ReduceSpec | None
+
+
+@dataclass(frozen=True)
+class TinyRegion:
+    """A block's matrices of one array in shared memory, in floats."""
+
+    first: int
+    pitch: int
+
+
+@dataclass(frozen=True)
+class TinyPlan:
+    kernel: TinySpec
+    block_matrices: int
+    a: TinyRegion
+    b: TinyRegion
+    out: TinyRegion
+    shared_floats: int
+
+
+Plan = TiledPlan | TinyPlan

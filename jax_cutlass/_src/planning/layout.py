@@ -1,0 +1,125 @@
+"""Views a contraction of arrays of any rank as a batch of matrix products."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax_cutlass._src.model.contraction import Contraction, Labels
+from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Operand, Problem
+
+ARRAY_NAMES = ("lhs", "rhs", "result")
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    problem: Problem
+    swapped: bool  # The problem's A is the right operand.
+    memory: Contraction  # The order, major to minor, in which the kernel needs each array.
+    copied: tuple[str, ...]  # The arrays that XLA must therefore copy.
+
+
+class _Axis(NamedTuple):
+    size: int = 1
+    a: int = 0
+    b: int = 0
+    out: int = 0
+
+
+def arrangements(
+    stored: Contraction, sizes: Mapping[int, int], dtypes: tuple[str, str, str]
+) -> Iterator[Arrangement]:
+    """The ways to run a product whose arrays lie in the orders `stored`, fewest copies first.
+
+    The last one copies whatever is not in the plainest order, so there is always at least one.
+    """
+
+    def wide(labels: Labels) -> Labels:
+        return tuple(label for label in labels if sizes[label] > 1)
+
+    current = (stored.lhs, stored.rhs, stored.out)
+    seen = set()
+    for copies in sorted(itertools.product((False, True), repeat=3), key=sum):
+        memory = _copied_orders(stored, *copies)
+        orders = tuple(map(wide, (memory.lhs, memory.rhs, memory.out)))
+        if orders in seen:
+            continue
+        seen.add(orders)
+        if fitted := _fit(Contraction(*orders), wide(stored.rhs), sizes, dtypes):
+            changed = (old != new for old, new in zip(map(wide, current), orders, strict=True))
+            yield Arrangement(*fitted, memory, tuple(itertools.compress(ARRAY_NAMES, changed)))
+
+
+def _copied_orders(stored: Contraction, lhs: bool, rhs: bool, out: bool) -> Contraction:
+    """Each copied array takes the order of its labels from an array that stays."""
+
+    def like(order: Labels, labels: Labels) -> Labels:
+        return tuple(sorted(labels, key=order.index))
+
+    batch = like(stored.lhs if out and not lhs else stored.out, stored.batch)
+    rows = like(stored.lhs if out else stored.out, stored.lhs_free)
+    columns = like(stored.rhs if out else stored.out, stored.rhs_free)
+    summed = like(stored.rhs, stored.summed)
+    return Contraction(
+        batch + rows + summed if lhs else stored.lhs,
+        batch + summed + columns if rhs else stored.rhs,
+        batch + rows + columns if out else stored.out,
+    )
+
+
+def _fit(
+    memory: Contraction, sum_order: Labels, sizes: Mapping[int, int], dtypes: tuple[str, str, str]
+) -> tuple[Problem, bool] | None:
+    """None if kernels cannot address the arrays in these orders.
+
+    K always runs in the order in which the right operand was stored. A choice by size would make a
+    row's bits depend on the number of rows.
+    """
+    swapped = bool(memory.out) and memory.out[-1] in memory.lhs_free
+    if swapped:
+        memory = Contraction(memory.rhs, memory.lhs, memory.out)
+    a_type, b_type = (dtypes[1], dtypes[0]) if swapped else dtypes[:2]
+
+    def axes(order: Labels, labels: Labels) -> list[_Axis]:
+        return _merged([_axis(memory, sizes, label) for label in order[::-1] if label in labels])
+
+    k, *more_k = axes(sum_order, memory.summed) or [_Axis()]
+    n, *more_n = axes(memory.out, memory.rhs_free) or [_Axis()]
+    rows = axes(memory.out, memory.lhs_free)
+    m, *more_m = sorted(rows, key=lambda row: (k.a > 1 and row.a > 1, -row.size)) or [_Axis()]
+    paired = axes(memory.out, memory.batch)
+    batch = _merged(sorted(paired + more_m + more_n, key=lambda axis: axis.out))
+
+    def operand(dtype: str, outer: int, deep: int, strides: tuple[int, ...]) -> Operand | None:
+        if deep == 1 or (deep == 0 and outer > 1):
+            return Operand(dtype, outer, strides, k_contiguous=True)
+        return Operand(dtype, deep, strides, k_contiguous=False) if outer <= 1 else None
+
+    a = operand(a_type, m.a, k.a, tuple(axis.a for axis in batch))
+    b = operand(b_type, n.b, k.b, tuple(axis.b for axis in batch))
+    if more_k or a is None or b is None or n.out > 1 or len(batch) > BATCH_AXES:
+        return None
+    out = Matrices(dtypes[2], m.out, tuple(axis.out for axis in batch))
+    return Problem(m.size, n.size, k.size, tuple(axis.size for axis in batch), a, b, out), swapped
+
+
+def _axis(memory: Contraction, sizes: Mapping[int, int], label: int) -> _Axis:
+    def stride(order: Labels) -> int:
+        if label not in order:
+            return 0
+        return math.prod(sizes[inner] for inner in order[order.index(label) + 1 :])
+
+    return _Axis(sizes[label], stride(memory.lhs), stride(memory.rhs), stride(memory.out))
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """Joins each axis to the one inside it, if it continues that one in all three arrays."""
+    merged = axes[:1]
+    for axis in axes[1:]:
+        inner = merged[-1]
+        if axis[1:] == tuple(stride * inner.size for stride in inner[1:]):
+            merged[-1] = inner._replace(size=inner.size * axis.size)
+        else:
+            merged.append(axis)
+    return merged

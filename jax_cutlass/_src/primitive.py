@@ -1,0 +1,76 @@
+"""The primitive for dense products, and its rules."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_cutlass._src import compat
+from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.lowering.rule import lower
+from jax_cutlass._src.model.contraction import Contraction
+
+product_p = Primitive("jax_cutlass_product")
+
+
+def multiply(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
+    result: jax.Array = product_p.bind(*compat.vary_together(lhs, rhs), product=product)
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(product: Product) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    return jax.jit(functools.partial(multiply, product=product))
+
+
+def _run_eagerly(lhs: jax.Array, rhs: jax.Array, *, product: Product) -> jax.Array:
+    with jax.disable_jit(False):
+        return _jitted(product)(lhs, rhs)
+
+
+def _abstract_eval(lhs: Any, rhs: Any, *, product: Product) -> Any:
+    sizes = product.contraction.sizes(lhs.shape, rhs.shape)
+    shape = tuple(sizes[label] for label in product.contraction.out)
+    return compat.result_aval(lhs, shape, product.dtype, product.weak_type)
+
+
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[Any]:
+    labels = product.contraction
+    for_lhs = ad.is_undefined_primal(lhs)
+    target = (lhs if for_lhs else rhs).aval
+
+    def gradient(left: jax.Array, right: jax.Array, contraction: Contraction) -> jax.Array:
+        changes = {"contraction": contraction, "dtype": target.dtype, "weak_type": target.weak_type}
+        return multiply(left, right, dataclasses.replace(product, **changes))
+
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    if for_lhs:
+        return [gradient(cotangent, rhs, Contraction(labels.out, labels.rhs, labels.lhs)), None]
+    return [None, gradient(lhs, cotangent, Contraction(labels.lhs, labels.out, labels.rhs))]
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, product: Product
+) -> tuple[jax.Array, int]:
+    mapped = dataclasses.replace(product, contraction=product.contraction.mapped(*axes))
+    lhs, rhs = operands
+    return multiply(lhs, rhs, mapped), 0
+
+
+product_p.def_impl(_run_eagerly)
+product_p.def_abstract_eval(_abstract_eval)
+ad.defjvp(
+    product_p,
+    lambda tangent, _, rhs, product: multiply(tangent, rhs, product),
+    lambda tangent, lhs, _, product: multiply(lhs, tangent, product),
+)
+ad.primitive_transposes[product_p] = _transpose
+batching.primitive_batchers[product_p] = _batch
+for _platform in (None, "cpu", "cuda"):
+    # A cacheable rule is lowered as a function, and cannot see where its operands come from.
+    mlir.register_lowering(product_p, functools.partial(lower, _platform), _platform, cacheable=False)

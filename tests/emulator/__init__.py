@@ -1,0 +1,59 @@
+"""Runs the real kernel headers on the CPU, behind the real launch record and launcher."""
+
+import ctypes
+import functools
+import os
+
+import jax
+
+from jax_cutlass._src.kernels.binary import Binary
+from jax_cutlass._src.launch.handler import TARGET
+from jax_cutlass._src.lowering.backend import Backend
+from jax_cutlass._src.model.card import card_named
+from tests.emulator.build import INCLUDE, emulator_library, host_library
+
+
+class Instruments(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int)
+        for name in (
+            "launches",
+            "module_loads",
+            "device",
+            "misalignment",
+            "count_banks",
+            "load_status",
+            "launch_status",
+        )
+    )
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(emulator_library(), mode=ctypes.RTLD_GLOBAL)
+    loaded.jc_instruments.restype = ctypes.POINTER(Instruments)
+    stages = {"instantiate": loaded.jc_instantiate, "execute": loaded.jc_execute}
+    handlers = {stage: jax.ffi.pycapsule(symbol) for stage, symbol in stages.items()}
+    jax.ffi.register_ffi_target(TARGET, handlers, platform="cpu")
+    return loaded
+
+
+def instruments():
+    return library().jc_instruments().contents
+
+
+def take_bank_use(file):
+    """The requests to shared memory from one header since the last call, and their conflicts."""
+    use = (ctypes.c_longlong * 2)()
+    library().jc_take_bank_use(file.encode(), use)
+    return tuple(use)
+
+
+def backend(arch="sm_90a", include=INCLUDE):
+    card = card_named(arch)
+
+    def compile_kernel(source, _):
+        library()
+        return Binary.from_cubin(os.fsencode(host_library(source.text, card.capability, include)))
+
+    return Backend(lambda: card, compile_kernel)

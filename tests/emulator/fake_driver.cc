@@ -1,0 +1,127 @@
+#include "emulator/fake_driver.h"
+
+#include <dlfcn.h>
+
+#include <list>
+#include <mutex>
+#include <vector>
+
+#include "emulator/grid.h"
+
+namespace jc::emulator {
+namespace {
+
+using runtime::Handle;
+using runtime::Status;
+
+constexpr Status kInvalidValue = 1;
+constexpr Status kInvalidImage = 200;
+constexpr Status kInvalidHandle = 400;
+constexpr Status kNotFound = 500;
+constexpr Status kLaunchFailed = 719;
+constexpr unsigned kDefaultSharedLimit = 48 * 1024;
+
+// Like a real one, it belongs to the context in which it was loaded.
+struct Function {
+  void (*entry)(const void*);
+  Handle context;
+  unsigned shared_limit;
+};
+
+thread_local std::vector<Handle> contexts;
+thread_local std::string last_error;
+thread_local GlobalMemory* global_memory = nullptr;
+
+Status fail(Status status, const std::string& message) {
+  last_error = message;
+  return status;
+}
+
+Status load_module(Handle* module, const void* image) {
+  if (instruments().load_status != 0) return fail(instruments().load_status, "injected failure");
+  ++instruments().module_loads;
+  *module = dlopen(static_cast<const char*>(image), RTLD_NOW);
+  return *module != nullptr ? 0 : fail(kInvalidImage, dlerror());
+}
+
+Status get_function(Handle* function, Handle module, const char* name) {
+  static std::mutex mutex;
+  static std::list<Function> functions;
+  auto* entry = reinterpret_cast<void (*)(const void*)>(dlsym(module, name));
+  if (entry == nullptr) return fail(kNotFound, dlerror());
+  const std::scoped_lock lock(mutex);
+  *function = &functions.emplace_back(Function{entry, contexts.back(), kDefaultSharedLimit});
+  return 0;
+}
+
+Status set_function_attribute(Handle function, int attribute, int value) {
+  if (attribute != runtime::kMaxDynamicSharedBytesAttribute) return fail(kInvalidValue, "attribute");
+  static_cast<Function*>(function)->shared_limit = value;
+  return 0;
+}
+
+Status launch_kernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                     unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                     Handle stream, void** params, void** /*extra*/) {
+  const Function& function = *static_cast<Function*>(handle);
+  const unsigned threads = block_x * block_y * block_z;
+  if (instruments().launch_status != 0) return fail(instruments().launch_status, "injected failure");
+  if (function.context != stream) return fail(kInvalidHandle, "function of another device");
+  if (shared_bytes > function.shared_limit) return fail(kInvalidValue, "too much shared memory");
+  if (grid_x - 1 >= 0x7fffffffU || grid_y - 1 >= 0xffffU || grid_z - 1 >= 0xffffU || threads - 1 >= 1024) {
+    return fail(kInvalidValue, "grid or block out of range");
+  }
+  ++instruments().launches;
+  try {
+    run_grid({function.entry, params[0], {grid_x, grid_y, grid_z}, threads, shared_bytes,
+              global_memory, instruments().count_banks != 0 ? &bank_uses() : nullptr});
+  } catch (const std::runtime_error& error) {
+    return fail(kLaunchFailed, error.what());
+  }
+  return 0;
+}
+
+}  // namespace
+
+Instruments& instruments() {
+  static Instruments values{};
+  return values;
+}
+
+std::map<std::string, BankUse>& bank_uses() {
+  static std::map<std::string, BankUse> uses;
+  return uses;
+}
+
+void set_global_memory(GlobalMemory* memory) { global_memory = memory; }
+
+const runtime::Driver& fake_driver() {
+  static const runtime::Driver driver = {
+      nullptr,
+      [](Status, const char** text) {
+        *text = last_error.c_str();
+        return 0;
+      },
+      [](Handle stream, Handle* context) {
+        *context = stream;
+        return 0;
+      },
+      [](Handle context) {
+        contexts.push_back(context);
+        return 0;
+      },
+      [](Handle* context) {
+        *context = contexts.back();
+        contexts.pop_back();
+        return 0;
+      },
+      [](int*) { return 0; },
+      load_module,
+      get_function,
+      set_function_attribute,
+      launch_kernel,
+  };
+  return driver;
+}
+
+}  // namespace jc::emulator

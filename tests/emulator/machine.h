@@ -1,0 +1,34 @@
+// What an emulated kernel calls: the host twins of arch/ are thin wrappers over these.
+#pragma once
+
+#include <cstddef>
+
+namespace jc::emulator {
+
+// The place in a kernel's source that an operation comes from.
+struct Site {
+  const char* file;
+  int line;
+
+  static Site caller(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return {file, line};
+  }
+};
+
+int thread_index();
+unsigned block_index(int axis);
+void sync_block(Site site);
+
+float* shared_memory();
+void load_shared(void* target, const void* source, std::size_t bytes, Site site);
+void store_shared(void* target, const void* source, std::size_t bytes, Site site);
+
+void load_global(void* target, const void* source, std::size_t bytes, Site site);
+void store_global(void* target, const void* source, std::size_t bytes, Site site);
+
+// A null source writes zeros.
+void copy_async(void* target, const void* source, std::size_t bytes, Site site);
+void commit_copies();
+void wait_for_copies(int pending);
+
+}  // namespace jc::emulator

@@ -1,0 +1,83 @@
+// A block's shared memory. It starts out as NaN, and reports any two accesses that could race.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "emulator/fault.h"
+
+namespace jc::emulator {
+
+class SharedMemory {
+ public:
+  explicit SharedMemory(std::size_t bytes)
+      : values_(bytes / sizeof(float), std::numeric_limits<float>::quiet_NaN()),
+        words_(values_.size()) {}
+
+  float* data() { return values_.data(); }
+
+  // Accesses in different epochs are ordered.
+  void pass_barrier() { ++epoch_; }
+
+  // The index of the access's first word.
+  std::size_t locate(const void* address, std::size_t bytes, Site site) const {
+    const std::uintptr_t offset =
+        reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(values_.data());
+    const std::size_t size = values_.size() * sizeof(float);
+    if (offset >= size || offset + bytes > size) fault("access to shared memory out of bounds", site);
+    if (offset % bytes != 0) fault("misaligned access to shared memory", site);
+    return offset / sizeof(float);
+  }
+
+  void note_load(std::size_t first, std::size_t bytes, int thread, Site site) {
+    for (std::size_t i = first; i < first + bytes / sizeof(float); ++i) {
+      Word& word = words_[i];
+      if (word.in_flight) fault("race: load from shared memory that a copy is filling", site);
+      if (races(word.store, thread)) fault("race: load after another thread's store", site);
+      word.load = {races(word.load, thread) ? kSeveral : thread, epoch_};
+    }
+  }
+
+  void note_store(std::size_t first, std::size_t bytes, int thread, bool in_flight, Site site) {
+    for (std::size_t i = first; i < first + bytes / sizeof(float); ++i) {
+      Word& word = words_[i];
+      if (word.in_flight) fault("race: store to shared memory that a copy is filling", site);
+      if (races(word.store, thread)) fault("race: store after another thread's store", site);
+      if (races(word.load, thread)) fault("race: store after another thread's load", site);
+      word.store = {thread, epoch_};
+      word.in_flight = in_flight;
+    }
+  }
+
+  void note_arrival(std::size_t first, std::size_t bytes, int thread) {
+    for (std::size_t i = first; i < first + bytes / sizeof(float); ++i) {
+      words_[i].store = {thread, epoch_};
+      words_[i].in_flight = false;
+    }
+  }
+
+ private:
+  static constexpr int kSeveral = -1;
+
+  struct Access {
+    int thread = 0;
+    int epoch = -1;
+  };
+
+  struct Word {
+    Access load;
+    Access store;
+    bool in_flight = false;
+  };
+
+  [[nodiscard]] bool races(Access earlier, int thread) const {
+    return earlier.epoch == epoch_ && earlier.thread != thread;
+  }
+
+  std::vector<float> values_;
+  std::vector<Word> words_;
+  int epoch_ = 0;
+};
+
+}  // namespace jc::emulator

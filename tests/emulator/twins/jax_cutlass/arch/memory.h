@@ -1,0 +1,50 @@
+// Host twin of arch/memory.h.
+#pragma once
+
+#include "emulator/machine.h"
+#include "jax_cutlass/arch/types.h"
+
+namespace jc {
+
+using emulator::commit_copies;
+using emulator::shared_memory;
+using emulator::Site;
+
+inline constexpr bool kHasAsyncCopy = JC_EMULATED_CAPABILITY >= 80;
+
+template <int kCount, class T>
+Vector<T, kCount> load_global(const T* source, Site site = Site::caller()) {
+  Vector<T, kCount> value;
+  emulator::load_global(&value, source, sizeof(value), site);
+  return value;
+}
+
+template <int kCount, class T>
+void store_global(T* target, const Vector<T, kCount>& value, Site site = Site::caller()) {
+  emulator::store_global(target, &value, sizeof(value), site);
+}
+
+template <int kCount>
+Vector<float, kCount> load_shared(const float* source, Site site = Site::caller()) {
+  Vector<float, kCount> value;
+  emulator::load_shared(&value, source, sizeof(value), site);
+  return value;
+}
+
+template <int kCount>
+void store_shared(float* target, const Vector<float, kCount>& value, Site site = Site::caller()) {
+  emulator::store_shared(target, &value, sizeof(value), site);
+}
+
+template <int kCount>
+void copy_async(float* target, const float* source, bool valid, Site site = Site::caller()) {
+  static_assert(kHasAsyncCopy || kCount == 0);
+  emulator::copy_async(target, valid ? source : nullptr, kCount * sizeof(float), site);
+}
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
+
+}  // namespace jc
