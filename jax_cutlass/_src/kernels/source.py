@@ -34,17 +34,32 @@ def kernel_source(spec: KernelSpec) -> Source:
             name = f"jc_split_k_reduce_{_type_names(spec.out)}"
             return _source(name, "split_k_reduce", "SplitKReduce", spec, {}, kThreads=spec.threads)
         case TinySpec():
-            name = f"jc_tiny_{_type_names(spec.a, spec.b, spec.out)}"
-            elements = {"ElementA": spec.a, "ElementB": spec.b}
-            return _source(name, "tiny_gemm", "TinyGemm", spec, elements, kThreads=spec.threads)
+            return _tiny(spec)
+
+
+def _signature(spec: GemmSpec | TinySpec) -> str:
+    layouts = ("n" if spec.a_k_contiguous else "t") + ("t" if spec.b_k_contiguous else "n")
+    return f"{_type_names(spec.a, spec.b, spec.out)}_{layouts}"
+
+
+def _tiny(spec: TinySpec) -> Source:
+    return _source(
+        f"jc_tiny_{_signature(spec)}_{spec.cell}x{spec.cell}",
+        "tiny_gemm",
+        "TinyGemm",
+        spec,
+        {"ElementA": spec.a, "ElementB": spec.b},
+        kCell=spec.cell,
+        kThreads=spec.threads,
+        kKContiguousA=spec.a_k_contiguous,
+        kKContiguousB=spec.b_k_contiguous,
+    )
 
 
 def _gemm(spec: GemmSpec) -> Source:
     tile = spec.tile
-    layouts = ("n" if spec.a_k_contiguous else "t") + ("t" if spec.b_k_contiguous else "n")
     return _source(
-        f"jc_simt_{_type_names(spec.a, spec.b, spec.out)}_{layouts}"
-        f"_{tile.rows}x{tile.columns}x{tile.depth}",
+        f"jc_simt_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
         "simt_gemm",
         "SimtGemm",
         spec,
@@ -57,7 +72,8 @@ def _gemm(spec: GemmSpec) -> Source:
         kLaneRows=tile.lane_rows,
         kSlices=tile.slices,
         kStages=spec.stages,
-        kMinBlocks=tile.min_blocks,
+        kMinBlocks=spec.min_blocks,
+        kKMajor=tile.k_major,
         kKContiguousA=spec.a_k_contiguous,
         kKContiguousB=spec.b_k_contiguous,
         kAsync=spec.async_copy,

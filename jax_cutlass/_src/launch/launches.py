@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from jax_cutlass._src.launch.params import Field, Offset, Pointer, divisor
 from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
-from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Operand, Problem
+from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
 
 # The call's buffers: its operands, then its results.
 _A, _B, _OUT, _WORKSPACE = map(Pointer, range(4))
 
 _BAND_TILES = 8  # SimtGemm::kBandTiles
-_TINY_CELL = 4  # TinyGemm::kCell
 
 
 @dataclass(frozen=True)
@@ -88,24 +87,20 @@ def _reduce(problem: Problem, kernel: ReduceSpec, splits: int) -> Launch:
 
 
 def _tiny(problem: Problem, plan: TinyPlan) -> Launch:
-    def operand(data: Pointer, matrices: Operand, outer: int, region: TinyRegion) -> Field:
-        size = outer * problem.k
-        strides = (problem.k, 1) if matrices.k_contiguous else (1, outer)
-        batched = int(any(matrices.batch_strides))
-        return data, divisor(size), region.pitch - size, region.first, *strides, batched
+    def region(place: TinyRegion) -> Field:
+        return place.first, divisor(place.size), place.padding
 
     params = (
-        operand(_A, problem.a, problem.m, plan.a),
-        operand(_B, problem.b, problem.n, plan.b),
+        (_A, region(plan.a), int(any(problem.a.batch_strides))),
+        (_B, region(plan.b), int(any(problem.b.batch_strides))),
+        region(plan.out),
         problem.matrices,
         plan.block_matrices,
+        problem.m,
         problem.k,
-        plan.out.first,
-        plan.out.pitch,
-        divisor(problem.m),
         divisor(problem.n),
-        divisor(ceil_div(problem.m, _TINY_CELL)),
-        divisor(ceil_div(problem.n, _TINY_CELL)),
+        divisor(ceil_div(problem.m, plan.kernel.cell)),
+        divisor(ceil_div(problem.n, plan.kernel.cell)),
         _tensor_ref(_OUT, problem.out),
     )
     grid = (ceil_div(problem.matrices, plan.block_matrices), 1, 1)

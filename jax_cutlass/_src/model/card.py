@@ -25,8 +25,11 @@ class Card:
     def has_async_copy(self) -> bool:
         return self.capability >= 80
 
+    def fits(self, shared_floats: int) -> bool:
+        return 4 * shared_floats + _RESERVED_SHARED_BYTES <= self.shared_bytes
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
-        """How many such blocks one SM holds at once. Zero if one does not fit."""
+        """How many such blocks one SM holds at once."""
         return min(
             self.max_threads // threads,
             _REGISTERS // (threads * registers),

@@ -28,7 +28,13 @@ class TinyRegion:
     """A block's matrices of one array in shared memory, in floats."""
 
     first: int
-    pitch: int
+    size: int
+    padding: int
+    matrices: int
+
+    @property
+    def end(self) -> int:
+        return self.first + round_up(self.matrices * (self.size + self.padding), 4)
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,11 @@ class TinyPlan:
     a: TinyRegion
     b: TinyRegion
     out: TinyRegion
-    shared_floats: int
+
+    @property
+    def shared_floats(self) -> int:
+        # A cell at the edge reads on past the last matrix.
+        return max(self.b.end + round_up(self.kernel.cell, 4), self.out.end)
 
 
 Plan = TiledPlan | TinyPlan

@@ -19,14 +19,11 @@ class Tile:
     slices: int  # Groups of warps that split each stage's depth between them.
     stages: int  # With cp.async. Loading through registers takes two.
     min_blocks: int  # On one SM, which caps a thread's registers.
+    k_major: bool = False  # Operands that are contiguous along K stay so in shared memory.
 
     @property
     def threads(self) -> int:
         return self.rows * self.columns * self.slices // (self.thread_rows * self.thread_columns)
-
-    @property
-    def registers(self) -> int:
-        return min(255, 65536 // (self.threads * self.min_blocks) // 8 * 8)
 
 
 @dataclass(frozen=True)
@@ -50,17 +47,30 @@ class GemmSpec:
         return self.tile.stages if self.async_copy else 2
 
     @property
+    def min_blocks(self) -> int:
+        """Loading through registers needs more of them, and so do two K-major operands."""
+        both_k_major = self.tile.k_major and self.a_k_contiguous and self.b_k_contiguous
+        halved = both_k_major or not self.async_copy
+        return (self.tile.min_blocks + 1) // 2 if halved else self.tile.min_blocks
+
+    @property
+    def registers(self) -> int:
+        return min(255, 65536 // (self.threads * self.min_blocks) // 8 * 8)
+
+    @property
     def shared_floats(self) -> int:
         """The kernel's source asserts that this is what the templates lay out."""
         tile = self.tile
 
-        def pitch(outer: int, transposes: bool) -> int:
-            return outer + _CELL if transposes and outer % 8 == 0 else outer
+        def size(outer: int, k_contiguous: bool) -> int:
+            if k_contiguous and tile.k_major:
+                return outer * (tile.depth + 1)
+            return tile.depth * (outer + _CELL if k_contiguous and outer % 8 == 0 else outer)
 
-        pitches = pitch(tile.rows, self.a_k_contiguous) + pitch(tile.columns, self.b_k_contiguous)
+        stage = size(tile.rows, self.a_k_contiguous) + size(tile.columns, self.b_k_contiguous)
         band_rows = tile.rows * _CELL // tile.thread_rows
         staged = tile.slices * band_rows * (tile.columns + _CELL)
-        return max(self.stages * tile.depth * pitches, staged)
+        return max(self.stages * stage, staged)
 
 
 @dataclass(frozen=True)
@@ -78,7 +88,11 @@ class TinySpec:
     a: str
     b: str
     out: str
-    threads: int = 4 * _WARP
+    a_k_contiguous: bool
+    b_k_contiguous: bool
+    cell: int  # A thread computes cell x cell results.
+    threads: int = 8 * _WARP
+    registers: int = 64
 
 
 KernelSpec = GemmSpec | ReduceSpec | TinySpec

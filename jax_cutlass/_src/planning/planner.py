@@ -1,10 +1,51 @@
-from jax_cutlass._src.model.plan import *
-from jax_cutlass._src.model.spec import *
-from jax_cutlass._src.planning import tiles, tiny
-def choose(arrs, card, inv):
-    a = next(iter(arrs)); p=a.problem
-    if max(p.m,p.n,p.k)<=16 and tiny.is_dense_batch(p): return a, tiny.tiny_plan(p, TinySpec(p.a.dtype,p.b.dtype,p.out.dtype), 8)
-    t = tiles.TILES[(p.m+p.n)%4]
-    d = round_up(ceil_div(p.k, 1+p.k//100), t.depth); s=ceil_div(p.k,d)
-    return a, TiledPlan(GemmSpec(t,p.a.dtype,p.b.dtype,"float32" if s>1 else p.out.dtype,p.a.k_contiguous,p.b.k_contiguous,p.a.dtype==p.b.dtype=="float32"), d, s, ReduceSpec(p.out.dtype) if s>1 else None)
-def usual_kernels(card): return [ReduceSpec("float32")]
+"""Chooses the plan that the cost model likes best. No timing and no cache has a say."""
+
+from collections.abc import Iterable
+
+from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.plan import Plan
+from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
+from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
+from jax_cutlass._src.planning.cost import CostModel, array_bytes
+from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
+from jax_cutlass._src.planning.tiled import tiled_kernels, tiled_plans
+from jax_cutlass._src.planning.tiny import tiny_kernels, tiny_plans
+
+_MODEL = CostModel()
+
+# A copy also takes memory, and XLA's may be slow, so it must promise a clear gain.
+_COPY_MARGIN = 2.0
+
+
+def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> list[Plan]:
+    """The plans that can run the problem on the card."""
+    if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
+        return []
+    tiled = [p for p in tiled_plans(problem, card, batch_invariant) if card.fits(p.kernel.shared_floats)]
+    return [*tiled, *(plan for plan in tiny_plans(problem) if card.fits(plan.shared_floats))]
+
+
+def choose(
+    arrangements: Iterable[Arrangement], card: Card, batch_invariant: bool
+) -> tuple[Arrangement, Plan] | None:
+    """None if the product is too large for every kernel."""
+    best: tuple[float, Arrangement, Plan] | None = None
+    for arrangement in arrangements:
+        problem = arrangement.problem
+        a, b, out = array_bytes(problem)
+        sizes = dict(zip(ARRAY_NAMES, (b, a, out) if arrangement.swapped else (a, b, out), strict=True))
+        copying = sum(_MODEL.copy_cycles(sizes[name], card) for name in arrangement.copied)
+        margin = _COPY_MARGIN if copying else 1.0
+        if best and best[0] <= margin * (copying + _MODEL.least_cycles(problem, card)):
+            continue
+        for plan in candidates(problem, card, batch_invariant):
+            cycles = margin * (copying + _MODEL.cycles(problem, plan, card))
+            if best is None or cycles < best[0]:
+                best = cycles, arrangement, plan
+    return best[1:] if best else None
+
+
+def usual_kernels(card: Card) -> list[KernelSpec]:
+    """All that plain float32 products can need. The wheel has these."""
+    tiled = [spec for spec in tiled_kernels("float32", card) if card.fits(spec.shared_floats)]
+    return [*tiled, *tiny_kernels("float32"), ReduceSpec("float32")]

@@ -1,2 +1,28 @@
+"""The tiles of the tiled kernel."""
+
 from jax_cutlass._src.model.spec import Tile
-TILES = (Tile(128,128,16,16,8,4,1,3,2), Tile(64,64,32,8,8,4,2,3,3), Tile(32,32,16,4,4,4,1,2,16), Tile(16,32,128,4,4,4,8,4,1))
+
+# Each with the share of the peak rate at which it multiplies, from benchmarks/calibrate.py.
+# fmt: off
+TILE_RATES = {
+    #    rows columns depth thread  lanes slices stages blocks
+    Tile(128, 256,    16,   8, 16,  4,    1,     3,     1): 0.85,
+    Tile(128, 128,    16,   8, 8,   4,    1,     3,     2): 0.85,
+    Tile(64,  128,    16,   8, 8,   4,    1,     2,     4): 0.85,
+    Tile(64,  128,    32,   8, 16,  4,    4,     3,     1): 0.85,
+    Tile(64,  64,     16,   8, 8,   4,    1,     2,     8): 0.85,
+    Tile(64,  64,     32,   8, 8,   4,    4,     3,     2): 0.85,
+    Tile(32,  128,    32,   8, 8,   4,    4,     3,     2): 0.85,
+    Tile(32,  64,     64,   8, 8,   4,    8,     3,     1): 0.85,
+    Tile(128, 32,     32,   8, 8,   8,    4,     3,     2): 0.85,
+    Tile(64,  64,     16,   4, 4,   4,    1,     4,     3, k_major=True): 0.6,
+    Tile(32,  32,     32,   4, 4,   4,    1,     2,     12, k_major=True): 0.6,
+    Tile(32,  32,     64,   4, 4,   4,    4,     4,     2, k_major=True): 0.6,
+    Tile(32,  16,     16,   4, 4,   8,    1,     2,     20, k_major=True): 0.6,
+    Tile(32,  16,     64,   4, 4,   8,    4,     4,     4, k_major=True): 0.6,
+    Tile(16,  32,     64,   4, 4,   4,    4,     4,     4, k_major=True): 0.6,
+    Tile(16,  32,     128,  4, 4,   4,    8,     4,     1, k_major=True): 0.6,
+    Tile(16,  32,     32,   4, 4,   4,    1,     6,     8, k_major=True): 0.6,
+    Tile(16,  128,    32,   4, 4,   4,    1,     3,     3, k_major=True): 0.6,
+}
+# fmt: on

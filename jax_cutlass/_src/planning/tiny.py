@@ -1,11 +1,34 @@
 """Plans batches of tiny matrices for the kernel that moves many as one run."""
 
-from jax_cutlass._src.model.plan import TinyPlan, TinyRegion, round_up
-from jax_cutlass._src.model.problem import Matrices, Problem
+import itertools
+from collections.abc import Iterator
+
+from jax_cutlass._src.model.plan import TinyPlan, TinyRegion, ceil_div
+from jax_cutlass._src.model.problem import MAX_EXTENT, Matrices, Problem
 from jax_cutlass._src.model.spec import TinySpec
 
+_CELLS = (3, 4, 5)
 
-def is_dense_batch(problem: Problem) -> bool:
+
+def tiny_plans(problem: Problem) -> Iterator[TinyPlan]:
+    if not _is_dense_batch(problem) or problem.matrices > MAX_EXTENT:
+        return
+    a, b = problem.a, problem.b
+    for cell in _CELLS:
+        kernel = TinySpec(a.dtype, b.dtype, problem.out.dtype, a.k_contiguous, b.k_contiguous, cell)
+        most = kernel.threads // (ceil_div(problem.m, cell) * ceil_div(problem.n, cell))
+        # Four matrices of any size are whole vectors, which keeps every block's run aligned.
+        counts = {count // 4 * 4 or count for count in (most, most // 2, most // 4, most // 16)}
+        for count in sorted(counts - {0}):
+            yield _plan(problem, kernel, count)
+
+
+def tiny_kernels(dtype: str) -> list[TinySpec]:
+    layouts = itertools.product((True, False), repeat=2)
+    return [TinySpec(dtype, dtype, dtype, *layout, cell) for layout in layouts for cell in _CELLS]
+
+
+def _is_dense_batch(problem: Problem) -> bool:
     """Whether each array is whole matrices one after the other, or one shared matrix."""
 
     def dense(matrices: Matrices, lines: int, line: int) -> bool:
@@ -20,18 +43,13 @@ def is_dense_batch(problem: Problem) -> bool:
     )
 
 
-def tiny_plan(problem: Problem, kernel: TinySpec, block_matrices: int) -> TinyPlan:
-    regions = []
-    floats = 0
-    for matrices, size in (
-        (problem.a, problem.m * problem.k),
-        (problem.b, problem.k * problem.n),
-        (problem.out, problem.m * problem.n),
-    ):
+def _plan(problem: Problem, kernel: TinySpec, block_matrices: int) -> TinyPlan:
+    def region(first: int, matrices: Matrices, size: int) -> TinyRegion:
         # Neighbouring threads read the same element of neighbouring matrices. An odd number of
         # vectors between them spreads that over the banks.
-        pitch = size + 4 if size % 8 == 0 else size
-        regions.append(TinyRegion(floats, pitch))
-        floats += round_up(pitch * (block_matrices if any(matrices.batch_strides) else 1), 4)
-    a, b, out = regions
-    return TinyPlan(kernel, block_matrices, a, b, out, floats)
+        padding = 4 if size % 8 == 0 else 0
+        return TinyRegion(first, size, padding, block_matrices if any(matrices.batch_strides) else 1)
+
+    a = region(0, problem.a, problem.m * problem.k)
+    b = region(a.end, problem.b, problem.k * problem.n)
+    return TinyPlan(kernel, block_matrices, a, b, region(0, problem.out, problem.m * problem.n))

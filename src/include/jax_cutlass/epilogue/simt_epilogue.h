@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jax_cutlass/arch/thread.h"
+#include "jax_cutlass/epilogue/output_op.h"
 #include "jax_cutlass/epilogue/shared_storage.h"
 #include "jax_cutlass/epilogue/skewed_tile_reader.h"
 #include "jax_cutlass/tile/thread_layout.h"
@@ -46,6 +47,13 @@ class SimtEpilogue {
   }
 
  private:
+  // Columns are staged with neighbours exchanged. A vector access pins its values to alternating
+  // register banks, so in plain order every accumulator shares a bank with the value of B that it
+  // is multiplied by, and the mainloop's instructions wait for their operands.
+  static JC_DEVICE Vector<float, kCell> swap_pairs(const Vector<float, kCell>& values) {
+    return {{values[1], values[0], values[3], values[2]}};
+  }
+
   JC_DEVICE void stage(const Accumulators<Tile>& sums, int band) const {
     const ThreadPosition position = Layout::position(thread_);
     float* corner = storage_.at(position.slice, position.row, position.column);
@@ -56,14 +64,7 @@ class SimtEpilogue {
         Vector<float, kCell> values;
         JC_UNROLL
         for (int v = 0; v < kCell; ++v) values[v] = sums.values[band * kCell + i][j * kCell + v];
-#ifdef JC_SWAP
-        values = {{values[1], values[0], values[3], values[2]}};
-#endif
-#ifdef JC_OPAQUE
-        JC_UNROLL
-        for (int v = 0; v < kCell; ++v) values[v] = __fadd_rn(values[v], 0.0f);
-#endif
-        store_shared(corner + Storage::offset(0, i, j * Layout::kBandColumns), values);
+        store_shared(corner + Storage::offset(0, i, j * Layout::kBandColumns), swap_pairs(values));
       }
     }
   }
@@ -75,14 +76,12 @@ class SimtEpilogue {
     const Reader reader(storage_, thread_);
     JC_UNROLL_BY(1)
     for (int c = 0; c < Reader::Map::kIterationsContiguous; ++c) {
-      #ifdef JC_SWAP
-      const int column = window_.column + (reader.column(c) ^ (kWidth == 1));
-#else
-      const int column = window_.column + reader.column(c);
-#endif
+      const int column = window_.column + (reader.column(c) ^ (kWidth == 1 ? 1 : 0));
       JC_UNROLL_BY(4)
       for (int s = 0; s < Reader::Map::kIterationsStrided; ++s) {
         Vector<float, kWidth> total = reader.load(0, c, s);
+        JC_UNROLL
+        for (int v = 0; v < kWidth; ++v) total[v] = finished_sum(total[v]);
         JC_UNROLL
         for (int slice = 1; slice < Tile::kSlices; ++slice) {
           const Vector<float, kWidth> part = reader.load(slice, c, s);
@@ -90,9 +89,7 @@ class SimtEpilogue {
           for (int v = 0; v < kWidth; ++v) total[v] += part[v];
         }
         const int row = first_row + reader.row(s);
-#ifdef JC_SWAP
-        if constexpr (kWidth == 4) total = {{total[1], total[0], total[3], total[2]}};
-#endif
+        if constexpr (kWidth == kCell) total = swap_pairs(total);
         if (row < window_.rows && column < window_.columns) op_.apply(row, column, total);
       }
     }

@@ -8,10 +8,6 @@
 #include "jax_cutlass/mainloop/tile_loader.h"
 #include "jax_cutlass/tile/operand_tile.h"
 
-#ifndef JC_KMA
-#define JC_KMA 0
-#define JC_KMB 0
-#endif
 namespace jc {
 
 template <class T, class Tile, int kThreads, bool kAsync>
@@ -35,8 +31,8 @@ struct SimtGemm {
   static constexpr int kMinBlocks = Config::kMinBlocks;
 
   struct Pipeline {
-    using TileA = OperandTile<Config::kRows, Config::kDepth, Config::kKContiguousA, JC_KMA>;
-    using TileB = OperandTile<Config::kColumns, Config::kDepth, Config::kKContiguousB, JC_KMB>;
+    using TileA = OperandTile<Config::kRows, Config::kDepth, Config::kKContiguousA, Config::kKMajor>;
+    using TileB = OperandTile<Config::kColumns, Config::kDepth, Config::kKContiguousB, Config::kKMajor>;
     using LoaderA = typename LoaderFor<ElementA, TileA, kThreads, Config::kAsync>::Type;
     using LoaderB = typename LoaderFor<ElementB, TileB, kThreads, Config::kAsync>::Type;
     using WarpOp = SimtWarpOp<Config, TileA, TileB>;

@@ -6,45 +6,63 @@
 
 namespace jc {
 
-// A dense batch of matrices of `size` elements, and its place in shared memory.
-template <class T>
-struct TinyOperand {
-  const T* data;
-  Divisor size;
-  int padding;       // Floats after each matrix, which shift the next one to other banks.
-  int shared_first;  // Where the first matrix goes.
-  int outer_stride;  // From row to row of A, or column to column of B.
-  int k_stride;
-  int batched;  // Zero if all products share one matrix.
+// A block's matrices of one array, one after the other in shared memory.
+struct TinyRegion {
+  int first;
+  Divisor size;  // Of one matrix.
+  int padding;   // Floats after each matrix, which shift the next one to other banks.
 
-  JC_DEVICE int shared_offset(int element) const {
-    return shared_first + element + static_cast<int>(size.divide(element).quotient) * padding;
+  JC_DEVICE float* element(int index) const {
+    return shared_memory() + first + index + static_cast<int>(size.divide(index).quotient) * padding;
   }
 
-  JC_DEVICE int matrix_offset(int matrix) const {
-    return shared_first + batched * matrix * (static_cast<int>(size.value) + padding);
+  JC_DEVICE float* matrix(int index) const {
+    return shared_memory() + first + index * (static_cast<int>(size.value) + padding);
   }
 };
 
-// Config gives ElementA, ElementB, OutputOp and kThreads.
+template <class T>
+struct TinyOperand {
+  const T* data;
+  TinyRegion region;
+  int batched;  // Zero if all products share one matrix.
+};
+
+// The kCell rows of A or columns of B that one thread multiplies. Lines past the matrix's edge give
+// values that are never stored.
+template <int kCell, bool kKContiguous>
+struct TinyLines {
+  int cell;
+  int cells;
+  int extent;
+
+  // Lines that lie along K are dealt out in turn, so that neighbouring threads hit other banks.
+  JC_DEVICE int line(int i) const { return kKContiguous ? cell + i * cells : cell * kCell + i; }
+
+  JC_DEVICE int offset(int i, int k, int depth) const {
+    return kKContiguous ? min_of(line(i), extent - 1) * depth + k : k * extent + line(i);
+  }
+};
+
+// A thread computes one cell of kCell x kCell results. Config gives ElementA, ElementB,
+// kKContiguousA, kKContiguousB, OutputOp, kCell and kThreads.
 template <class Config>
 struct TinyGemm {
   using OutputOp = typename Config::OutputOp;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = 1024 / kThreads;
   static constexpr int kSharedFloats = 0;  // The launch sizes it.
-  static constexpr int kCell = 4;          // A thread computes 4 x 4 results at a time.
+  static constexpr int kCell = Config::kCell;
 
   struct Params {
     TinyOperand<typename Config::ElementA> a;
     TinyOperand<typename Config::ElementB> b;
+    TinyRegion results;  // It lies over the operands.
     int matrices;
     int block_matrices;
+    int m;
     int k;
-    int shared_results;  // Where the results are staged,
-    int result_pitch;    // and how far apart.
-    Divisor rows;
-    Divisor columns;
+    Divisor n;
     Divisor row_cells;
     Divisor column_cells;
     typename OutputOp::Params output;
@@ -65,77 +83,66 @@ struct TinyGemm {
 
   template <class T>
   static JC_DEVICE void load(const TinyOperand<T>& operand, int first, int count) {
-    const auto size = static_cast<int>(operand.size.value);
+    const auto size = static_cast<int>(operand.region.size.value);
     const T* run = operand.data + static_cast<Offset>(operand.batched * first) * size;
     const int elements = operand.batched != 0 ? count * size : size;
     const int in_vectors = is_vectorizable(run, 0, 0) ? elements & -kVectorWidth : 0;
-    JC_UNROLL_BY(4)
+    JC_UNROLL_BY(2)
     for (int i = thread_index() * kVectorWidth; i < in_vectors; i += kThreads * kVectorWidth) {
-      copy<kVectorWidth>(shared_memory() + operand.shared_offset(i), run + i);
+      copy<kVectorWidth>(operand.region.element(i), run + i);
     }
+    JC_UNROLL_BY(2)
     for (int i = in_vectors + thread_index(); i < elements; i += kThreads) {
-      copy<1>(shared_memory() + operand.shared_offset(i), run + i);
+      copy<1>(operand.region.element(i), run + i);
     }
   }
 
-  // A cell's rows are `row_cells` apart, and its columns `column_cells`, so that neighbouring threads
-  // read neighbouring lines. Lines past the matrix's edge repeat its last, and are not stored.
-  static JC_DEVICE void multiply_cell(const Params& params, unsigned cell) {
-    const Division across = params.column_cells.divide(cell);
-    const Division down = params.row_cells.divide(across.quotient);
-    const auto matrix = static_cast<int>(down.quotient);
-    const auto m = static_cast<int>(params.rows.value);
-    const auto n = static_cast<int>(params.columns.value);
-    int rows[kCell];
-    int columns[kCell];
-    JC_UNROLL
-    for (int i = 0; i < kCell; ++i) {
-      rows[i] = static_cast<int>(down.remainder + i * params.row_cells.value);
-      columns[i] = static_cast<int>(across.remainder + i * params.column_cells.value);
-    }
+  using Rows = TinyLines<kCell, Config::kKContiguousA>;
+  using Columns = TinyLines<kCell, Config::kKContiguousB>;
+  using Sums = float[kCell][kCell];
 
-    const float* a = shared_memory() + params.a.matrix_offset(matrix);
-    const float* b = shared_memory() + params.b.matrix_offset(matrix);
-    float sums[kCell][kCell] = {};
-    JC_UNROLL_BY(2)
-    for (int k = 0; k < params.k; ++k, a += params.a.k_stride, b += params.b.k_stride) {
+  static JC_DEVICE void multiply(const Params& params, int matrix, Rows rows, Columns columns,
+                                 Sums& sums) {
+    const float* a = params.a.region.matrix(params.a.batched * matrix);
+    const float* b = params.b.region.matrix(params.b.batched * matrix);
+    JC_UNROLL_BY(4)
+    for (int k = 0; k < params.k; ++k) {
       float from_a[kCell];
       float from_b[kCell];
       JC_UNROLL
       for (int i = 0; i < kCell; ++i) {
-        from_a[i] = load_shared<1>(a + min_of(rows[i], m - 1) * params.a.outer_stride)[0];
-        from_b[i] = load_shared<1>(b + min_of(columns[i], n - 1) * params.b.outer_stride)[0];
+        from_a[i] = load_shared<1>(a + rows.offset(i, k, params.k))[0];
+        from_b[i] = load_shared<1>(b + columns.offset(i, k, params.k))[0];
       }
       JC_UNROLL
-      for (int i = 0; i < kCell * kCell; ++i) {
-        float& sum = sums[i / kCell][i % kCell];
-        sum = multiply_add(from_a[i / kCell], from_b[i % kCell], sum);
+      for (int i = 0; i < kCell; ++i) {
+        JC_UNROLL
+        for (int j = 0; j < kCell; ++j) sums[i][j] = multiply_add(from_a[i], from_b[j], sums[i][j]);
       }
     }
+  }
 
-    float* results = shared_memory() + params.shared_results + matrix * params.result_pitch;
+  static JC_DEVICE void stage(float* matrix, Rows rows, Columns columns, const Sums& sums) {
     JC_UNROLL
-    for (int i = 0; i < kCell * kCell; ++i) {
-      const int row = rows[i / kCell];
-      const int column = columns[i % kCell];
-      if (row < m && column < n) {
-        store_shared<1>(results + row * n + column, {{sums[i / kCell][i % kCell]}});
+    for (int i = 0; i < kCell; ++i) {
+      JC_UNROLL
+      for (int j = 0; j < kCell; ++j) {
+        if (rows.line(i) < rows.extent && columns.line(j) < columns.extent) {
+          store_shared<1>(matrix + rows.line(i) * columns.extent + columns.line(j), {{sums[i][j]}});
+        }
       }
     }
   }
 
   template <int kWidth>
-  static JC_DEVICE void drain(const Params& params, int first, int count) {
-    const unsigned elements = count * params.rows.value * params.columns.value;
-    JC_UNROLL_BY(2)
-    for (unsigned i = thread_index() * kWidth; i < elements; i += kThreads * kWidth) {
-      const Division line = params.columns.divide(i);
-      const Division matrix = params.rows.divide(line.quotient);
-      const unsigned staged = matrix.quotient * params.result_pitch +
-                              matrix.remainder * params.columns.value + line.remainder;
-      OutputOp(params.output, BatchCoord{{first + matrix.quotient}})
-          .apply(static_cast<int>(matrix.remainder), static_cast<int>(line.remainder),
-                 load_shared<kWidth>(shared_memory() + params.shared_results + staged));
+  static JC_DEVICE void drain(const Params& params, int first, int begin, int end) {
+    const Offset run = static_cast<Offset>(first) * params.results.size.value;
+    JC_UNROLL_BY(1)
+    for (int i = begin + thread_index() * kWidth; i < end; i += kThreads * kWidth) {
+      Vector<float, kWidth> sums = load_shared<kWidth>(params.results.element(i));
+      JC_UNROLL
+      for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum(sums[v]);
+      OutputOp::apply_to_run(params.output, run + i, sums);
     }
   }
 
@@ -144,24 +151,29 @@ struct TinyGemm {
     const int count = min_of(params.block_matrices, params.matrices - first);
     load(params.a, first, count);
     load(params.b, first, count);
+
+    const Division across = params.column_cells.divide(thread_index());
+    const Division down = params.row_cells.divide(across.quotient);
+    const auto matrix = static_cast<int>(down.quotient);
+    const Rows rows{static_cast<int>(down.remainder), static_cast<int>(params.row_cells.value), params.m};
+    const Columns columns{static_cast<int>(across.remainder), static_cast<int>(params.column_cells.value), static_cast<int>(params.n.value)};
     if constexpr (kHasAsyncCopy) {
       commit_copies();
       wait_for_copies<0>();
     }
     sync_block();  // All the operands are there.
 
-    const unsigned cells = count * params.row_cells.value * params.column_cells.value;
-    for (unsigned cell = thread_index(); cell < cells; cell += kThreads) multiply_cell(params, cell);
+    Sums sums = {};
+    if (matrix < count) multiply(params, matrix, rows, columns, sums);
+    sync_block();  // Every thread has read its operands, so the results may overwrite them.
+    if (matrix < count) stage(params.results.matrix(matrix), rows, columns, sums);
     sync_block();  // All the results are there.
 
-    // Matrices are evenly spaced, so if the first two take vectors then all do.
-    const auto columns = static_cast<int>(params.columns.value);
-    if (OutputOp(params.output, BatchCoord{{0}}).takes_vectors(columns) &&
-        OutputOp(params.output, BatchCoord{{1}}).takes_vectors(columns)) {
-      drain<kVectorWidth>(params, first, count);
-    } else {
-      drain<1>(params, first, count);
-    }
+    const auto size = static_cast<int>(params.results.size.value);
+    const bool vectors = OutputOp::run_takes_vectors(params.output, static_cast<Offset>(first) * size);
+    const int in_vectors = vectors ? count * size & -kVectorWidth : 0;
+    drain<kVectorWidth>(params, first, 0, in_vectors);
+    drain<1>(params, first, in_vectors, count * size);
   }
 };
 

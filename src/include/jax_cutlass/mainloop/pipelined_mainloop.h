@@ -15,6 +15,7 @@ class PipelinedMainloop {
   using WarpOp = typename Config::WarpOp;
 
   static constexpr int kStages = Config::kStages;
+  static constexpr int kDepth = Config::TileA::kDepth;
   static constexpr bool kAsync = LoaderA::kAsync;
   static constexpr int kSizeA = Config::TileA::kSize;
   static constexpr int kStageSize = kSizeA + Config::TileB::kSize;
@@ -28,40 +29,12 @@ class PipelinedMainloop {
 
   // Adds the product over `depth` values of K to `sums`. On return the shared memory is free.
   JC_DEVICE void accumulate(int depth, typename WarpOp::Result& sums) {
-#ifdef JC_U
-    constexpr int kU = min_of(JC_U, WarpOp::kSteps);
-    JC_UNROLL_BY(1)
-    for (int i = 0; i < kStages - 1; ++i) start_loading(i * kStageSize);
-    int stage = 0;
-    int free = kSharedFloats - kStageSize;
-    JC_UNROLL_BY(1)
-    for (int left = depth; left > 0; left -= Config::TileA::kDepth) {
-      finish_loading<kStages - 2>(stage);
-      sync_block();
-      start_loading(free);
-      const float* a = shared_ + stage;
-      const float* b = shared_ + stage + kSizeA;
-      JC_UNROLL_BY(1)
-      for (int first = 0; first < WarpOp::kSteps; first += kU) {
-        JC_UNROLL
-        for (int step = 0; step < kU; ++step) {
-          warp_.load(a, b, step);
-          warp_.multiply(step + WarpOp::kSteps - 1, sums);
-        }
-        a += Config::TileA::offset(0, kU);
-        b += Config::TileB::offset(0, kU);
-      }
-      free = stage;
-      stage = stage == kSharedFloats - kStageSize ? 0 : stage + kStageSize;
-    }
-    warp_.multiply(WarpOp::kSteps - 1, sums);
-#else
-    fill_pipeline();
+    fill_pipeline(depth);
     int stage = 0;
     load_fragments(stage, 0);
 
     JC_UNROLL_BY(1)
-    for (int left = depth; left > 0; left -= Config::TileA::kDepth) {
+    for (int left = depth; left > 0; left -= kDepth) {
       JC_UNROLL
       for (int step = 0; step < WarpOp::kSteps - 1; ++step) {
         load_fragments(stage, step + 1);
@@ -70,40 +43,32 @@ class PipelinedMainloop {
       const int next = stage == kSharedFloats - kStageSize ? 0 : stage + kStageSize;
       finish_loading<kStages - 2>(next);
       sync_block();  // The next stage is whole, and every warp has read this one.
-#if defined(JC_PLACE) && JC_PLACE == 1
       load_fragments(next, 0);
+      start_loading(stage, left > kStages * kDepth);
       warp_.multiply(WarpOp::kSteps - 1, sums);
-      start_loading(stage);
-#elif defined(JC_PLACE) && JC_PLACE == 2
-      start_loading(stage);
-      load_fragments(next, 0);
-      warp_.multiply(WarpOp::kSteps - 1, sums);
-#else
-      load_fragments(next, 0);
-      start_loading(stage);
-      warp_.multiply(WarpOp::kSteps - 1, sums);
-#endif
       stage = next;
     }
-#endif
 
     if constexpr (kAsync) wait_for_copies<0>();
     sync_block();  // Nothing reads or fills a stage any more, so the epilogue may reuse them.
   }
 
  private:
-  JC_DEVICE void fill_pipeline() {
+  JC_DEVICE void fill_pipeline(int depth) {
     constexpr int kInFlight = kAsync ? kStages : 1;
     JC_UNROLL_BY(1)
-    for (int i = 0; i < kInFlight; ++i) start_loading(i * kStageSize);
+    for (int i = 0; i < kInFlight; ++i) start_loading(i * kStageSize, depth > i * kDepth);
     finish_loading<kInFlight - 1>(0);
-    if constexpr (!kAsync) start_loading(kStageSize);
+    if constexpr (!kAsync) start_loading(kStageSize, depth > kDepth);
     sync_block();  // The first stage is whole.
   }
 
-  JC_DEVICE void start_loading(int stage) {
-    a_.start(shared_ + stage);
-    b_.start(shared_ + stage + kSizeA);
+  // Past the end of K a stage keeps stale values. Its first fragments are read, but not multiplied.
+  JC_DEVICE void start_loading(int stage, bool needed) {
+    if (needed) {
+      a_.start(shared_ + stage);
+      b_.start(shared_ + stage + kSizeA);
+    }
     if constexpr (kAsync) commit_copies();
   }
 

@@ -67,19 +67,11 @@ class SimtWarpOp {
   // The order snakes, so that each instruction shares an operand with the one before it and finds
   // it in the reuse cache: the register file cannot deliver three operands a cycle.
   JC_DEVICE void multiply(int step, Result& sums) const {
-#ifndef JC_ORDER
-#define JC_ORDER 0
-#endif
-    constexpr bool kRowsOuter = (JC_ORDER & 1) == 0;
-    constexpr int kOuter = kRowsOuter ? Tile::kThreadRows : Tile::kThreadColumns;
-    constexpr int kInner = kRowsOuter ? Tile::kThreadColumns : Tile::kThreadRows;
     JC_UNROLL
-    for (int o = 0; o < kOuter; ++o) {
+    for (int i = 0; i < Tile::kThreadRows; ++i) {
       JC_UNROLL
-      for (int n = 0; n < kInner; ++n) {
-        const int x = (o % 2 == 0 || (JC_ORDER & 2)) ? n : kInner - 1 - n;
-        const int i = kRowsOuter ? o : x;
-        const int j = kRowsOuter ? x : o;
+      for (int n = 0; n < Tile::kThreadColumns; ++n) {
+        const int j = i % 2 == 0 ? n : Tile::kThreadColumns - 1 - n;
         sums.values[i][j] = multiply_add(a_.at(step, i), b_.at(step, j), sums.values[i][j]);
       }
     }

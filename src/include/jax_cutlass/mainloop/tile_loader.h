@@ -12,26 +12,23 @@ namespace jc {
 // Copies float32 with cp.async, so that several stages can be in flight without registers.
 template <class Tile, int kThreads>
 class AsyncTileLoader {
-  // Transposing, a warp reads one 32-byte sector of four lines, and writes to 32 different banks.
-  static constexpr int kScalarsAcross = Tile::kTransposes ? 8 : Tile::kKMajor ? 8 : kWarpSize;
-  using ScalarMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, 1,
-                                        Arrangement::kInterleaved, max_of(kScalarsAcross, min_of(kWarpSize, kThreads / Tile::kStrided))>;
-  using VectorMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kVectorWidth,
-                                        Arrangement::kInterleaved, max_of(8, kThreads / Tile::kStrided)>;
+  // The fewest threads on a line that still coalesce: the more of a line one thread takes, the fewer
+  // addresses it computes. Transposing, a warp thus reads one 32-byte sector of four lines, and
+  // writes to 32 different banks.
+  template <int kWidth, int kAcross>
+  using MapOf = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kWidth,
+                                    Arrangement::kInterleaved, max_of(kAcross, kThreads / Tile::kStrided)>;
 
  public:
-  using Element = float;
+  using ScalarMap = MapOf<1, Tile::kKContiguous ? 8 : kWarpSize>;
+  using VectorMap = MapOf<kVectorWidth, 8>;
   static constexpr bool kAsync = true;
 
   JC_DEVICE AsyncTileLoader(const Panel<float>& panel, int thread)
       : thread_(thread),
-#ifdef JC_STATIC
-        vectors_(!Tile::kTransposes),
-#else
         vectors_(!Tile::kTransposes &&
                  is_vectorizable(panel.origin, panel.stride,
                                  Tile::kKContiguous ? panel.depth : panel.outer)),
-#endif
         first_(Tile::offset(first_access())),
         iterator_(panel, first_access()) {}
 
@@ -79,25 +76,20 @@ template <class T, class Tile, int kThreads, class Transform = ToFloat>
 class RegisterTileLoader {
   static constexpr int kAcross = Tile::kContiguous / kVectorWidth;
   static_assert(kAcross <= kThreads);
+
+ public:
   using VectorMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kVectorWidth,
                                         Arrangement::kInterleaved, kAcross>;
   // A thread's run is the vector it would have loaded, so unaligned tiles are stored in vectors too.
   using ScalarMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, 1,
                                         Arrangement::kThreadContiguous, kAcross>;
   using Line = Vector<T, kVectorWidth>;
-
- public:
-  using Element = T;
   static constexpr bool kAsync = false;
 
   JC_DEVICE RegisterTileLoader(const Panel<T>& panel, int thread)
       : active_(VectorMap::is_active(thread)),
-#ifdef JC_STATIC
-        vectors_(true),
-#else
         vectors_(is_vectorizable(panel.origin, panel.stride,
                                  Tile::kKContiguous ? panel.depth : panel.outer)),
-#endif
         first_(Tile::offset(VectorMap::first(thread))),
         iterator_(panel, VectorMap::first(thread)) {}
 

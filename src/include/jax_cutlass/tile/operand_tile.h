@@ -5,16 +5,16 @@
 
 namespace jc {
 
-// kTileOuter rows of A or columns of B, kTileDepth deep, as float32. kSourceKContiguous describes
-// global memory, and kStoredKContiguous shared memory: if they differ, loading transposes.
-template <int kTileOuter, int kTileDepth, bool kSourceKContiguous, bool kStoredKContiguous>
+// kTileOuter rows of A or columns of B, kTileDepth deep, as float32. An operand that is contiguous
+// along K in global memory is transposed as it is loaded, unless kKeepsKMajor. Keeping it saves
+// copy instructions and costs registers, which pays where memory is the limit.
+template <int kTileOuter, int kTileDepth, bool kSourceKContiguous, bool kKeepsKMajor>
 struct OperandTile {
   static constexpr int kOuter = kTileOuter;
   static constexpr int kDepth = kTileDepth;
   static constexpr bool kKContiguous = kSourceKContiguous;
-  static constexpr bool kKMajor = kStoredKContiguous;
+  static constexpr bool kKMajor = kKContiguous && kKeepsKMajor;
   static constexpr bool kTransposes = kKContiguous && !kKMajor;
-  static_assert(kKContiguous || !kKMajor);
 
   // The shape in global memory.
   static constexpr int kContiguous = kKContiguous ? kDepth : kOuter;

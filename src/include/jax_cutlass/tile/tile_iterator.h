@@ -37,11 +37,7 @@ class PredicatedTileIterator {
       JC_UNROLL
       for (int c = 0; c < Map::kIterationsContiguous; ++c) {
         const PitchLinear delta{c * Map::kDeltaContiguous, s * Map::kDeltaStrided};
-#ifdef JC_NOPRED
-        const bool valid = (kKContiguous ? left_.contiguous : left_.strided) > 0;
-#else
         const bool valid = delta.contiguous < left_.contiguous && delta.strided < left_.strided;
-#endif
         visit((s * Map::kIterationsContiguous + c) * Map::kWidth, delta, line + delta.contiguous,
               valid);
       }

@@ -1,0 +1,155 @@
+"""Times the planner's candidates on random float32 shapes, and checks or refits its cost model.
+
+    python -m benchmarks.calibrate measure timings.json    (on the GPU)
+    python -m benchmarks.calibrate check timings.json
+    python -m benchmarks.calibrate fit timings.json
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.optimize import least_squares
+from tqdm import tqdm
+
+from benchmarks.plan_timer import POOL_BYTES, PlanTimer
+from jax_cutlass._src.lowering.backend import BACKENDS
+from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.plan import Plan, TinyPlan, round_up
+from jax_cutlass._src.model.problem import Matrices, Operand, Problem
+from jax_cutlass._src.planning.cost import CostModel, array_bytes
+from jax_cutlass._src.planning.planner import candidates, usual_kernels
+
+_CYCLES_PER_MICROSECOND = 1980  # An H100's clock under these kernels.
+
+Shape = tuple[int, int, int, int, bool, bool]  # m, n, k, batch, and whether A and B run along K.
+Timings = list[tuple[Problem, list[tuple[Plan, float]]]]
+
+
+def dense_problem(shape: Shape) -> Problem:
+    m, n, k, batch, a_along_k, b_along_k = shape
+    a = Operand("float32", k if a_along_k else m, (m * k,), a_along_k)
+    b = Operand("float32", k if b_along_k else n, (k * n,), b_along_k)
+    return Problem(m, n, k, (batch,), a, b, Matrices("float32", n, (m * n,)))
+
+
+def random_shapes(seed: int) -> Iterator[Shape]:
+    """Large, skinny, long and batched products in equal parts, two in three with round sizes."""
+    rng = random.Random(seed)
+    families = [
+        ((512, 8192), (512, 8192), (32, 8192), (1, 1)),
+        ((128, 2048), (128, 2048), (128, 4096), (1, 1)),
+        ((1, 128), (512, 16384), (256, 16384), (1, 1)),
+        ((2048, 400000), (4, 256), (8, 1024), (1, 1)),
+        ((16, 512), (16, 512), (2048, 200000), (1, 1)),
+        ((32, 512), (32, 512), (32, 512), (8, 1024)),
+        ((12, 72), (12, 72), (12, 72), (512, 20000)),
+        ((2, 20), (2, 20), (2, 20), (8000, 400000)),
+    ]
+    while True:
+        for family in families:
+            sizes = [round(math.exp(rng.uniform(math.log(low), math.log(high)))) for low, high in family]
+            if rng.random() < 2 / 3:
+                sizes = [round_up(size, 2 ** max(0, size.bit_length() - 2)) for size in sizes]
+            m, n, k, batch = sizes
+            shape = (m, n, k, batch, rng.random() < 0.75, rng.random() < 0.3)
+            if m * n * k * batch < 2**35 and sum(array_bytes(dense_problem(shape))) < POOL_BYTES // 3:
+                yield shape
+
+
+def _key(plan: Plan) -> str:
+    if isinstance(plan, TinyPlan):
+        return f"cell {plan.kernel.cell}, {plan.block_matrices} matrices"
+    return f"{dataclasses.astuple(plan.kernel.tile)}, {plan.splits} splits"
+
+
+def measure(count: int, seed: int) -> dict[str, Any]:
+    card = BACKENDS["cuda"].card()
+    if isinstance(card, str):
+        raise SystemExit(f"nothing to measure: {card}")
+    timer, model = PlanTimer(card, usual_kernels(card)), CostModel()
+    rows = []
+    for _, shape in zip(tqdm(range(count), mininterval=10), random_shapes(seed), strict=False):
+        problem = dense_problem(shape)
+        estimates = {plan: model.cycles(problem, plan, card) for plan in candidates(problem, card)}
+        least = min(estimates.values())
+        calls = max(1, min(6, round(2e5 / least)))
+        # Plans that are hopeless teach the model nothing.
+        hopeful = sorted((p for p in estimates if estimates[p] < 2 * least), key=estimates.__getitem__)[:48]
+        times = {_key(plan): timer.microseconds(problem, plan, calls) for plan in hopeful}
+        rows.append({"shape": shape, "microseconds": times})
+    return {"card": dataclasses.asdict(card), "rows": rows}
+
+
+def load(path: Path) -> tuple[Card, Timings]:
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    card, timings = Card(**stored["card"]), []
+    for row in stored["rows"]:
+        problem, times = dense_problem(row["shape"]), row["microseconds"]
+        plans = [(plan, times[_key(plan)]) for plan in candidates(problem, card) if _key(plan) in times]
+        timings.append((problem, plans))
+    return card, timings
+
+
+def check(model: CostModel, card: Card, timings: Timings) -> str:
+    shares = [
+        min(time for _, time in plans) / min(plans, key=lambda p: model.cycles(problem, p[0], card))[1]
+        for problem, plans in timings
+    ]
+    worst, tenth, median = np.quantile(shares, [0, 0.1, 0.5])
+    return (
+        f"the chosen plan's speed over the best timed plan's, on {len(shares)} shapes: "
+        f"median {median:.3f}, tenth percentile {tenth:.3f}, worst {worst:.3f}"
+    )
+
+
+def fit(card: Card, timings: Timings) -> CostModel:
+    start = CostModel()
+    names = [field.name for field in dataclasses.fields(start) if field.name != "tile_rates"]
+
+    def model_of(logs: Any) -> CostModel:
+        values = np.exp(logs).tolist()
+        rates = dict(zip(start.tile_rates, values[len(names) :], strict=True))
+        return CostModel(**dict(zip(names, values, strict=False)), tile_rates=rates)
+
+    def errors(logs: Any) -> Any:
+        """What counts is the order of a shape's plans, and most of all of its fast ones."""
+        model, parts = model_of(logs), []
+        for problem, plans in timings:
+            times = np.array([time for _, time in plans])
+            cycles = np.array([model.cycles(problem, plan, card) for plan, _ in plans])
+            error, weights = np.log(cycles / _CYCLES_PER_MICROSECOND / times), (times.min() / times) ** 2
+            parts.append(weights * (error - 0.7 * np.average(error, weights=weights)))
+        return np.concatenate(parts)
+
+    first = np.log([*(getattr(start, name) for name in names), *start.tile_rates.values()])
+    bounds = (first - 4, first + 4)
+    return model_of(least_squares(errors, first, bounds=bounds, loss="soft_l1", f_scale=0.03, max_nfev=15).x)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("step", choices=["measure", "check", "fit"])
+    parser.add_argument("timings", type=Path)
+    parser.add_argument("--shapes", type=int, default=320)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.step == "measure":
+        args.timings.write_text(json.dumps(measure(args.shapes, args.seed)), encoding="utf-8")
+    card, timings = load(args.timings)
+    model = CostModel()
+    if args.step == "fit":
+        model = fit(card, timings)
+        values = vars(model) | {str(tile): rate for tile, rate in model.tile_rates.items()}
+        print("\n".join(f"{name} = {value:.3g}" for name, value in values.items() if name != "tile_rates"))
+    print(check(model, card, timings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Times plans through the CUDA driver, which takes a millisecond each where XLA would take many."""
+
+import ctypes
+import statistics
+import struct
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+import zlib
+
+import jax
+from cuda.bindings import driver
+
+from jax_cutlass._src.kernels.cache import kernel_binary
+from jax_cutlass._src.kernels.source import kernel_source
+from jax_cutlass._src.launch.launches import launches
+from jax_cutlass._src.launch.params import pack
+from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.plan import Plan, round_up
+from jax_cutlass._src.model.problem import Problem
+from jax_cutlass._src.model.spec import KernelSpec
+from jax_cutlass._src.planning.cost import array_bytes
+
+POOL_BYTES = 2**30  # Operands are taken from it in turn, so they do not come from L2.
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver returned {result[0].name}")
+    return result[-1]
+
+
+class PlanTimer:
+    def __init__(self, card: Card, kernels: Iterable[KernelSpec]) -> None:
+        keys = jax.random.split(jax.random.key(0), 3)
+        self._pools = jax.block_until_ready([jax.random.normal(key, (POOL_BYTES // 4,)) for key in keys])
+        self._position = 0
+        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(0))))
+        self._stream = _checked(driver.cuStreamCreate(1))
+        self._events = [_checked(driver.cuEventCreate(0)) for _ in range(4)]
+
+        sources = {kernel: kernel_source(kernel) for kernel in kernels}
+        with ThreadPoolExecutor() as pool:
+            binaries = pool.map(lambda source: kernel_binary(source, card.arch, None), sources.values())
+        self._functions = {}
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for (kernel, source), binary in zip(sources.items(), binaries, strict=True):
+            module = _checked(driver.cuModuleLoadData(zlib.decompress(binary.compressed)))
+            function = _checked(driver.cuModuleGetFunction(module, source.name.encode()))
+            _checked(driver.cuFuncSetAttribute(function, limit, card.shared_bytes - 1024))
+            self._functions[kernel] = function
+
+    def microseconds(self, problem: Problem, plan: Plan, calls: int) -> float:
+        """The median of three CUDA graphs of `calls` products each."""
+        graphs = [self._capture(problem, plan, calls) for _ in self._events]
+        for graph, event in zip(graphs, self._events, strict=True):
+            _checked(driver.cuGraphLaunch(graph, self._stream))
+            _checked(driver.cuEventRecord(event, self._stream))
+        _checked(driver.cuStreamSynchronize(self._stream))
+        for graph in graphs:
+            _checked(driver.cuGraphExecDestroy(graph))
+        pairs = zip(self._events, self._events[1:], strict=False)
+        return float(statistics.median(_checked(driver.cuEventElapsedTime(*pair)) for pair in pairs)) * 1e3 / calls
+
+    def _take(self, size: int) -> int:
+        if self._position + size > POOL_BYTES:
+            self._position = 0
+        self._position += round_up(size, 256)
+        return self._position - round_up(size, 256)
+
+    def _capture(self, problem: Problem, plan: Plan, calls: int) -> Any:
+        operands, results, workspace = (pool.unsafe_buffer_pointer() for pool in self._pools)
+        packed = [(launch, *pack(launch.params)) for launch in launches(problem, plan)]
+        a, b, out = array_bytes(problem)
+        _checked(driver.cuStreamBeginCapture(self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        for _ in range(calls):
+            buffers = (operands + self._take(a), operands + self._take(b), results + self._take(out), workspace)
+            for launch, blank, slots in packed:
+                params = ctypes.create_string_buffer(blank)
+                for offset, buffer in slots:
+                    struct.pack_into("<Q", params, offset, buffers[buffer])
+                arguments = ctypes.c_void_p(ctypes.addressof(params))
+                geometry = (*launch.grid, launch.kernel.threads, 1, 1, 4 * launch.shared_floats)
+                function = self._functions[launch.kernel]
+                _checked(driver.cuLaunchKernel(function, *geometry, self._stream, ctypes.addressof(arguments), 0))
+        graph = _checked(driver.cuStreamEndCapture(self._stream))
+        executable = _checked(driver.cuGraphInstantiate(graph, 0))
+        _checked(driver.cuGraphDestroy(graph))
+        _checked(driver.cuGraphUpload(executable, self._stream))
+        return executable
