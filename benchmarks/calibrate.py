@@ -1,8 +1,8 @@
 """Times the planner's candidates on random float32 shapes, and checks or refits its cost model.
 
-    python -m benchmarks.calibrate measure timings.json    (on the GPU)
-    python -m benchmarks.calibrate check timings.json
-    python -m benchmarks.calibrate fit timings.json
+python -m benchmarks.calibrate measure timings.json    (on the GPU)
+python -m benchmarks.calibrate check timings.json
+python -m benchmarks.calibrate fit timings.json
 """
 
 import argparse
@@ -54,12 +54,17 @@ def random_shapes(seed: int) -> Iterator[Shape]:
     ]
     while True:
         for family in families:
-            sizes = [round(math.exp(rng.uniform(math.log(low), math.log(high)))) for low, high in family]
+            sizes = [
+                round(math.exp(rng.uniform(math.log(low), math.log(high)))) for low, high in family
+            ]
             if rng.random() < 2 / 3:
                 sizes = [round_up(size, 2 ** max(0, size.bit_length() - 2)) for size in sizes]
             m, n, k, batch = sizes
             shape = (m, n, k, batch, rng.random() < 0.75, rng.random() < 0.3)
-            if m * n * k * batch < 2**35 and sum(array_bytes(dense_problem(shape))) < POOL_BYTES // 3:
+            if (
+                m * n * k * batch < 2**35
+                and sum(array_bytes(dense_problem(shape))) < POOL_BYTES // 3
+            ):
                 yield shape
 
 
@@ -81,7 +86,9 @@ def measure(count: int, seed: int) -> dict[str, Any]:
         least = min(estimates.values())
         calls = max(1, min(6, round(2e5 / least)))
         # Plans that are hopeless teach the model nothing.
-        hopeful = sorted((p for p in estimates if estimates[p] < 2 * least), key=estimates.__getitem__)[:48]
+        hopeful = sorted(
+            (p for p in estimates if estimates[p] < 2 * least), key=estimates.__getitem__
+        )[:48]
         times = {_key(plan): timer.microseconds(problem, plan, calls) for plan in hopeful}
         rows.append({"shape": shape, "microseconds": times})
     return {"card": dataclasses.asdict(card), "rows": rows}
@@ -92,14 +99,17 @@ def load(path: Path) -> tuple[Card, Timings]:
     card, timings = Card(**stored["card"]), []
     for row in stored["rows"]:
         problem, times = dense_problem(row["shape"]), row["microseconds"]
-        plans = [(plan, times[_key(plan)]) for plan in candidates(problem, card) if _key(plan) in times]
+        plans = [
+            (plan, times[_key(plan)]) for plan in candidates(problem, card) if _key(plan) in times
+        ]
         timings.append((problem, plans))
     return card, timings
 
 
 def check(model: CostModel, card: Card, timings: Timings) -> str:
     shares = [
-        min(time for _, time in plans) / min(plans, key=lambda p: model.cycles(problem, p[0], card))[1]
+        min(time for _, time in plans)
+        / min(plans, key=lambda p: model.cycles(problem, p[0], card))[1]
         for problem, plans in timings
     ]
     worst, tenth, median = np.quantile(shares, [0, 0.1, 0.5])
@@ -124,17 +134,24 @@ def fit(card: Card, timings: Timings) -> CostModel:
         for problem, plans in timings:
             times = np.array([time for _, time in plans])
             cycles = np.array([model.cycles(problem, plan, card) for plan, _ in plans])
-            error, weights = np.log(cycles / _CYCLES_PER_MICROSECOND / times), (times.min() / times) ** 2
+            error, weights = (
+                np.log(cycles / _CYCLES_PER_MICROSECOND / times),
+                (times.min() / times) ** 2,
+            )
             parts.append(weights * (error - 0.7 * np.average(error, weights=weights)))
         return np.concatenate(parts)
 
     first = np.log([*(getattr(start, name) for name in names), *start.tile_rates.values()])
     bounds = (first - 4, first + 4)
-    return model_of(least_squares(errors, first, bounds=bounds, loss="soft_l1", f_scale=0.03, max_nfev=15).x)
+    return model_of(
+        least_squares(errors, first, bounds=bounds, loss="soft_l1", f_scale=0.03, max_nfev=15).x
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("step", choices=["measure", "check", "fit"])
     parser.add_argument("timings", type=Path)
     parser.add_argument("--shapes", type=int, default=320)
@@ -147,7 +164,11 @@ def main() -> None:
     if args.step == "fit":
         model = fit(card, timings)
         values = vars(model) | {str(tile): rate for tile, rate in model.tile_rates.items()}
-        print("\n".join(f"{name} = {value:.3g}" for name, value in values.items() if name != "tile_rates"))
+        print(
+            "\n".join(
+                f"{name} = {value:.3g}" for name, value in values.items() if name != "tile_rates"
+            )
+        )
     print(check(model, card, timings))
 
 

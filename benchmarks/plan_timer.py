@@ -3,10 +3,10 @@
 import ctypes
 import statistics
 import struct
+import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-import zlib
 
 import jax
 from cuda.bindings import driver
@@ -33,7 +33,9 @@ def _checked(result: tuple[Any, ...]) -> Any:
 class PlanTimer:
     def __init__(self, card: Card, kernels: Iterable[KernelSpec]) -> None:
         keys = jax.random.split(jax.random.key(0), 3)
-        self._pools = jax.block_until_ready([jax.random.normal(key, (POOL_BYTES // 4,)) for key in keys])
+        self._pools = jax.block_until_ready(
+            [jax.random.normal(key, (POOL_BYTES // 4,)) for key in keys]
+        )
         self._position = 0
         _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(0))))
         self._stream = _checked(driver.cuStreamCreate(1))
@@ -41,7 +43,9 @@ class PlanTimer:
 
         sources = {kernel: kernel_source(kernel) for kernel in kernels}
         with ThreadPoolExecutor() as pool:
-            binaries = pool.map(lambda source: kernel_binary(source, card.arch, None), sources.values())
+            binaries = pool.map(
+                lambda source: kernel_binary(source, card.arch, None), sources.values()
+            )
         self._functions = {}
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for (kernel, source), binary in zip(sources.items(), binaries, strict=True):
@@ -60,7 +64,11 @@ class PlanTimer:
         for graph in graphs:
             _checked(driver.cuGraphExecDestroy(graph))
         pairs = zip(self._events, self._events[1:], strict=False)
-        return float(statistics.median(_checked(driver.cuEventElapsedTime(*pair)) for pair in pairs)) * 1e3 / calls
+        return (
+            float(statistics.median(_checked(driver.cuEventElapsedTime(*pair)) for pair in pairs))
+            * 1e3
+            / calls
+        )
 
     def _take(self, size: int) -> int:
         if self._position + size > POOL_BYTES:
@@ -72,9 +80,18 @@ class PlanTimer:
         operands, results, workspace = (pool.unsafe_buffer_pointer() for pool in self._pools)
         packed = [(launch, *pack(launch.params)) for launch in launches(problem, plan)]
         a, b, out = array_bytes(problem)
-        _checked(driver.cuStreamBeginCapture(self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        _checked(
+            driver.cuStreamBeginCapture(
+                self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            )
+        )
         for _ in range(calls):
-            buffers = (operands + self._take(a), operands + self._take(b), results + self._take(out), workspace)
+            buffers = (
+                operands + self._take(a),
+                operands + self._take(b),
+                results + self._take(out),
+                workspace,
+            )
             for launch, blank, slots in packed:
                 params = ctypes.create_string_buffer(blank)
                 for offset, buffer in slots:
@@ -82,7 +99,11 @@ class PlanTimer:
                 arguments = ctypes.c_void_p(ctypes.addressof(params))
                 geometry = (*launch.grid, launch.kernel.threads, 1, 1, 4 * launch.shared_floats)
                 function = self._functions[launch.kernel]
-                _checked(driver.cuLaunchKernel(function, *geometry, self._stream, ctypes.addressof(arguments), 0))
+                _checked(
+                    driver.cuLaunchKernel(
+                        function, *geometry, self._stream, ctypes.addressof(arguments), 0
+                    )
+                )
         graph = _checked(driver.cuStreamEndCapture(self._stream))
         executable = _checked(driver.cuGraphInstantiate(graph, 0))
         _checked(driver.cuGraphDestroy(graph))

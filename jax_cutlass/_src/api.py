@@ -104,7 +104,12 @@ def _call(
     if not isinstance(batch_invariant, bool | np.bool_):
         raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
     items = tuple((name, _hashable(value)) for name, value in keywords.items())
-    return _Call(numbers, (("precision", _hashable(precision)), *items), bool(batch_invariant), implementation)
+    return _Call(
+        numbers,
+        (("precision", _hashable(precision)), *items),
+        bool(batch_invariant),
+        implementation,
+    )
 
 
 def _hashable(value: Any) -> Any:
@@ -131,11 +136,15 @@ def _traced_product(lhs: Any, rhs: Any, call: _Call) -> jax.Array:
 
     handoff: Handoff | None = Handoff.ASKED
     if call.implementation != "xla":
-        others = {n: v for n, v in call.keywords if n not in ("precision", "preferred_element_type")}
+        others = {
+            n: v for n, v in call.keywords if n not in ("precision", "preferred_element_type")
+        }
         handoff = find_handoff([*(var.aval for var in dot.invars), result], precision, others)
     required = call.implementation == "cuda"
     if handoff:
-        announce_fallback(handoff.value, kernel_required=required, batch_invariant=call.batch_invariant)
+        announce_fallback(
+            handoff.value, kernel_required=required, batch_invariant=call.batch_invariant
+        )
         with marked(handoff):
             return call.in_jax()(lhs, rhs)
 
@@ -172,7 +181,9 @@ def _matmul_contraction(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Arra
     # A batch axis is labelled by its distance from the matrices.
     a_batch, b_batch = (dict(enumerate(x.shape[-3::-1])) if x.ndim > 2 else {} for x in (a, b))
 
-    def squeezed(x: jax.Array, own: dict[int, int], other: dict[int, int]) -> tuple[jax.Array, list[int]]:
+    def squeezed(
+        x: jax.Array, own: dict[int, int], other: dict[int, int]
+    ) -> tuple[jax.Array, list[int]]:
         dropped = [label for label, size in own.items() if size == 1 != other.get(label, 1)]
         kept = [label for label in reversed(own) if label not in dropped]
         return lax.squeeze(x, [x.ndim - 3 - label for label in dropped]), kept

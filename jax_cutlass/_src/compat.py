@@ -44,7 +44,9 @@ def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
     union = frozenset().union(*varying)
     return [
-        lax.pcast(array, tuple(sorted(union - own, key=str)), to="varying") if union - own else array
+        lax.pcast(array, tuple(sorted(union - own, key=str)), to="varying")
+        if union - own
+        else array
         for array, own in zip(arrays, varying, strict=True)
     ]
 

@@ -36,7 +36,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "ndim")}
 
     def of_arrays(traced: dict[int, Any]) -> Any:
-        all_args, all_kwargs = tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        all_args, all_kwargs = jax.tree.unflatten(
+            tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return fn(*all_args, **all_kwargs)
 
     closed = jax.make_jaxpr(of_arrays)(arrays)
@@ -74,7 +76,9 @@ def _lines(jaxpr: Jaxpr, platform: str, partitioned: bool, outer_names: str = ""
         names = f"{outer_names}/{equation.source_info.name_stack}"
         if equation.primitive is lax.transpose_p:
             source = stored(equation.invars[0]).axes
-            transposed[equation.outvars[0]] = tuple(map(equation.params["permutation"].index, source))
+            transposed[equation.outvars[0]] = tuple(
+                map(equation.params["permutation"].index, source)
+            )
         elif equation.primitive is lax.dot_general_p:
             handoff = read_mark(names)
             reason = handoff.value if handoff else "it does not go through jax_cutlass"
@@ -90,7 +94,9 @@ def _lines(jaxpr: Jaxpr, platform: str, partitioned: bool, outer_names: str = ""
                 yield f"{_heading(equation, names)}: {_describe(chosen.plan)}, {copies}"
         for inner in compat.inner_jaxprs(equation):
             automatic = compat.leaves_axes_automatic(equation)
-            yield from _lines(inner, platform, partitioned if automatic is None else automatic, names)
+            yield from _lines(
+                inner, platform, partitioned if automatic is None else automatic, names
+            )
 
 
 def _heading(equation: JaxprEqn, names: str) -> str:

@@ -24,13 +24,15 @@ class Handoff(Enum):
     KEYWORD = "it has a keyword argument that only JAX implements"
 
 
-def find_handoff(avals: Sequence[Any], precision: Any, keywords: Mapping[str, Any]) -> Handoff | None:
+def find_handoff(
+    avals: Sequence[Any], precision: Any, keywords: Mapping[str, Any]
+) -> Handoff | None:
     """`avals` are the operands' and the result's, and `precision` is canonical."""
     if any(aval.dtype.name not in ELEMENT_BYTES for aval in avals):
         return Handoff.DTYPE
-    if not isinstance(precision, tuple) or isinstance(precision, lax.DotAlgorithm):
-        if precision is not lax.DotAlgorithmPreset.F32_F32_F32:
-            return Handoff.ALGORITHM
+    is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    if is_algorithm and precision is not lax.DotAlgorithmPreset.F32_F32_F32:
+        return Handoff.ALGORITHM
     if keywords.get("out_sharding") is not None or any(map(compat.has_sharded_type, avals)):
         return Handoff.SHARDING
     if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):

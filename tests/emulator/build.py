@@ -19,7 +19,12 @@ _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-march=native"
 
 @functools.cache
 def _digest(*directories):
-    files = [file for root in directories for file in sorted(root.rglob("*")) if file.suffix in (".h", ".cc")]
+    files = [
+        file
+        for root in directories
+        for file in sorted(root.rglob("*"))
+        if file.suffix in (".h", ".cc")
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -55,7 +55,8 @@ Status get_function(Handle* function, Handle module, const char* name) {
 }
 
 Status set_function_attribute(Handle function, int attribute, int value) {
-  if (attribute != runtime::kMaxDynamicSharedBytesAttribute) return fail(kInvalidValue, "attribute");
+  if (attribute != runtime::kMaxDynamicSharedBytesAttribute)
+    return fail(kInvalidValue, "attribute");
   static_cast<Function*>(function)->shared_limit = value;
   return 0;
 }
@@ -65,16 +66,23 @@ Status launch_kernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned g
                      Handle stream, void** params, void** /*extra*/) {
   const Function& function = *static_cast<Function*>(handle);
   const unsigned threads = block_x * block_y * block_z;
-  if (instruments().launch_status != 0) return fail(instruments().launch_status, "injected failure");
+  if (instruments().launch_status != 0)
+    return fail(instruments().launch_status, "injected failure");
   if (function.context != stream) return fail(kInvalidHandle, "function of another device");
   if (shared_bytes > function.shared_limit) return fail(kInvalidValue, "too much shared memory");
-  if (grid_x - 1 >= 0x7fffffffU || grid_y - 1 >= 0xffffU || grid_z - 1 >= 0xffffU || threads - 1 >= 1024) {
+  if (grid_x - 1 >= 0x7fffffffU || grid_y - 1 >= 0xffffU || grid_z - 1 >= 0xffffU ||
+      threads - 1 >= 1024) {
     return fail(kInvalidValue, "grid or block out of range");
   }
   ++instruments().launches;
   try {
-    run_grid({function.entry, params[0], {grid_x, grid_y, grid_z}, threads, shared_bytes,
-              global_memory, instruments().count_banks != 0 ? &bank_uses() : nullptr});
+    run_grid({function.entry,
+              params[0],
+              {grid_x, grid_y, grid_z},
+              threads,
+              shared_bytes,
+              global_memory,
+              instruments().count_banks != 0 ? &bank_uses() : nullptr});
   } catch (const std::runtime_error& error) {
     return fail(kLaunchFailed, error.what());
   }

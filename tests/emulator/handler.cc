@@ -7,11 +7,13 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Error execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view record) {
+ffi::Error execute(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   std::string_view record) {
   return runtime::guarded([&] {
     static runtime::Launcher launcher(fake_driver());
     static std::array<char, 256> streams{};
-    GlobalMemory memory(runtime::call_buffers(operands, results), operands.size(), instruments().misalignment);
+    GlobalMemory memory(runtime::call_buffers(operands, results), operands.size(),
+                        instruments().misalignment);
     set_global_memory(&memory);
     launcher.run(record, memory.buffers(), &streams.at(instruments().device));
     memory.copy_results_back();
@@ -23,8 +25,9 @@ ffi::Error execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std:
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jc_instantiate, runtime::instantiate,
                               ffi::Ffi::BindInstantiate().Attr<std::string_view>("record"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jc_execute, execute,
-                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<std::string_view>("record"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jc_execute, execute,
+    ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<std::string_view>("record"));
 
 extern "C" Instruments* jc_instruments() { return &instruments(); }
 

@@ -66,15 +66,20 @@ void run_thread() {
 bool have_finished(const std::vector<Thread>& threads) {
   const Thread& first = threads.front();
   for (const Thread& thread : threads) {
-    if (thread.finished != first.finished || (!first.finished && (thread.barrier.line != first.barrier.line || thread.barrier.file != first.barrier.file))) {
-      fault("deadlock: some threads never come to the barrier", (first.finished ? thread : first).barrier);
+    if (thread.finished != first.finished ||
+        (!first.finished && (thread.barrier.line != first.barrier.line ||
+                             thread.barrier.file != first.barrier.file))) {
+      fault("deadlock: some threads never come to the barrier",
+            (first.finished ? thread : first).barrier);
     }
   }
   return first.finished;
 }
 
 void run_block(const Grid& grid, std::array<unsigned, 3> index, char* stacks) {
-  Block current{grid, index, SharedMemory(grid.shared_bytes), std::vector<Thread>(grid.threads), {}, {}, 0, {}};
+  Block current{
+      grid, index, SharedMemory(grid.shared_bytes), std::vector<Thread>(grid.threads), {}, {},
+      0,    {}};
   block = &current;
   for (Thread& thread : current.threads) {
     getcontext(&thread.context);
@@ -149,7 +154,8 @@ void commit_copies() {
 }
 
 void wait_for_copies(int pending) {
-  for (auto& groups = block->thread().groups; static_cast<int>(groups.size()) > pending; groups.pop_front()) {
+  for (auto& groups = block->thread().groups; static_cast<int>(groups.size()) > pending;
+       groups.pop_front()) {
     for (const Copy& copy : groups.front()) {
       std::memcpy(block->shared.data() + copy.first_word, copy.source, copy.bytes);
       block->shared.note_arrival(copy.first_word, copy.bytes, block->running);

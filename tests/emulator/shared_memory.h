@@ -22,10 +22,11 @@ class SharedMemory {
 
   // The index of the access's first word.
   std::size_t locate(const void* address, std::size_t bytes, Site site) const {
-    const std::uintptr_t offset =
-        reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(values_.data());
+    const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(address) -
+                                  reinterpret_cast<std::uintptr_t>(values_.data());
     const std::size_t size = values_.size() * sizeof(float);
-    if (offset >= size || offset + bytes > size) fault("access to shared memory out of bounds", site);
+    if (offset >= size || offset + bytes > size)
+      fault("access to shared memory out of bounds", site);
     if (offset % bytes != 0) fault("misaligned access to shared memory", site);
     return offset / sizeof(float);
   }

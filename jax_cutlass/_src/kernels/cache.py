@@ -19,18 +19,20 @@ _CUDA_MAJORS = (13, 12)
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("JAX_CUTLASS_CACHE_DIR") or platformdirs.user_cache_dir("jax_cutlass"))
+    return Path(
+        os.environ.get("JAX_CUTLASS_CACHE_DIR") or platformdirs.user_cache_dir("jax_cutlass")
+    )
 
 
 @functools.cache
 def kernel_binary(source: Source, arch: str, driver_major: int | None) -> Binary:
     """A driver loads cubins of its own CUDA release or an older one. None accepts any."""
     digest = source.digest(arch)
+    loadable = [major for major in _CUDA_MAJORS if driver_major is None or major <= driver_major]
     for directory in (prebuilt_directory(), cache_directory()):
-        for major in _CUDA_MAJORS:
-            if driver_major is None or major <= driver_major:
-                if binary := read_binary(directory / file_name(digest, major)):
-                    return binary
+        for major in loadable:
+            if binary := read_binary(directory / file_name(digest, major)):
+                return binary
 
     major = nvrtc.cuda_major()
     if driver_major is not None and major > driver_major:

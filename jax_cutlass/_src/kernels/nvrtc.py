@@ -33,8 +33,15 @@ def cuda_major() -> int:
 def compile_cubin(source: Source, arch: str, *extra_flags: str) -> tuple[bytes, str]:
     """The cubin, and the compiler's log."""
     nvrtc = _library()
-    flags = [*COMPILER_FLAGS, f"--gpu-architecture={arch}", f"-I{include_directory()}", *extra_flags]
-    _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), 0, [], [])
+    flags = [
+        *COMPILER_FLAGS,
+        f"--gpu-architecture={arch}",
+        f"-I{include_directory()}",
+        *extra_flags,
+    ]
+    _, program = nvrtc.nvrtcCreateProgram(
+        source.text.encode(), f"{source.name}.cu".encode(), 0, [], []
+    )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(f) for f in flags])
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])

@@ -51,6 +51,7 @@ def _tiny(spec: TinySpec) -> Source:
         {"ElementA": spec.a, "ElementB": spec.b},
         kCell=spec.cell,
         kThreads=spec.threads,
+        kMinBlocks=spec.min_blocks,
         kKContiguousA=spec.a_k_contiguous,
         kKContiguousB=spec.b_k_contiguous,
     )
@@ -81,7 +82,9 @@ def _gemm(spec: GemmSpec) -> Source:
 
 
 def _type_names(*dtypes: str) -> str:
-    return "_".join(SHORT_TYPES[dtype] for dtype in (dtypes if len(set(dtypes)) > 1 else dtypes[:1]))
+    return "_".join(
+        SHORT_TYPES[dtype] for dtype in (dtypes if len(set(dtypes)) > 1 else dtypes[:1])
+    )
 
 
 def _source(
@@ -93,7 +96,10 @@ def _source(
         "struct Config {",
         *(f"  using {alias} = {_TYPES[dtype]};" for alias, dtype in elements.items()),
         f"  using OutputOp = jc::StoreOutput<{_TYPES[spec.out]}>;",
-        *(f"  static constexpr auto {key} = {str(value).lower()};" for key, value in values.items()),
+        *(
+            f"  static constexpr auto {key} = {str(value).lower()};"
+            for key, value in values.items()
+        ),
         "};",
         f"using Kernel = jc::{template}<Config>;",
         f"static_assert(Kernel::kThreads == {spec.threads});",

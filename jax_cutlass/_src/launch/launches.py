@@ -13,6 +13,9 @@ _A, _B, _OUT, _WORKSPACE = map(Pointer, range(4))
 
 _BAND_TILES = 8  # SimtGemm::kBandTiles
 
+_HOT_ELEMENTS = 2**15
+_HOT_READERS = 256  # Fewer, and no SM reads it twice.
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -51,6 +54,12 @@ def _batch_shape(problem: Problem) -> Field:
     return tuple(map(divisor, _padded(problem.batch, 1)[:-1]))
 
 
+def _is_hot(problem: Problem, operand: Matrices, outer: int, readers: int) -> bool:
+    """Whether so many blocks read so small a matrix that they should keep it in L1."""
+    sharing = 1 if any(operand.batch_strides) else problem.matrices
+    return outer * problem.k <= _HOT_ELEMENTS and readers * sharing >= _HOT_READERS
+
+
 def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
     rows = ceil_div(problem.m, plan.kernel.tile.rows)
     columns = ceil_div(problem.n, plan.kernel.tile.columns)
@@ -60,6 +69,8 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
         problem.m,
         problem.n,
         problem.k,
+        int(_is_hot(problem, problem.a, problem.m, columns)),
+        int(_is_hot(problem, problem.b, problem.n, rows)),
         plan.split_depth,
         _padded(problem.batch, 1)[-1],
         _batch_shape(problem),

@@ -23,7 +23,7 @@ class Backend:
 
 def _cuda_devices() -> list[jax.Device]:
     try:
-        return jax.local_devices(backend="cuda")
+        return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
         return []
 

@@ -75,6 +75,10 @@ def _custom_call(
         chosen.card.arch,
         BACKENDS[platform].compile,
     )
-    call = jax.ffi.ffi_lowering(TARGET, operand_layouts=operand_layouts, result_layouts=result_layouts)
-    outputs: Any = call(ctx.replace(avals_in=operands, avals_out=results), *values[::step], record=record)
+    call = jax.ffi.ffi_lowering(
+        TARGET, operand_layouts=operand_layouts, result_layouts=result_layouts
+    )
+    outputs: Any = call(
+        ctx.replace(avals_in=operands, avals_out=results), *values[::step], record=record
+    )
     return [outputs[0]]

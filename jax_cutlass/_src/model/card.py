@@ -59,4 +59,6 @@ def card_named(arch: str) -> Card:
         if arch in (card.arch, f"sm_{card.capability}"):
             return card
     known = ", ".join(card.arch for card in CARDS.values())
-    raise ValueError(f"jax_cutlass has no kernels for the architecture {arch!r}; name one of {known}")
+    raise ValueError(
+        f"jax_cutlass has no kernels for the architecture {arch!r}; name one of {known}"
+    )

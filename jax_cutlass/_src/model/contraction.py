@@ -21,7 +21,9 @@ class Contraction:
     out: Labels
 
     @classmethod
-    def from_dimension_numbers(cls, lhs_rank: int, rhs_rank: int, numbers: DimensionNumbers) -> Self:
+    def from_dimension_numbers(
+        cls, lhs_rank: int, rhs_rank: int, numbers: DimensionNumbers
+    ) -> Self:
         (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
         lhs = tuple(range(lhs_rank))
         paired = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True))
@@ -63,7 +65,9 @@ class Contraction:
         def insert(labels: Labels, axis: int | None) -> Labels:
             return labels if axis is None else (*labels[:axis], label, *labels[axis:])
 
-        return Contraction(insert(self.lhs, lhs_axis), insert(self.rhs, rhs_axis), (label, *self.out))
+        return Contraction(
+            insert(self.lhs, lhs_axis), insert(self.rhs, rhs_axis), (label, *self.out)
+        )
 
 
 def _without(labels: Labels, others: Labels) -> Labels:

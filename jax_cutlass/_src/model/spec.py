@@ -6,6 +6,11 @@ _WARP = 32
 _CELL = 4
 
 
+def _registers(resident_threads: int) -> int:
+    """The most that a thread may have."""
+    return min(255, 65536 // resident_threads // 8 * 8)
+
+
 @dataclass(frozen=True)
 class Tile:
     """A block's share of the product, and a thread's share of that."""
@@ -55,7 +60,7 @@ class GemmSpec:
 
     @property
     def registers(self) -> int:
-        return min(255, 65536 // (self.threads * self.min_blocks) // 8 * 8)
+        return _registers(self.threads * self.min_blocks)
 
     @property
     def shared_floats(self) -> int:
@@ -91,8 +96,12 @@ class TinySpec:
     a_k_contiguous: bool
     b_k_contiguous: bool
     cell: int  # A thread computes cell x cell results.
+    min_blocks: int
     threads: int = 8 * _WARP
-    registers: int = 64
+
+    @property
+    def registers(self) -> int:
+        return _registers(self.threads * self.min_blocks)
 
 
 KernelSpec = GemmSpec | ReduceSpec | TinySpec

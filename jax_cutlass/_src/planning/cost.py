@@ -1,11 +1,13 @@
 """Estimates the cycles that a plan takes."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan, ceil_div
+from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, Matrices, Operand, Problem
 from jax_cutlass._src.model.spec import Tile
 from jax_cutlass._src.planning.tiles import TILE_RATES
@@ -18,27 +20,26 @@ _SCHEDULERS = 4
 class CostModel:
     """Cycles of one SM, unless noted. benchmarks/calibrate.py fits them to timings on an H100."""
 
-    launch: float = 3000.0
-    block: float = 100.0  # For each warp: finding the tile and setting up.
-    block_latency: float = 1500.0
-    load_latency: float = 800.0
-    copy: float = 1.0  # One warp's copy instruction.
-    lone_warp: float = 0.3  # The slowdown of a warp that has a scheduler to itself.
-    stage: float = 0.02  # One accumulator, through shared memory.
-    vector_store: float = 0.05  # One result.
-    scalar_store: float = 0.2
-    l2_byte: float = 0.03
-    memory_byte: float = 1.0  # Relative to the card's rate.
-    reduce: float = 4000.0
-    reduce_split: float = 30.0
-    partial_byte: float = 0.03
-    tiny_product: float = 0.3  # One warp's multiply-add.
-    tiny_read: float = 0.7  # One warp's read of shared memory.
-    tiny_element: float = 0.05  # One element, in or out.
-    tiny_block: float = 300.0
-    tiny_latency: float = 2500.0
-    tiny_step_latency: float = 30.0
-    overlap: float = 3.0  # The exponent of the norm that combines limits which hide each other.
+    launch: float = 4510.0
+    block: float = 50.0  # Starting one.
+    block_latency: float = 1430.0
+    load_latency: float = 742.0
+    copy: float = 3.34  # One warp's copy instruction.
+    empty_copy: float = 0.5  # Relative to that, one that lies outside the matrix.
+    lone_warp: float = 0.447  # The slowdown of a warp that has a scheduler to itself.
+    stage: float = 0.0833  # One accumulator, through shared memory.
+    scalar_store: float = 0.2  # One result that cannot go in a vector.
+    l2_byte: float = 0.0287
+    memory_byte: float = 0.921  # Relative to the card's rate.
+    reduce: float = 2890.0
+    reduce_split: float = 34.3
+    partial_byte: float = 0.0841
+    tiny_product: float = 0.141  # One warp's multiply-add.
+    tiny_read: float = 0.762  # One warp's read of shared memory.
+    tiny_element: float = 0.0678  # One element, in or out.
+    tiny_latency: float = 2180.0
+    tiny_step_latency: float = 12.8
+    overlap: float = 1.92  # The exponent of the norm that combines limits which hide each other.
     tile_rates: Mapping[Tile, float] = field(default_factory=lambda: TILE_RATES)
 
     def cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
@@ -62,7 +63,9 @@ class CostModel:
 
     def _kernel(self, problem: Problem, card: Card, busy: float) -> float:
         size_bytes = sum(array_bytes(problem))
-        return self.launch + self._overlapped(busy, size_bytes * self.memory_byte / card.memory_bytes_per_cycle)
+        return self.launch + self._overlapped(
+            busy, size_bytes * self.memory_byte / card.memory_bytes_per_cycle
+        )
 
     def _overlapped(self, first: float, second: float) -> float:
         return float((first**self.overlap + second**self.overlap) ** (1 / self.overlap))
@@ -81,18 +84,24 @@ class CostModel:
         def copies(operand: Operand, outer: int, extent: int) -> float:
             transposed = operand.k_contiguous and not tile.k_major and kernel.async_copy
             line = problem.k if operand.k_contiguous else extent
-            return outer * tile.depth / _WARP / (1 if transposed or not _aligned(operand, line) else 4)
+            inside = min(1, extent / outer) * min(1, problem.k / tile.depth)
+            elements = outer * tile.depth * (inside + (1 - inside) * self.empty_copy)
+            return elements / _WARP / (1 if transposed or not _aligned(operand, line) else 4)
 
         step = tile.rows * tile.columns * tile.depth / card.lanes / self.tile_rates[tile]
-        step += self.copy * (copies(problem.a, tile.rows, problem.m) + copies(problem.b, tile.columns, problem.n))
+        step += self.copy * (
+            copies(problem.a, tile.rows, problem.m) + copies(problem.b, tile.columns, problem.n)
+        )
         fetch = self.l2_byte * 4 * (rows + columns) * tile.depth
-        store = self.vector_store if _aligned(problem.out, problem.n) else self.scalar_store
-        ends = self.block * warps + tile.rows * tile.columns * (self.stage * tile.slices + store)
+        store = 0 if _aligned(problem.out, problem.n) else self.scalar_store
+        ends = self.block + tile.rows * tile.columns * (self.stage * tile.slices + store)
 
         steps = ceil_div(plan.split_depth, tile.depth)
         work = steps * self._overlapped(step, fetch) + ends
         thin = max(1, _SCHEDULERS / warps) * self.lone_warp / ceil_div(warps, _SCHEDULERS)
-        step_alone = self._overlapped(step * (thin + max(0, _SCHEDULERS / warps - 1)), self.load_latency / (kernel.stages - 1))
+        step_alone = self._overlapped(
+            step * (thin + max(0, _SCHEDULERS / warps - 1)), self.load_latency / (kernel.stages - 1)
+        )
         alone = steps * step_alone + self.block_latency
 
         blocks = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
@@ -103,19 +112,25 @@ class CostModel:
         kernel, count = plan.kernel, min(plan.block_matrices, problem.matrices)
         down, across = ceil_div(problem.m, kernel.cell), ceil_div(problem.n, kernel.cell)
 
-        def ways(operand: Operand, lines: int) -> int:
-            """How many of the lines that a warp reads at once share a bank."""
-            stride = problem.k if operand.k_contiguous else kernel.cell
-            return ceil_div(lines * math.gcd(stride, _WARP), _WARP)
+        lanes = min(_WARP, count * down * across)
 
-        reads = ways(problem.a, min(down, ceil_div(_WARP, across))) + ways(problem.b, min(across, _WARP))
-        step = self.tiny_product * kernel.cell**2 * 128 / card.lanes + self.tiny_read * kernel.cell * reads
+        def ways(operand: Operand, region: TinyRegion, inner: int, cells: int) -> int:
+            """The most words that one read by the first warp asks of one bank."""
+            pitch = region.size + region.padding if region.matrices > 1 else 0
+            stride = problem.k if operand.k_contiguous else kernel.cell
+            return _bank_depth(lanes, down * across, pitch, inner, cells, stride)
+
+        reads = ways(problem.a, plan.a, across, down) + ways(problem.b, plan.b, 1, across)
+        step = (
+            self.tiny_product * kernel.cell**2 * 128 / card.lanes
+            + self.tiny_read * kernel.cell * reads
+        )
         elements = sum(
             region.size * min(region.matrices, count) * (1 if region.size * count % 4 == 0 else 3)
             for region in (plan.a, plan.b, plan.out)
         )
         work = ceil_div(count * down * across, _WARP) * problem.k * step
-        work += self.tiny_element * elements + self.tiny_block
+        work += self.tiny_element * elements
         alone = self.tiny_latency + self.tiny_step_latency * kernel.cell * problem.k
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * plan.shared_floats)
         return self._waves(ceil_div(problem.matrices, count), resident, work, alone, card)
@@ -131,6 +146,14 @@ def array_bytes(problem: Problem) -> tuple[int, int, int]:
 
     m, n, k = problem.m, problem.n, problem.k
     return size(problem.a, m * k), size(problem.b, k * n), size(problem.out, m * n)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bank_depth(
+    lanes: int, per_matrix: int, pitch: int, inner: int, cells: int, stride: int
+) -> int:
+    words = {lane // per_matrix * pitch + lane // inner % cells * stride for lane in range(lanes)}
+    return max(Counter(word % _WARP for word in words).values())
 
 
 def _aligned(matrices: Matrices, line: int) -> bool:

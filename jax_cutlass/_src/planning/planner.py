@@ -21,8 +21,10 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
     """The plans that can run the problem on the card."""
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return []
-    tiled = [p for p in tiled_plans(problem, card, batch_invariant) if card.fits(p.kernel.shared_floats)]
-    return [*tiled, *(plan for plan in tiny_plans(problem) if card.fits(plan.shared_floats))]
+    tiled = [
+        p for p in tiled_plans(problem, card, batch_invariant) if card.fits(p.kernel.shared_floats)
+    ]
+    return [*tiled, *(plan for plan in tiny_plans(problem, card) if card.fits(plan.shared_floats))]
 
 
 def choose(
@@ -33,7 +35,9 @@ def choose(
     for arrangement in arrangements:
         problem = arrangement.problem
         a, b, out = array_bytes(problem)
-        sizes = dict(zip(ARRAY_NAMES, (b, a, out) if arrangement.swapped else (a, b, out), strict=True))
+        sizes = dict(
+            zip(ARRAY_NAMES, (b, a, out) if arrangement.swapped else (a, b, out), strict=True)
+        )
         copying = sum(_MODEL.copy_cycles(sizes[name], card) for name in arrangement.copied)
         margin = _COPY_MARGIN if copying else 1.0
         if best and best[0] <= margin * (copying + _MODEL.least_cycles(problem, card)):
@@ -48,4 +52,4 @@ def choose(
 def usual_kernels(card: Card) -> list[KernelSpec]:
     """All that plain float32 products can need. The wheel has these."""
     tiled = [spec for spec in tiled_kernels("float32", card) if card.fits(spec.shared_floats)]
-    return [*tiled, *tiny_kernels("float32"), ReduceSpec("float32")]
+    return [*tiled, *tiny_kernels("float32", card), ReduceSpec("float32")]

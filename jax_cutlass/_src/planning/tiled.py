@@ -17,7 +17,9 @@ def tiled_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator
     """With one slice and one split, every tile adds a row's terms in the same order."""
     a, b, out = problem.a, problem.b, problem.out
     for tile in TILE_RATES:
-        tiles = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns) * problem.matrices
+        tiles = (
+            ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns) * problem.matrices
+        )
         if tiles > MAX_EXTENT or (batch_invariant and tile.slices > 1):
             continue
         layouts = (a.k_contiguous, b.k_contiguous)
@@ -34,7 +36,9 @@ def tiled_kernels(dtype: str, card: Card) -> list[GemmSpec]:
     return [_kernel(tile, card, (dtype,) * 3, layout) for layout in layouts for tile in TILE_RATES]
 
 
-def _kernel(tile: Tile, card: Card, dtypes: tuple[str, str, str], layouts: tuple[bool, bool]) -> GemmSpec:
+def _kernel(
+    tile: Tile, card: Card, dtypes: tuple[str, str, str], layouts: tuple[bool, bool]
+) -> GemmSpec:
     async_copy = card.has_async_copy and dtypes[:2] == ("float32", "float32")
     return GemmSpec(tile, *dtypes, *layouts, async_copy)
 

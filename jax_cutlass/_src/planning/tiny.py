@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.plan import TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import MAX_EXTENT, Matrices, Problem
 from jax_cutlass._src.model.spec import TinySpec
@@ -10,12 +11,14 @@ from jax_cutlass._src.model.spec import TinySpec
 _CELLS = (3, 4, 5)
 
 
-def tiny_plans(problem: Problem) -> Iterator[TinyPlan]:
+def tiny_plans(problem: Problem, card: Card) -> Iterator[TinyPlan]:
     if not _is_dense_batch(problem) or problem.matrices > MAX_EXTENT:
         return
     a, b = problem.a, problem.b
     for cell in _CELLS:
-        kernel = TinySpec(a.dtype, b.dtype, problem.out.dtype, a.k_contiguous, b.k_contiguous, cell)
+        kernel = _kernel(
+            cell, card, (a.dtype, b.dtype, problem.out.dtype), (a.k_contiguous, b.k_contiguous)
+        )
         most = kernel.threads // (ceil_div(problem.m, cell) * ceil_div(problem.n, cell))
         # Four matrices of any size are whole vectors, which keeps every block's run aligned.
         counts = {count // 4 * 4 or count for count in (most, most // 2, most // 4, most // 16)}
@@ -23,9 +26,17 @@ def tiny_plans(problem: Problem) -> Iterator[TinyPlan]:
             yield _plan(problem, kernel, count)
 
 
-def tiny_kernels(dtype: str) -> list[TinySpec]:
-    layouts = itertools.product((True, False), repeat=2)
-    return [TinySpec(dtype, dtype, dtype, *layout, cell) for layout in layouts for cell in _CELLS]
+def tiny_kernels(dtype: str, card: Card) -> list[TinySpec]:
+    layouts = itertools.product((True, False), (True, False))
+    return [_kernel(cell, card, (dtype,) * 3, layout) for layout in layouts for cell in _CELLS]
+
+
+def _kernel(
+    cell: int, card: Card, dtypes: tuple[str, str, str], layouts: tuple[bool, bool]
+) -> TinySpec:
+    # Older cards' instructions need more registers for the largest cell.
+    min_blocks = 4 if card.has_async_copy or cell < max(_CELLS) else 3
+    return TinySpec(*dtypes, *layouts, cell, min_blocks)
 
 
 def _is_dense_batch(problem: Problem) -> bool:
@@ -48,7 +59,9 @@ def _plan(problem: Problem, kernel: TinySpec, block_matrices: int) -> TinyPlan:
         # Neighbouring threads read the same element of neighbouring matrices. An odd number of
         # vectors between them spreads that over the banks.
         padding = 4 if size % 8 == 0 else 0
-        return TinyRegion(first, size, padding, block_matrices if any(matrices.batch_strides) else 1)
+        return TinyRegion(
+            first, size, padding, block_matrices if any(matrices.batch_strides) else 1
+        )
 
     a = region(0, problem.a, problem.m * problem.k)
     b = region(a.end, problem.b, problem.k * problem.n)

@@ -40,12 +40,13 @@ JC_DEVICE void store_shared(float* target, const Vector<float, kCount>& value) {
 }
 
 // Starts a copy from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
-template <int kCount>
+// Only a whole vector can bypass L1.
+template <int kCount, bool kThroughL1 = false>
 JC_DEVICE void copy_async(float* target, const float* source, bool valid) {
   static_assert(kCount == 1 || kCount == kVectorWidth);
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
   const int skip = valid ? 0 : 1;
-  if constexpr (kCount == kVectorWidth) {
+  if constexpr (kCount == kVectorWidth && !kThroughL1) {
     asm volatile(
         "{ .reg .pred skip; setp.ne.b32 skip, %2, 0;"
         "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(address),
@@ -53,8 +54,8 @@ JC_DEVICE void copy_async(float* target, const float* source, bool valid) {
   } else {
     asm volatile(
         "{ .reg .pred skip; setp.ne.b32 skip, %2, 0;"
-        "  cp.async.ca.shared.global.L2::128B [%0], [%1], 4, skip; }" ::"r"(address),
-        "l"(source), "r"(skip));
+        "  cp.async.ca.shared.global.L2::128B [%0], [%1], %3, skip; }" ::"r"(address),
+        "l"(source), "r"(skip), "n"(kCount * 4));
   }
 }
 

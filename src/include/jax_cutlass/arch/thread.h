@@ -4,10 +4,10 @@
 #include "jax_cutlass/arch/types.h"
 
 // Defines the entry point `name`, which runs Kernel::run on its one parameter.
-#define JC_DEFINE_KERNEL(name, Kernel)                                                 \
-  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)   \
-      name(const __grid_constant__ Kernel::Params params) {                            \
-    Kernel::run(params);                                                               \
+#define JC_DEFINE_KERNEL(name, Kernel)                                               \
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks) \
+      name(const __grid_constant__ Kernel::Params params) {                          \
+    Kernel::run(params);                                                             \
   }
 
 namespace jc {

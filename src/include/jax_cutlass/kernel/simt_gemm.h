@@ -19,8 +19,8 @@ struct LoaderFor<float, Tile, kThreads, true> {
   using Type = AsyncTileLoader<Tile, kThreads>;
 };
 
-// Config gives the tile (see SimtThreadLayout) with its kDepth, kStages and kMinBlocks; ElementA and
-// ElementB; kKContiguousA and kKContiguousB; kAsync, for cp.async; and OutputOp.
+// Config gives the tile (see SimtThreadLayout) with its kDepth, kStages and kMinBlocks; ElementA
+// and ElementB; kKContiguousA and kKContiguousB; kAsync, for cp.async; and OutputOp.
 template <class Config>
 struct SimtGemm {
   using Layout = SimtThreadLayout<Config>;
@@ -31,8 +31,10 @@ struct SimtGemm {
   static constexpr int kMinBlocks = Config::kMinBlocks;
 
   struct Pipeline {
-    using TileA = OperandTile<Config::kRows, Config::kDepth, Config::kKContiguousA, Config::kKMajor>;
-    using TileB = OperandTile<Config::kColumns, Config::kDepth, Config::kKContiguousB, Config::kKMajor>;
+    using TileA =
+        OperandTile<Config::kRows, Config::kDepth, Config::kKContiguousA, Config::kKMajor>;
+    using TileB =
+        OperandTile<Config::kColumns, Config::kDepth, Config::kKContiguousB, Config::kKMajor>;
     using LoaderA = typename LoaderFor<ElementA, TileA, kThreads, Config::kAsync>::Type;
     using LoaderB = typename LoaderFor<ElementB, TileB, kThreads, Config::kAsync>::Type;
     using WarpOp = SimtWarpOp<Config, TileA, TileB>;
@@ -54,6 +56,8 @@ struct SimtGemm {
     int m;
     int n;
     int k;
+    int a_is_hot;
+    int b_is_hot;
     int split_depth;
     unsigned split_batch_step;
     BatchShape batch;
@@ -66,17 +70,18 @@ struct SimtGemm {
   static JC_DEVICE OutputWindow locate(const Params& params, unsigned tile) {
     const Division band = params.band_tiles.divide(tile);
     const bool last = (band.quotient + 1) * params.band_tiles.value > params.matrix_tiles.value;
-    const Division place = last ? params.last_band_rows.divide(band.remainder)
-                                : Division{band.remainder / kBandTiles, band.remainder % kBandTiles};
+    const Division place = last
+                               ? params.last_band_rows.divide(band.remainder)
+                               : Division{band.remainder / kBandTiles, band.remainder % kBandTiles};
     return {static_cast<int>(band.quotient * kBandTiles + place.remainder) * Config::kRows,
             static_cast<int>(place.quotient) * Config::kColumns, params.m, params.n};
   }
 
   template <bool kKContiguous, class T>
   static JC_DEVICE Panel<T> panel(const TensorRef<const T>& operand, const BatchCoord& batch,
-                                  int outer, int outer_end, int k, int depth) {
+                                  int outer, int outer_end, int k, int depth, bool hot) {
     const Offset offset = kKContiguous ? outer * operand.stride + k : k * operand.stride + outer;
-    return {operand.matrix(batch) + offset, operand.stride, outer_end - outer, depth};
+    return {operand.matrix(batch) + offset, operand.stride, outer_end - outer, depth, hot};
   }
 
   static JC_DEVICE void run(const Params& params) {
@@ -87,8 +92,10 @@ struct SimtGemm {
     const int k = static_cast<int>(block_index_y()) * params.split_depth;
     const int depth = min_of(params.split_depth, params.k - k);
 
-    const auto a = panel<Config::kKContiguousA>(params.a, batch, window.row, params.m, k, depth);
-    const auto b = panel<Config::kKContiguousB>(params.b, batch, window.column, params.n, k, depth);
+    const auto a = panel<Config::kKContiguousA>(params.a, batch, window.row, params.m, k, depth,
+                                                params.a_is_hot != 0);
+    const auto b = panel<Config::kKContiguousB>(params.b, batch, window.column, params.n, k, depth,
+                                                params.b_is_hot != 0);
     Accumulators<Config> sums{};
     Mainloop({a, thread}, {b, thread}, typename Pipeline::WarpOp(Layout::position(thread)),
              shared_memory())

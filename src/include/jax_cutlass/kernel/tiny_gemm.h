@@ -13,7 +13,8 @@ struct TinyRegion {
   int padding;   // Floats after each matrix, which shift the next one to other banks.
 
   JC_DEVICE float* element(int index) const {
-    return shared_memory() + first + index + static_cast<int>(size.divide(index).quotient) * padding;
+    return shared_memory() + first + index +
+           static_cast<int>(size.divide(index).quotient) * padding;
   }
 
   JC_DEVICE float* matrix(int index) const {
@@ -45,12 +46,12 @@ struct TinyLines {
 };
 
 // A thread computes one cell of kCell x kCell results. Config gives ElementA, ElementB,
-// kKContiguousA, kKContiguousB, OutputOp, kCell and kThreads.
+// kKContiguousA, kKContiguousB, OutputOp, kCell, kThreads and kMinBlocks.
 template <class Config>
 struct TinyGemm {
   using OutputOp = typename Config::OutputOp;
   static constexpr int kThreads = Config::kThreads;
-  static constexpr int kMinBlocks = 1024 / kThreads;
+  static constexpr int kMinBlocks = Config::kMinBlocks;
   static constexpr int kSharedFloats = 0;  // The launch sizes it.
   static constexpr int kCell = Config::kCell;
 
@@ -155,8 +156,11 @@ struct TinyGemm {
     const Division across = params.column_cells.divide(thread_index());
     const Division down = params.row_cells.divide(across.quotient);
     const auto matrix = static_cast<int>(down.quotient);
-    const Rows rows{static_cast<int>(down.remainder), static_cast<int>(params.row_cells.value), params.m};
-    const Columns columns{static_cast<int>(across.remainder), static_cast<int>(params.column_cells.value), static_cast<int>(params.n.value)};
+    const Rows rows{static_cast<int>(down.remainder), static_cast<int>(params.row_cells.value),
+                    params.m};
+    const Columns columns{static_cast<int>(across.remainder),
+                          static_cast<int>(params.column_cells.value),
+                          static_cast<int>(params.n.value)};
     if constexpr (kHasAsyncCopy) {
       commit_copies();
       wait_for_copies<0>();
@@ -170,7 +174,8 @@ struct TinyGemm {
     sync_block();  // All the results are there.
 
     const auto size = static_cast<int>(params.results.size.value);
-    const bool vectors = OutputOp::run_takes_vectors(params.output, static_cast<Offset>(first) * size);
+    const bool vectors =
+        OutputOp::run_takes_vectors(params.output, static_cast<Offset>(first) * size);
     const int in_vectors = vectors ? count * size & -kVectorWidth : 0;
     drain<kVectorWidth>(params, first, 0, in_vectors);
     drain<1>(params, first, in_vectors, count * size);

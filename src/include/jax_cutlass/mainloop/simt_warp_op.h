@@ -43,8 +43,8 @@ class SimtFragments {
   float values_[2 * kGroup][kCount] = {};
 };
 
-// A stage is multiplied in kSteps steps. `load` reads a step's fragments, and may be called one step
-// ahead of `multiply`. Each accumulator sums its products in the order of K.
+// A stage is multiplied in kSteps steps. `load` reads a step's fragments, and may be called one
+// step ahead of `multiply`. Each accumulator sums its products in the order of K.
 template <class Tile, class TileA, class TileB>
 class SimtWarpOp {
   using Layout = SimtThreadLayout<Tile>;

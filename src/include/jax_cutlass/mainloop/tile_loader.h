@@ -12,12 +12,17 @@ namespace jc {
 // Copies float32 with cp.async, so that several stages can be in flight without registers.
 template <class Tile, int kThreads>
 class AsyncTileLoader {
-  // The fewest threads on a line that still coalesce: the more of a line one thread takes, the fewer
-  // addresses it computes. Transposing, a warp thus reads one 32-byte sector of four lines, and
-  // writes to 32 different banks.
+  // Narrow tiles mean many blocks. If they all read one small operand, L1 spares them a queue at
+  // the few slices of L2 that hold it. An operand that streams by is faster without L1.
+  static constexpr bool kMayUseL1 = Tile::kOuter <= 32 && !Tile::kTransposes;
+
+  // The fewest threads on a line that still coalesce: the more of a line one thread takes, the
+  // fewer addresses it computes. Transposing, a warp thus reads one 32-byte sector of four lines,
+  // and writes to 32 different banks.
   template <int kWidth, int kAcross>
-  using MapOf = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kWidth,
-                                    Arrangement::kInterleaved, max_of(kAcross, kThreads / Tile::kStrided)>;
+  using MapOf =
+      StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kWidth,
+                          Arrangement::kInterleaved, max_of(kAcross, kThreads / Tile::kStrided)>;
 
  public:
   using ScalarMap = MapOf<1, Tile::kKContiguous ? 8 : kWarpSize>;
@@ -29,11 +34,14 @@ class AsyncTileLoader {
         vectors_(!Tile::kTransposes &&
                  is_vectorizable(panel.origin, panel.stride,
                                  Tile::kKContiguous ? panel.depth : panel.outer)),
+        through_l1_(kMayUseL1 && vectors_ && panel.hot),
         first_(Tile::offset(first_access())),
         iterator_(panel, first_access()) {}
 
   JC_DEVICE void start(float* stage) {
-    if (vectors_) {
+    if (through_l1_) {
+      copy<VectorMap, true>(stage);
+    } else if (vectors_) {
       copy<VectorMap>(stage);
     } else {
       copy<ScalarMap>(stage);
@@ -48,17 +56,18 @@ class AsyncTileLoader {
     return vectors_ ? VectorMap::first(thread_) : ScalarMap::first(thread_);
   }
 
-  template <class Map>
+  template <class Map, bool kThroughL1 = false>
   JC_DEVICE void copy(float* stage) const {
     static_assert(!Tile::kKMajor || Map::kDeltaStrided % kVectorWidth == 0);
     if (!Map::is_active(thread_)) return;
     iterator_.template for_each<Map>([&](int, PitchLinear delta, const float* source, bool valid) {
-      copy_async<Map::kWidth>(stage + first_ + Tile::offset(delta), source, valid);
+      copy_async<Map::kWidth, kThroughL1>(stage + first_ + Tile::offset(delta), source, valid);
     });
   }
 
   int thread_;
   bool vectors_;
+  bool through_l1_;
   int first_;
   PredicatedTileIterator<float, Tile::kKContiguous, Tile::kDepth> iterator_;
 };
@@ -80,7 +89,8 @@ class RegisterTileLoader {
  public:
   using VectorMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, kVectorWidth,
                                         Arrangement::kInterleaved, kAcross>;
-  // A thread's run is the vector it would have loaded, so unaligned tiles are stored in vectors too.
+  // A thread's run is the vector it would have loaded, so unaligned tiles are stored in vectors
+  // too.
   using ScalarMap = StripMinedThreadMap<Tile::kContiguous, Tile::kStrided, kThreads, 1,
                                         Arrangement::kThreadContiguous, kAcross>;
   using Line = Vector<T, kVectorWidth>;

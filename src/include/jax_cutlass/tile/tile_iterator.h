@@ -13,6 +13,7 @@ struct Panel {
   Offset stride;
   int outer;
   int depth;
+  bool hot;  // The operand is small, and many blocks read it.
 };
 
 // Walks one thread along K through a panel. Accesses that fall outside it are reported as not

@@ -36,7 +36,7 @@ void store_shared(float* target, const Vector<float, kCount>& value, Site site =
   emulator::store_shared(target, &value, sizeof(value), site);
 }
 
-template <int kCount>
+template <int kCount, bool kThroughL1 = false>
 void copy_async(float* target, const float* source, bool valid, Site site = Site::caller()) {
   static_assert(kHasAsyncCopy || kCount == 0);
   emulator::copy_async(target, valid ? source : nullptr, kCount * sizeof(float), site);

@@ -41,7 +41,8 @@ T from_float(float value) {
     // Counts the magnitude in units of its last place. A carry runs on into the exponent.
     const float magnitude = min_of(__builtin_fabsf(value), 65536.0F);
     const int exponent = max_of(__builtin_ilogbf(magnitude), -14);
-    const auto units = static_cast<int>(__builtin_rintf(__builtin_ldexpf(magnitude, 10 - exponent)));
+    const auto units =
+        static_cast<int>(__builtin_rintf(__builtin_ldexpf(magnitude, 10 - exponent)));
     return {static_cast<unsigned short>((bits >> 31 << 15) | (((exponent + 14) << 10) + units))};
   }
 }

@@ -1,0 +1,41 @@
+"""Measures jax_cutlass against plain JAX on this machine's GPU."""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+
+from benchmarks.report import HEADER, table_line, write_report
+from benchmarks.rows import TABLES, select
+from benchmarks.timing import compile_row, measure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"rows, or tables: {', '.join(TABLES)}")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    args = parser.parse_args()
+    try:
+        rows = select(args.names)
+    except ValueError as error:
+        parser.error(str(error))
+    if jax.default_backend() != "gpu":
+        parser.error("JAX finds no GPU; install the cuda12 or cuda13 extra on a machine with one")
+
+    # All compiling ends before any timing starts.
+    with ThreadPoolExecutor(8) as pool:
+        programs = list(pool.map(compile_row, rows))
+    machine = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
+    print(machine, HEADER, sep="\n")
+    results = []
+    for result in map(measure, rows, programs):
+        print(table_line(result), flush=True)
+        results.append(result)
+    write_report(args.output, machine, results)
+    if missed := [r.name for r in results if r.floor and r.speed < r.floor]:
+        raise SystemExit(f"under their floors: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

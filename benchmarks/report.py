@@ -1,0 +1,55 @@
+"""Writes a run's results as JSON, a Markdown table and a chart."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.timing import Result
+
+HEADER = (
+    "| Row | Work | Ours, µs | XLA, µs | Speed | Floor | TFLOP/s | TB/s | Temporaries, MB (XLA) |\n"
+    "|---|---|--:|--:|--:|--:|--:|--:|--:|"
+)
+
+
+def table_line(result: Result) -> str:
+    ours, baseline = result.ours, result.baseline
+    mark = "*" if result.clock == "device" else ""
+    cells = [
+        result.name,
+        result.work,
+        f"{ours.microseconds:.1f}{mark}",
+        f"{baseline.microseconds:.1f}{mark}",
+        f"**{result.speed:.2f}**",
+        f"{result.floor:.2f}" if result.floor else "",
+        f"{ours.teraflops:.1f}",
+        f"{ours.terabytes_per_second:.2f}",
+        f"{ours.temporary_bytes / 1e6:.0f} ({baseline.temporary_bytes / 1e6:.0f})",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def write_report(directory: Path, machine: str, results: list[Result]) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    rows = [dataclasses.asdict(result) | {"speed": result.speed} for result in results]
+    text = json.dumps({"machine": machine, "rows": rows}, indent=1)
+    (directory / "speed.json").write_text(text + "\n", encoding="utf-8")
+    table = "\n".join([HEADER, *map(table_line, results)])
+    (directory / "speed.md").write_text(table + "\n", encoding="utf-8")
+    _chart(machine, results).savefig(directory / "speed.png", dpi=120)
+
+
+def _chart(machine: str, results: list[Result]) -> Figure:
+    figure = Figure(figsize=(8, 1.2 + 0.25 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    speeds = [result.speed for result in results]
+    colors = ["tab:green" if speed >= 1 else "tab:red" for speed in speeds]
+    bars = axes.barh([result.name for result in results], speeds, color=colors)
+    axes.bar_label(bars, fmt="%.2f", padding=2)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.08, y=0.01)
+    axes.invert_yaxis()
+    axes.set(title=machine, xlabel="XLA's time / jax_cutlass's time")
+    return figure

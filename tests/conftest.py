@@ -1,0 +1,62 @@
+"""One suite, two back ends: an NVIDIA GPU if JAX finds one, and otherwise the emulator."""
+
+import ctypes
+import os
+import tempfile
+
+# Several test processes share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("JAX_CUTLASS_ARCH", None)
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_enable_compilation_cache", False)
+
+from jax_cutlass._src.lowering.backend import BACKENDS
+from tests import emulator
+from tests.support import ON_GPU
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+if not ON_GPU:
+    BACKENDS["cpu"] = emulator.backend()
+
+
+def pytest_configure(config):
+    """The tests neither read nor fill the user's own kernel cache."""
+    if "JAX_CUTLASS_CACHE_DIR" not in os.environ:
+        directory = tempfile.TemporaryDirectory(prefix="jax_cutlass_")
+        config.add_cleanup(directory.cleanup)
+        os.environ["JAX_CUTLASS_CACHE_DIR"] = directory.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("emulator") and ON_GPU:
+        pytest.skip("needs the emulator, and this run is on a GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    back_end = jax.devices()[0].device_kind if ON_GPU else "the CPU emulator"
+    terminalreporter.write_line(f"Kernels ran on {back_end}, with JAX {jax.__version__}.")
+
+
+@pytest.fixture
+def instruments():
+    """The emulator's counters and switches, all at zero. For tests marked `emulator`."""
+    values = emulator.instruments()
+    ctypes.memset(ctypes.byref(values), 0, ctypes.sizeof(values))
+    yield values
+    ctypes.memset(ctypes.byref(values), 0, ctypes.sizeof(values))

@@ -1,0 +1,114 @@
+"""The way from a kernel's source to its cubin: the wheel, the disk cache, then NVRTC."""
+
+import dataclasses
+import multiprocessing
+import sys
+import zlib
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from jax_cutlass._src.kernels import cache, nvrtc
+from jax_cutlass._src.kernels.source import kernel_source
+from jax_cutlass._src.model.spec import ReduceSpec
+
+SOURCE = kernel_source(ReduceSpec("float16"))
+
+
+def fetch(source=SOURCE, arch="sm_86", driver=None):
+    """As a new process would."""
+    return cache.kernel_binary.__wrapped__(source, arch, driver)
+
+
+@pytest.fixture
+def directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch, directory):
+    calls, compile_cubin = [], nvrtc.compile_cubin
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *a: calls.append(a) or compile_cubin(*a))
+    return calls
+
+
+def test_a_kernel_is_compiled_once(compiles):
+    assert fetch() == fetch()
+    assert zlib.decompress(fetch().compressed).startswith(b"\x7fELF")
+    assert len(compiles) == 1
+
+
+def test_another_source_card_or_header_is_another_kernel(compiles, monkeypatch):
+    fetch()
+    fetch(dataclasses.replace(SOURCE, text=SOURCE.text + "\n"))
+    fetch(arch="sm_89")
+    monkeypatch.setattr("jax_cutlass._src.kernels.source.headers_digest", lambda: "edited")
+    fetch()
+    assert len(compiles) == 4
+
+
+def test_the_wheels_kernels_need_no_compiler(compiles, directory, monkeypatch, tmp_path):
+    built = fetch()
+    wheel = directory.rename(tmp_path / "wheel")
+    monkeypatch.setattr(cache, "prebuilt_directory", lambda: wheel)
+    assert fetch() == built
+    assert len(compiles) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-9],
+        lambda data: data + b"\0",
+        lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+    ],
+)
+def test_a_damaged_entry_is_rebuilt(compiles, directory, damage):
+    built = fetch()
+    (entry,) = directory.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert fetch() == fetch() == built
+    assert len(compiles) == 2
+
+
+def test_an_entry_under_another_name_is_not_used(directory):
+    built = fetch()
+    (entry,) = directory.iterdir()
+    fetch(arch="sm_89")
+    (other,) = set(directory.iterdir()) - {entry}
+    other.replace(entry)
+    assert fetch() == built
+
+
+def test_a_cache_that_cannot_be_written_only_warns(directory, caplog):
+    directory.write_text("A file is in the way, which stops even root.")
+    assert fetch().size > 0
+    assert "set JAX_CUTLASS_CACHE_DIR to a writable directory" in caplog.text
+
+
+def test_processes_share_a_cache(directory):
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        binaries = set(pool.map(cache.kernel_binary, [SOURCE] * 3, ["sm_86"] * 3, [None] * 3))
+    assert binaries == {fetch()}
+    assert len(list(directory.iterdir())) == 1
+
+
+def test_a_cubin_newer_than_the_driver_is_not_offered(directory):
+    fetch()
+    with pytest.raises(RuntimeError, match=r"driver is for CUDA 11.*\"cuda12\" or \"cuda13\""):
+        fetch(driver=11)
+
+
+def test_a_compiler_failure_carries_the_log(directory):
+    with pytest.raises(RuntimeError, match=r"(?s)could not compile jc_split.*nonsense"):
+        fetch(dataclasses.replace(SOURCE, text="nonsense"))
+    assert not directory.exists()
+
+
+def test_a_missing_compiler_names_the_extras(directory, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    with pytest.raises(RuntimeError, match=r"NVRTC does not load.*\"cuda12\" or \"cuda13\""):
+        fetch()

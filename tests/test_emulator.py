@@ -1,0 +1,72 @@
+"""The emulator must fail a faulty kernel, or its passes would mean nothing."""
+
+import shutil
+
+import jax
+import pytest
+
+from jax_cutlass._src.lowering.backend import BACKENDS
+from jax_cutlass._src.model.plan import TiledPlan
+from tests import emulator
+from tests.emulator.build import INCLUDE
+from tests.probe import probe
+from tests.support import integers, matmul, only_plans
+
+pytestmark = pytest.mark.emulator
+
+
+@pytest.mark.parametrize(
+    ("header", "right", "wrong", "report"),
+    [
+        ("mainloop/pipelined_mainloop.h", "sync_block();  // The next stage", "//", "race"),
+        ("mainloop/pipelined_mainloop.h", "sync_block();  // The first stage", "//", "race"),
+        ("mainloop/pipelined_mainloop.h", "sync_block();  // Nothing reads", "//", "race"),
+        ("mainloop/pipelined_mainloop.h", "wait_for_copies<kPending>()", "{}", "copy is filling"),
+        ("epilogue/simt_epilogue.h", "if (band > 0) sync_block();", "", "race"),
+        ("epilogue/simt_epilogue.h", "sync_block();  // The band is whole", "//", "race"),
+        ("epilogue/simt_epilogue.h", "row < window_.rows && ", "", "global memory out of bounds"),
+        ("epilogue/simt_epilogue.h", " && column < window_.columns", "", "second store|bounds"),
+        ("tile/tile_iterator.h", " && delta.strided < left_.strided", "", "out of bounds"),
+        ("tile/tensor_ref.h", "elements | stride | extent", "elements", "misaligned"),
+    ],
+)
+def test_it_catches_a_removed_barrier_or_predicate(
+    tmp_path, monkeypatch, header, right, wrong, report
+):
+    path = shutil.copytree(INCLUDE, tmp_path / "include") / "jax_cutlass" / header
+    assert path.read_text().count(right) == 1
+    path.write_text(path.read_text().replace(right, wrong))
+    monkeypatch.setitem(BACKENDS, "cpu", emulator.backend(include=tmp_path / "include"))
+
+    def wanted(plan):
+        tile = plan.kernel.tile if isinstance(plan, TiledPlan) and plan.splits == 1 else None
+        return tile and (tile.rows, tile.columns, tile.slices) == (64, 128, 1)
+
+    with only_plans(wanted), pytest.raises(jax.errors.JaxRuntimeError, match=report):
+        jax.jit(lambda a, b: matmul(a, b))(integers(61, 70), integers(70, 123)).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("body", "report"),
+    [
+        ("if (thread < 5) sync_block();", "deadlock"),
+        ("load_shared<1>(shared_memory() - 1);", "shared memory out of bounds"),
+        ("load_shared<4>(shared_memory() + 2);", "misaligned access to shared"),
+        ("store_global<1>(const_cast<float*>(params.in), {});", "store to an operand"),
+    ],
+)
+def test_it_names_a_fault(body, report):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=report):
+        probe(body, (1,))
+
+
+def test_memory_that_nobody_wrote_is_nan():
+    result = probe("if (thread == 0) put(0, load_shared<1>(shared_memory())[0]);", (2,))
+    assert (result != result).all()
+
+
+@pytest.mark.parametrize(("stride", "conflicts"), [(0, 0), (1, 0), (2, 1), (32, 31), (33, 0)])
+def test_it_counts_bank_conflicts(instruments, stride, conflicts):
+    instruments.count_banks = 1
+    probe(f"load_shared<1>(shared_memory() + thread * {stride});", (1,))
+    assert emulator.take_bank_use("<stdin>") == (1, conflicts)

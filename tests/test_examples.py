@@ -1,0 +1,46 @@
+"""The examples run as programs, and agree with plain JAX."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ON_GPU
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def output(name, *arguments):
+    finished = run(name, *arguments)
+    assert finished.returncode == 0, finished.stderr
+    assert ("kernel jc_" if ON_GPU else "XLA, because the platform is cpu") in finished.stdout
+    assert float(re.search(r"by at most (\S+)\.$", finished.stdout, re.MULTILINE)[1]) < 1e-3
+    return finished.stdout
+
+
+@pytest.mark.parametrize("name", ["flax_layer", "batched_products"])
+def test_short_examples(name):
+    output(name)
+
+
+def test_the_transformer_learns_any_bytes(tmp_path):
+    (tmp_path / "text").write_bytes(bytes(range(250, 256)) * 100)
+    text = output("train_transformer", "--size=tiny", "--steps=30", "--text", tmp_path / "text")
+    losses = [float(loss) for loss in re.findall(r"^ +\d+ +(\d\.\d+) ", text, re.MULTILINE)]
+    assert losses[-1] < losses[0] / 2
+    assert ("JAX finds no GPU" in text) != ON_GPU
+
+
+@pytest.mark.parametrize(("name", "report"), [("short", "has 3 bytes"), ("missing", "cannot read")])
+def test_the_transformer_refuses_a_text_that_it_cannot_use(tmp_path, name, report):
+    (tmp_path / "short").write_text("abc")
+    finished = run("train_transformer", "--text", tmp_path / name)
+    assert finished.returncode == 2
+    assert report in finished.stderr

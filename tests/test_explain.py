@@ -1,0 +1,94 @@
+"""`explain` reports what the lowering then does."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jax_cutlass as jc
+from tests.support import copies, integers, matmul
+
+highest = functools.partial(jc.matmul, precision="highest")
+
+
+def like(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def lines(fn, *args, **kwargs):
+    report = jc.explain(fn, *args, **kwargs)
+    assert isinstance(report, jc.Report)
+    return str(report).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (highest, [(300, 70), (70, 200)]),
+        (lambda a, b: highest(a.T, b.T), [(70, 300), (200, 70)]),
+        (highest, [(5000, 4, 4), (5000, 4, 4)]),
+        (jax.grad(lambda a, b: (highest(a, b) ** 2).sum(), (0, 1)), [(64, 4000), (4000, 32)]),
+    ],
+)
+def test_it_names_the_kernels_that_are_lowered(fn, shapes):
+    args = [like(*shape) for shape in shapes]
+    named = [re.search(r"kernel (\w+)", line)[1] for line in lines(fn, *args)]
+    assert named == re.findall(r"jc_(?:simt|tiny)\w+", jax.jit(fn).lower(*args).as_text())
+
+
+def test_a_line_has_the_shapes_and_the_plan():
+    (line,) = lines(highest, like(64, 100000), b=like(100000, 64))
+    assert re.fullmatch(
+        r"f32\[64,100000\] x f32\[100000,64\] -> f32\[64,64\]: kernel jc_simt_f32_nn_\w+, "
+        r"tile \d+x\d+x\d+, stages \d, slices \d, splits \d\d+, no copies",
+        line,
+    )
+
+
+def test_backward_products_inside_scan_are_marked():
+    def loss(x, weights):
+        return lax.scan(lambda x, w: (highest(x, w), None), x, weights)[0].sum()
+
+    found = lines(jax.grad(loss, (0, 1)), like(8, 16), like(3, 16, 16))
+    assert [line.startswith("backward") for line in found] == [False, True, True]
+
+
+def test_it_reports_a_copy_where_there_is_one():
+    def product(a, b):
+        return jc.dot_general(a, b, (((0, 2), (0, 1)), ((), ())), "highest")
+
+    a, b = integers(6, 50, 7), integers(6, 7, 9)
+    assert lines(product, a, b)[0].endswith("copies lhs")
+    assert copies(product, a, b)
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "reason"),
+    [
+        (jc.matmul, jnp.float32, "may use tensor cores"),
+        (highest, jnp.bfloat16, "may use tensor cores"),
+        (highest, jnp.int32, "kernels take only"),
+        (functools.partial(highest, implementation="xla"), jnp.float32, "was asked for"),
+        (jnp.matmul, jnp.float32, "does not go through jax_cutlass"),
+    ],
+)
+def test_it_gives_the_reason_for_xla(fn, dtype, reason):
+    (line,) = lines(fn, like(8, 8, dtype=dtype), like(8, 8, dtype=dtype))
+    assert re.search(f": XLA, because .*{reason}", line)
+
+
+def test_it_plans_for_a_card_that_is_not_there(monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_75")
+    # That card has neither tf32 nor cp.async.
+    assert "stages 2" in lines(jc.matmul, like(512, 512), like(512, 512))[0]
+
+
+def test_other_arguments_stay_as_they_are():
+    def power(a, count):
+        return functools.reduce(matmul, [a] * count)
+
+    assert len(lines(power, like(4, 4), 4)) == 3
+    assert lines(power, like(4, 4), count=1) == ["no products"]

@@ -1,0 +1,141 @@
+"""Every kernel that the planner can choose, whether or not it would at these sizes."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_cutlass as jc
+from jax_cutlass._src.lowering.backend import BACKENDS
+from jax_cutlass._src.model.plan import TiledPlan, TinyPlan
+from jax_cutlass._src.planning.tiles import TILE_RATES
+from tests import emulator
+from tests.support import ON_GPU, assert_product, integers, matmul, normal, only_plans
+
+LAYOUTS = ["nn", "nt", "tn", "tt"]
+every_tile = pytest.mark.parametrize(
+    "tile", TILE_RATES, ids=lambda tile: f"{tile.rows}x{tile.columns}x{tile.depth}"
+)
+
+
+def tiled(tile=None, split=False):
+    def wanted(plan):
+        fits = isinstance(plan, TiledPlan) and tile in (None, plan.kernel.tile)
+        return fits and (plan.splits > 1) == split
+
+    return wanted
+
+
+def tiny(cell=None):
+    return lambda plan: isinstance(plan, TinyPlan) and cell in (None, plan.kernel.cell)
+
+
+def run(wanted, a, b, layout="nn", **options):
+    def turned(a, b):
+        return a.mT if layout[0] == "t" else a, b.mT if layout[1] == "t" else b
+
+    with only_plans(wanted):
+        return jax.jit(lambda *stored: matmul(*turned(*stored), **options))(*turned(a, b))
+
+
+def check(wanted, m, n, k, layout="nn", batch=(), dtype=jnp.float32):
+    a, b = integers(*batch, m, k, dtype=dtype), integers(*batch, k, n, dtype=dtype, seed=1)
+    assert_product(run(wanted, a, b, layout), a, b)
+
+
+@every_tile
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tiles_at_aligned_and_odd_edges(tile, layout):
+    depth = tile.depth * (tile.stages + 1)
+    check(tiled(tile), tile.rows + 4, tile.columns + 8, depth + 4, layout)
+    check(tiled(tile), tile.rows + 3, tile.columns + 1, depth - 1, layout)
+
+
+@every_tile
+def test_tiles_at_every_length_of_the_pipeline(tile):
+    for k in (2, *range(tile.depth, tile.depth * (tile.stages + 2), tile.depth)):
+        check(tiled(tile), 5, 6, k, batch=(2,))
+
+
+@every_tile
+@pytest.mark.parametrize(("layout", "dtype"), [("nt", "bfloat16"), ("tn", "float16")])
+def test_tiles_load_16_bit_operands_through_registers(tile, layout, dtype):
+    check(tiled(tile), tile.rows + 4, tile.columns + 4, 2 * tile.depth + 4, layout, dtype=dtype)
+    check(tiled(tile), tile.rows - 1, tile.columns + 3, 3 * tile.depth + 1, layout, dtype=dtype)
+
+
+@every_tile
+def test_tiles_split_k(tile):
+    check(tiled(tile, split=True), 19, 22, 20 * tile.depth + 3, batch=(2,))
+
+
+def test_every_row_of_tiles_in_a_last_partial_band_is_computed():
+    tile = min(TILE_RATES, key=lambda tile: tile.rows * tile.columns)
+    for row_tiles in (7, 8, 9, 16, 19):
+        check(tiled(tile), row_tiles * tile.rows - 1, 2 * tile.columns + 1, 3)
+
+
+@pytest.mark.parametrize("shape", [(8200, 8, 8), (8, 8200, 8)])
+def test_a_small_operand_that_many_blocks_read(shape):
+    check(tiled(next(tile for tile in TILE_RATES if tile.rows == tile.columns == 32)), *shape)
+
+
+@pytest.mark.parametrize("cell", [3, 4, 5])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=8)
+@given(st.tuples(*[st.integers(2, 18)] * 3), st.integers(2, 300), st.booleans())
+def test_tiny_matrices(cell, layout, sizes, count, shared):
+    m, n, k = sizes
+    a, b = integers(*[count] * (not shared), m, k), integers(count, k, n, seed=1)
+    assert_product(run(tiny(cell), a, b, layout), a, b)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_tiny_matrices_of_16_bits(dtype):
+    check(tiny(4), 3, 5, 7, batch=(203,), dtype=dtype)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("wanted", [tiled(), tiled(split=True), tiny()])
+@pytest.mark.parametrize(("dtype", "offset"), [("float32", 4), ("float32", 8), ("bfloat16", 4)])
+def test_buffers_may_start_anywhere(instruments, wanted, dtype, offset):
+    instruments.misalignment = offset
+    check(wanted, 16, 16, 128, batch=(4,), dtype=dtype)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("wanted", [tiled(), tiled(split=True), tiny()])
+def test_a_card_without_async_copies(monkeypatch, wanted):
+    monkeypatch.setitem(BACKENDS, "cpu", emulator.backend("sm_75"))
+    for size, layout in itertools.product((20, 21), ("nn", "tt")):
+        check(wanted, size, size, 5 * size, layout, batch=(3,))
+
+
+def test_the_same_call_gives_the_same_bits():
+    a, b = normal(40, 3000), normal(3000, 24)
+    with only_plans(tiled(split=True)):
+        product = jax.jit(lambda a, b: matmul(a, b))
+        results = {np.asarray(product(a, b)).tobytes() for _ in range(200 if ON_GPU else 2)}
+    assert len(results) == 1
+
+
+def test_batch_invariant_rows_keep_their_bits_in_any_company():
+    a, b = normal(4096 if ON_GPU else 300, 200), normal(200, 12)
+
+    def product(a):
+        return jc.matmul(a, b, batch_invariant=True)
+
+    rows = [product(a[:count])[0] for count in (1, 2, 17, 64, 129, len(a))]
+    rows += [product(a[0]), jax.vmap(product)(a[:60].reshape(20, 3, -1))[0, 0]]
+    assert len({np.asarray(row).tobytes() for row in rows}) == 1
+
+
+def test_batch_invariant_warns_once_where_xla_runs():
+    a = integers(3, 3, dtype=jnp.int32)
+    with pytest.warns(UserWarning, match="batch_invariant=True is not guaranteed") as caught:
+        [jc.matmul(a[:rows], a, batch_invariant=True) for rows in (1, 2)]
+    assert len(caught) == 1

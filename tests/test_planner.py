@@ -1,0 +1,59 @@
+"""The planner has a sound plan for any problem on any card."""
+
+import dataclasses
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.calibrate import dense_problem
+from jax_cutlass._src.launch.launches import launches, workspace_floats
+from jax_cutlass._src.launch.params import Offset, Pointer, pack
+from jax_cutlass._src.model.card import CARDS
+from jax_cutlass._src.model.plan import TiledPlan
+from jax_cutlass._src.planning.cost import CostModel
+from jax_cutlass._src.planning.planner import candidates
+
+extents = st.integers(0, 20).flatmap(lambda power: st.integers(2**power, 2 ** (power + 1)))
+shapes = st.tuples(*[extents] * 4, st.booleans(), st.booleans()).filter(
+    lambda shape: shape[0] * shape[1] * shape[3] < 2**35
+)
+
+
+@settings(max_examples=300)
+@given(shapes, st.sampled_from(list(CARDS.values())), st.booleans())
+def test_every_candidate_can_be_launched(shape, card, batch_invariant):
+    problem = dense_problem(shape)
+    plans = candidates(problem, card, batch_invariant)
+    assert plans
+    for plan in plans:
+        assert 0 < CostModel().cycles(problem, plan, card) < float("inf")
+        assert 4 * workspace_floats(problem, plan) <= 2**25
+        if isinstance(plan, TiledPlan):
+            assert (
+                (plan.splits - 1) * plan.split_depth < problem.k <= plan.splits * plan.split_depth
+            )
+        for launch in launches(problem, plan):
+            assert 0 < launch.grid[0] < 2**31
+            assert 0 < launch.grid[1] < 2**16
+            assert 4 * launch.shared_floats < card.shared_bytes
+            assert len(pack(launch.params)[0]) <= 4096
+
+
+def test_a_card_with_more_sms_gets_more_splits():
+    problem = dense_problem((128, 128, 2**18, 1, True, False))
+
+    def blocks(sms):
+        card = dataclasses.replace(CARDS[90], sms=sms)
+        plan = min(candidates(problem, card), key=lambda p: CostModel().cycles(problem, p, card))
+        x, y, _ = launches(problem, plan)[0].grid
+        return x * y
+
+    assert 16 <= blocks(16) < blocks(132)
+    assert blocks(132) >= 120
+
+
+def test_parameters_are_aligned_as_in_c():
+    packed, slots = pack((1, (2, Offset(-1), 3), 4, Pointer(5)))
+    words = [int.from_bytes(packed[i : i + 4], "little") for i in range(0, len(packed), 4)]
+    assert words == [1, 0, 2, 0, 2**32 - 1, 2**32 - 1, 3, 0, 4, 0, 0, 0]
+    assert slots == [(40, 5)]
