@@ -88,7 +88,8 @@ TABLES = {
         _simt("vectors-column", (4096, 1, 4096)),
         _simt("vectors-dot", (1, 1, 2**23)),
         _simt("vectors-outer", (4096, 4096, 1)),
-        _simt("vectors-batch", (64, 1, 64), batch=4096),
+        _simt("vectors-batch-row", (1, 64, 64), batch=4096),
+        _simt("vectors-batch-column", (64, 1, 64), batch=4096),
         _simt("vectors-batch-dot", (1, 1, 128), batch=65536),
     ],
 }

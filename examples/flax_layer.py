@@ -1,5 +1,7 @@
 """A Flax layer written with `jax_cutlass.matmul`, and its gradients."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -23,7 +25,7 @@ def main() -> None:
     params = layer.init(jax.random.key(1), x)
 
     def gradients(module: nn.Module) -> jax.Array:
-        def loss(params: dict[str, jax.Array]) -> jax.Array:
+        def loss(params: Any) -> jax.Array:
             return jnp.mean(jnp.square(jnp.asarray(module.apply(params, x))))
 
         print(jc.explain(jax.grad(loss), params))

@@ -81,7 +81,8 @@ def draw_batches(text: bytes, size: Size) -> np.ndarray:
     starts = np.random.default_rng(0).integers(
         len(text) - size.context, size=(size.steps, size.batch, 1)
     )
-    return np.frombuffer(text, np.uint8)[starts + np.arange(size.context + 1)].astype(np.int32)
+    windows = np.frombuffer(text, np.uint8)[starts + np.arange(size.context + 1)]
+    return np.asarray(windows, np.int32)
 
 
 def make_step(model: Transformer, optimizer: Any) -> Callable[..., Any]:

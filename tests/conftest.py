@@ -30,6 +30,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 if not ON_GPU:
+    emulator.library()
     BACKENDS["cpu"] = emulator.backend()
 
 

@@ -36,7 +36,7 @@ JC_DEFINE_KERNEL(probe, Probe)
 def probe_record(body, buffer_bytes, threads=32, declarations=""):
     text = _FRAME % {"body": body, "threads": threads, "declarations": declarations}
     launch = Launch(mock.Mock(threads=threads), (1, 1, 1), _SHARED_FLOATS, (Pointer(0), Pointer(1)))
-    with mock.patch.object(record, "kernel_source", lambda _: Source("probe", text)):
+    with mock.patch.object(record, "kernel_source", return_value=Source("probe", text)):
         compile_kernel = BACKENDS["cuda" if ON_GPU else "cpu"].compile
         return record.launch_record(buffer_bytes, [launch], card().arch, compile_kernel)
 

@@ -25,7 +25,7 @@ def dot_general(*args, **options):
 
 
 def integers(*shape, dtype=jnp.float32, seed=0, limit=4):
-    """Small whole numbers. Their products are exact in any order, so results compare bit for bit."""
+    """Small whole numbers, whose products are exact in any order and so compare bit for bit."""
     values = np.random.default_rng([seed, *shape]).integers(-limit, limit + 1, shape)
     return jnp.asarray(np.asarray(values, np.float32).astype(dtype))
 

@@ -42,7 +42,6 @@ def visited(maps):
         f'extern "C" void f{i}(int* o, int* c) {{ visit<{name}, {line}, {threads}>(o, c); }}'
         for i, (name, _, line, threads) in enumerate(maps)
     ]
-    emulator.library()
     library = ctypes.CDLL(host_library(_VISIT + "\n".join(functions)))
     for i, (_, lines, line, _) in enumerate(maps):
         # The spare lines show an access past the tile's end.
@@ -156,7 +155,8 @@ def test_the_epilogue_sums_slices_and_calls_any_output_operator(vectors):
         const int index = (at.slice * 16 + at.row + i / 4) * 32 + at.column + i % 4;
         sums.values[i / 4][i % 4] = load_global<1>(params.in + index)[0];
       }
-      SimtEpilogue<Tile, Doubled>({params.out}, {0, 0, 13, 28}, shared_memory(), thread).write(sums);
+      SimtEpilogue<Tile, Doubled>({params.out}, {0, 0, 13, 28}, shared_memory(), thread)
+          .write(sums);
     """
     slices = np.asarray(integers(2, 16, 32, limit=1000))
     result = probe(body, (13, 28), slices, threads=64, declarations=_TILE % 2 + operator)
@@ -181,7 +181,8 @@ def test_the_reader_finds_each_slice_of_the_storage_past_the_skew(width):
       for (int slice = 0; slice < 2; ++slice)
         for (int s = 0; s < Reader::Map::kIterationsStrided; ++s)
           for (int v = 0; v < {width}; ++v)
-            put(slice * 128 + reader.row(s) * 16 + reader.column(0) + v, reader.load(slice, 0, s)[v]);
+            put(slice * 128 + reader.row(s) * 16 + reader.column(0) + v,
+                reader.load(slice, 0, s)[v]);
     """
     assert probe(_FILL_STORAGE + body, (256,)).tolist() == list(range(256))
 

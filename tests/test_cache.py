@@ -9,8 +9,12 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from jax_cutlass._src.kernels import cache, nvrtc
+from jax_cutlass._src.kernels.binary import file_name, read_binary
 from jax_cutlass._src.kernels.source import kernel_source
+from jax_cutlass._src.model.card import CARDS
 from jax_cutlass._src.model.spec import ReduceSpec
+from jax_cutlass._src.planning.planner import usual_kernels
+from tests.emulator.build import INCLUDE
 
 SOURCE = kernel_source(ReduceSpec("float16"))
 
@@ -54,6 +58,20 @@ def test_the_wheels_kernels_need_no_compiler(compiles, directory, monkeypatch, t
     monkeypatch.setattr(cache, "prebuilt_directory", lambda: wheel)
     assert fetch() == built
     assert len(compiles) == 1
+
+
+def test_the_build_made_every_kernel_that_plain_float32_products_need():
+    wheel = cache.prebuilt_directory()
+    installed = wheel.parent / "_include"
+    edited = (
+        h.read_bytes() != (INCLUDE / h.relative_to(installed)).read_bytes()
+        for h in installed.rglob("*.h")
+    )
+    if not wheel.exists() or any(edited):
+        pytest.skip("the installed package has no kernels for these headers")
+    for card in (CARDS[80], CARDS[90]):
+        for spec in usual_kernels(card):
+            assert read_binary(wheel / file_name(kernel_source(spec).digest(card.arch), 13))
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,40 @@ def test_it_names_the_kernels_that_are_lowered(fn, shapes):
     assert named == re.findall(r"jc_(?:simt|tiny)\w+", jax.jit(fn).lower(*args).as_text())
 
 
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda w: w.T,
+        lambda w: w.mT,
+        lambda w: w.T.T.T,
+        lambda w: jnp.swapaxes(w, 0, 1),
+        lambda w: jnp.moveaxis(w, 0, 1),
+    ],
+)
+def test_a_transposed_operand_is_a_layout_and_no_copy(turn):
+    def product(a, w):
+        return highest(turn(a), turn(w))
+
+    a, w = integers(70, 30), integers(20, 70)
+    assert re.search("jc_[a-z]+_f32_tt_.*no copies", lines(product, a, w)[0])
+    assert copies(product, a, w) == []
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "ours"),
+    [
+        ((64,), (64, 32), True),
+        ((32, 64), (64,), False),
+        ((64,), (64,), False),
+        ((32, 1), (1, 32), False),
+        ((8, 1, 64), (8, 64, 32), False),
+    ],
+)
+def test_most_work_on_vectors_defaults_to_xla(a, b, ours):
+    assert ("where XLA is faster" not in lines(highest, like(*a), like(*b))[0]) == ours
+    assert "kernel jc_" in lines(matmul, like(*a), like(*b))[0]
+
+
 def test_a_line_has_the_shapes_and_the_plan():
     (line,) = lines(highest, like(64, 100000), b=like(100000, 64))
     assert re.fullmatch(

@@ -4,11 +4,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 from jax import lax
 
 import jax_cutlass as jc
-from tests.support import assert_same, integers, kernel_calls
+from tests.support import assert_same, dot_general, integers, kernel_calls
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +20,9 @@ def whole_numbers(params):
     return jax.tree.map(lambda leaf: integers(*leaf.shape, limit=2), params)
 
 
-def check(program, *args):
-    assert_same(jax.jit(program(jc.dot_general))(*args), jax.jit(program(lax.dot_general))(*args))
-    assert kernel_calls(program(jc.dot_general), *args) == 3
+def check(program, *args, dot=jc.dot_general):
+    assert_same(jax.jit(program(dot))(*args), jax.jit(program(lax.dot_general))(*args))
+    assert kernel_calls(program(dot), *args) == 3
 
 
 def with_gradients(fn):
@@ -47,16 +46,23 @@ def test_linen_layers(layer):
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda dot: nnx.Linear(5, 7, dot_general=dot, rngs=nnx.Rngs(0)),
-        lambda dot: nnx.LinearGeneral((4, 5), 6, axis=(1, 2), dot_general=dot, rngs=nnx.Rngs(0)),
+        lambda nnx, dot: nnx.Linear(5, 7, dot_general=dot, rngs=nnx.Rngs(0)),
+        lambda nnx, dot: nnx.LinearGeneral(
+            (4, 5), 6, axis=(1, 2), dot_general=dot, rngs=nnx.Rngs(0)
+        ),
     ],
 )
 def test_nnx_layers(layer):
+    # NNX leans on JAX's internals, so a new JAX can be ahead of it.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     def program(dot):
-        graph, _ = nnx.split(layer(dot))
+        graph, _ = nnx.split(layer(nnx, dot))
         return with_gradients(lambda state, x: nnx.merge(graph, state)(x))
 
-    check(program, whole_numbers(nnx.state(layer(lax.dot_general))), integers(3, 4, 5, limit=2))
+    check(
+        program, whole_numbers(nnx.state(layer(nnx, lax.dot_general))), integers(3, 4, 5, limit=2)
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,4 +76,5 @@ def test_einsum(subscripts, dtype):
     def program(dot):
         return with_gradients(lambda a, b: jnp.einsum(subscripts, a, b, _dot_general=dot))
 
-    check(program, integers(*first, limit=1), integers(*second, dtype=dtype, limit=1))
+    a, b = integers(*first, limit=1), integers(*second, dtype=dtype, limit=1)
+    check(program, a, b, dot=dot_general)

@@ -38,7 +38,11 @@ def run(wanted, a, b, layout="nn", **options):
     def turned(a, b):
         return a.mT if layout[0] == "t" else a, b.mT if layout[1] == "t" else b
 
-    with only_plans(wanted):
+    def in_layout(plan):
+        along_k = plan.kernel.a_k_contiguous, plan.kernel.b_k_contiguous
+        return along_k == (layout[0] == "n", layout[1] == "t") and wanted(plan)
+
+    with only_plans(in_layout):
         return jax.jit(lambda *stored: matmul(*turned(*stored), **options))(*turned(a, b))
 
 

@@ -5,6 +5,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from jax_cutlass._src.launch import handler
 from tests.probe import probe, probe_record, run_record
-from tests.support import assert_product, integers, matmul
+from tests.support import ON_GPU, assert_product, card, integers, matmul
 
 VALUES = jnp.ones(1)
 BODY = "if (thread == 0) put(0, 7);"
@@ -97,6 +98,20 @@ def test_a_jax_older_than_the_handler_is_refused_before_registering(monkeypatch)
 
 
 def test_importing_starts_no_back_end():
-    script = "import jax, jax_cutlass; jax.config.update('jax_num_cpu_devices', 3); print(len(jax.devices()))"
+    script = "import jax, jax_cutlass; jax.config.update('jax_num_cpu_devices', 3)"
+    script += "; print(len(jax.devices()))"
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"3\n"
+
+
+def test_a_stored_record_of_version_1_still_runs():
+    """It is a split-K product for sm_90a. Elsewhere it is read whole, and only loading it fails."""
+    data = (Path(__file__).parent / "samples" / "launch_record_v1.bin").read_bytes()
+    a, b = integers(8, 4096), integers(4096, 12)
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(8, 12), (4 * 8 * 12,)]]
+    call = jax.jit(lambda: jax.ffi.ffi_call(handler.TARGET, results)(a, b, record=data)[0])
+    if ON_GPU and card().arch == "sm_90a":
+        assert_product(call(), a, b)
+    else:
+        with pytest.raises(jax.errors.JaxRuntimeError, match="could not load jc_simt_f32_nn_"):
+            call().block_until_ready()

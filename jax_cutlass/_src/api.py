@@ -125,7 +125,7 @@ def _product(lhs: Any, rhs: Any, call: _Call) -> jax.Array:
 
 # jit's cache spares eager calls the tracing, and its key holds every setting of JAX's that matters
 # here. Inlined, it hides no transpose from the lowering.
-@functools.partial(jax.jit, static_argnums=2, inline=True)
+@functools.partial(jax.jit, static_argnums=2, inline=compat.INLINE_WHILE_TRACING)
 def _traced_product(lhs: Any, rhs: Any, call: _Call) -> jax.Array:
     traced = jax.make_jaxpr(call.in_jax())(lhs, rhs)
     (dot,) = _dots(traced.jaxpr)

@@ -9,6 +9,9 @@ from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import PartitionSpec
 
+# For `jax.jit`. From JAX 0.11 on, True leaves the call in the jaxpr.
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether XLA's partitioner will split the operation that is being lowered."""
@@ -53,6 +56,12 @@ def vary_together(*arrays: jax.Array) -> list[jax.Array]:
 
 def inner_jaxprs(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
     return core.jaxprs_in_params(equation.params)
+
+
+def inlined_jaxpr(equation: core.JaxprEqn) -> core.Jaxpr | None:
+    """The body of a call that JAX pastes into its caller after lowering it, as for `swapaxes`."""
+    pasted = getattr(equation.params.get("inline"), "name", None) == "JAX_LATE"
+    return next(inner_jaxprs(equation)) if pasted else None
 
 
 def without_dead_code(jaxpr: core.Jaxpr) -> core.Jaxpr:

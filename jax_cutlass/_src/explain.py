@@ -1,6 +1,6 @@
 """`explain`: what each product in a function would run, and why."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -65,21 +65,32 @@ def _names_devices(jaxpr: Jaxpr) -> bool:
     )
 
 
-def _lines(jaxpr: Jaxpr, platform: str, partitioned: bool, outer_names: str = "") -> Iterator[str]:
-    transposed: dict[Var, tuple[int, ...]] = {}
+def _stored_orders(jaxpr: Jaxpr, given: Sequence[Stored] = ()) -> Callable[[Any], Stored]:
+    """Follows transposes as far as the lowering can: not into a call, and only out of some."""
+    known = dict(zip(jaxpr.invars, given, strict=False))
 
     def stored(var: Any) -> Stored:
-        known = transposed.get(var) if isinstance(var, Var) else None
-        return Stored(var.aval, known or tuple(range(var.aval.ndim)))
+        found = known.get(var) if isinstance(var, Var) else None
+        return found or Stored(var.aval, tuple(range(var.aval.ndim)))
 
     for equation in jaxpr.eqns:
-        names = f"{outer_names}/{equation.source_info.name_stack}"
         if equation.primitive is lax.transpose_p:
-            source = stored(equation.invars[0]).axes
-            transposed[equation.outvars[0]] = tuple(
-                map(equation.params["permutation"].index, source)
+            (result,), (source,) = equation.outvars, map(stored, equation.invars)
+            aval: Any = result.aval
+            known[result] = Stored(
+                aval, tuple(map(equation.params["permutation"].index, source.axes))
             )
-        elif equation.primitive is lax.dot_general_p:
+        elif inner := compat.inlined_jaxpr(equation):
+            inside = _stored_orders(inner, list(map(stored, equation.invars)))
+            known.update(zip(equation.outvars, map(inside, inner.outvars), strict=True))
+    return stored
+
+
+def _lines(jaxpr: Jaxpr, platform: str, partitioned: bool, outer_names: str = "") -> Iterator[str]:
+    stored = _stored_orders(jaxpr)
+    for equation in jaxpr.eqns:
+        names = f"{outer_names}/{equation.source_info.name_stack}"
+        if equation.primitive is lax.dot_general_p:
             handoff = read_mark(names)
             reason = handoff.value if handoff else "it does not go through jax_cutlass"
             yield f"{_heading(equation, names)}: XLA, because {reason}"

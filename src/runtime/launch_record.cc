@@ -1,7 +1,5 @@
 #include "runtime/launch_record.h"
 
-#include <cstring>
-
 // zlib's library is on every Linux system, but its header often is not.
 extern "C" {
 unsigned long crc32(unsigned long crc, const void* data, unsigned size);
@@ -35,7 +33,7 @@ class Reader {
   template <class T = std::uint32_t>
   T number() {
     T value;
-    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    take(sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
     return value;
   }
 

@@ -53,7 +53,6 @@ def backend(arch="sm_90a", include=INCLUDE):
     card = card_named(arch)
 
     def compile_kernel(source, _):
-        library()
         return Binary.from_cubin(os.fsencode(host_library(source.text, card.capability, include)))
 
     return Backend(lambda: card, compile_kernel)

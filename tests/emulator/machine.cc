@@ -96,6 +96,7 @@ void run_block(const Grid& grid, std::array<unsigned, 3> index, char* stacks) {
     if (grid.bank_uses != nullptr) current.banks.add_to(*grid.bank_uses);
     current.shared.pass_barrier();
   } while (!have_finished(current.threads));
+  block = nullptr;
 }
 
 }  // namespace

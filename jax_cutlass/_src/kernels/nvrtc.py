@@ -21,7 +21,8 @@ def _library() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
-            f"jax_cutlass must compile a kernel, but NVRTC does not load ({error}); {INSTALL_REMEDY}"
+            f"jax_cutlass must compile a kernel, but NVRTC does not load ({error}); "
+            f"{INSTALL_REMEDY}"
         ) from error
     return nvrtc
 

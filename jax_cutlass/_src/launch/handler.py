@@ -26,9 +26,9 @@ def register() -> str | None:
     ours, theirs = _native.FFI_VERSION, jaxlib_ffi_version()
     if ours[0] != theirs[0] or ours > theirs:
         return (
-            f"jax_cutlass was built for XLA's FFI {ours[0]}.{ours[1]}, but JAX {jax.__version__} has "
-            f"{theirs[0]}.{theirs[1]}; reinstall jax_cutlass with pip's build isolation, or build it "
-            "against this jaxlib"
+            f"jax_cutlass was built for XLA's FFI {ours[0]}.{ours[1]}, but JAX {jax.__version__} "
+            f"has {theirs[0]}.{theirs[1]}; reinstall jax_cutlass with pip's build isolation, or "
+            "build it against this jaxlib"
         )
     jax.ffi.register_ffi_target(TARGET, _native.handlers(), platform="CUDA")
     return None

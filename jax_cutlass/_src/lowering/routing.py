@@ -10,7 +10,7 @@ from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction
 from jax_cutlass._src.model.plan import Plan
-from jax_cutlass._src.model.problem import MAX_EXTENT
+from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.planning.layout import Arrangement, arrangements
 from jax_cutlass._src.planning.planner import choose
 
@@ -66,7 +66,16 @@ def route(
     chosen = choose(arrangements(stored, sizes, dtypes), card, product.batch_invariant)
     if chosen is None:
         return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")
+    if not insists and _is_vector_work(chosen[0].problem):
+        return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
     return KernelRoute(card, *chosen)
+
+
+def _is_vector_work(problem: Problem) -> bool:
+    """Tiles suit only one such product: one vector times a matrix that runs across K."""
+    matrix = problem.b if problem.m == 1 else problem.a
+    suits = problem.m != problem.n and problem.matrices == 1 and not matrix.k_contiguous
+    return problem.k == 1 or (min(problem.m, problem.n) == 1 and not suits)
 
 
 def _may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card) -> bool:

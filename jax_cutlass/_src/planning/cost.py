@@ -20,32 +20,33 @@ _SCHEDULERS = 4
 class CostModel:
     """Cycles of one SM, unless noted. benchmarks/calibrate.py fits them to timings on an H100."""
 
-    launch: float = 4510.0
-    block: float = 50.0  # Starting one.
-    block_latency: float = 1430.0
-    load_latency: float = 742.0
-    copy: float = 3.34  # One warp's copy instruction.
-    empty_copy: float = 0.5  # Relative to that, one that lies outside the matrix.
-    lone_warp: float = 0.447  # The slowdown of a warp that has a scheduler to itself.
-    stage: float = 0.0833  # One accumulator, through shared memory.
-    scalar_store: float = 0.2  # One result that cannot go in a vector.
-    l2_byte: float = 0.0287
-    memory_byte: float = 0.921  # Relative to the card's rate.
-    reduce: float = 2890.0
-    reduce_split: float = 34.3
-    partial_byte: float = 0.0841
-    tiny_product: float = 0.141  # One warp's multiply-add.
-    tiny_read: float = 0.762  # One warp's read of shared memory.
-    tiny_element: float = 0.0678  # One element, in or out.
-    tiny_latency: float = 2180.0
-    tiny_step_latency: float = 12.8
+    launch: float = 4100.0
+    block: float = 10.7  # Starting one.
+    block_latency: float = 1680.0
+    load_latency: float = 791.0
+    copy: float = 3.0  # One warp's copy instruction.
+    empty_copy: float = 0.682  # Relative to that, one that lies outside the matrix.
+    lone_warp: float = 0.485  # The slowdown of a warp that has a scheduler to itself.
+    stage: float = 0.0948  # One accumulator, through shared memory.
+    scalar_store: float = 0.201  # One result that cannot go in a vector.
+    l2_byte: float = 0.0249
+    memory_byte: float = 0.812  # Relative to the card's rate.
+    reduce: float = 3040.0
+    reduce_split: float = 33.1
+    partial_byte: float = 0.0748
+    tiny_product: float = 0.189  # One warp's multiply-add.
+    tiny_read: float = 0.642  # One warp's read of shared memory.
+    tiny_element: float = 0.0689  # One element, in or out.
+    tiny_latency: float = 2480.0
+    tiny_step_latency: float = 13.4
+    tail: float = 1.33  # The steps of the last wave that no load overlaps.
     overlap: float = 1.92  # The exponent of the norm that combines limits which hide each other.
     tile_rates: Mapping[Tile, float] = field(default_factory=lambda: TILE_RATES)
 
     def cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
         if isinstance(plan, TinyPlan):
-            return self._kernel(problem, card, self._tiny(problem, plan, card))
-        cycles = self._kernel(problem, card, self._tiled(problem, plan, card))
+            return self._kernel(problem, card, *self._tiny(problem, plan, card))
+        cycles = self._kernel(problem, card, *self._tiled(problem, plan, card))
         if plan.reduce:
             partial_bytes = 4 * plan.splits * problem.matrices * problem.m * problem.n
             cycles += self.reduce + self.reduce_split * plan.splits
@@ -55,28 +56,33 @@ class CostModel:
     def least_cycles(self, problem: Problem, card: Card) -> float:
         """No plan takes fewer."""
         products = problem.matrices * problem.m * problem.n * problem.k
-        return self._kernel(problem, card, products / (card.sms * card.lanes))
+        return self._kernel(problem, card, products / (card.sms * card.lanes), 0)
 
     def copy_cycles(self, size_bytes: int, card: Card) -> float:
         """Of a transposing copy by XLA."""
         return self.launch + 2 * size_bytes * self.memory_byte / card.memory_bytes_per_cycle
 
-    def _kernel(self, problem: Problem, card: Card, busy: float) -> float:
-        size_bytes = sum(array_bytes(problem))
-        return self.launch + self._overlapped(
-            busy, size_bytes * self.memory_byte / card.memory_bytes_per_cycle
-        )
+    def _kernel(self, problem: Problem, card: Card, busy: float, exposed: float) -> float:
+        """`exposed` is the part of `busy` in which memory has nothing to do."""
+        memory = sum(array_bytes(problem)) * self.memory_byte / card.memory_bytes_per_cycle
+        return self.launch + exposed + self._overlapped(busy - exposed, memory)
 
     def _overlapped(self, first: float, second: float) -> float:
         return float((first**self.overlap + second**self.overlap) ** (1 / self.overlap))
 
-    def _waves(self, blocks: int, resident: int, work: float, alone: float, card: Card) -> float:
-        """The busiest SM's time, given a block's issue cycles and its time alone on an SM."""
+    def _waves(
+        self, blocks: int, resident: int, work: float, alone: float, steps: int, card: Card
+    ) -> tuple[float, float]:
+        """The busiest SM's time, and how much of it comes after its last load.
+
+        `work` is a block's issue cycles, and `alone` its time if it has an SM to itself.
+        """
         full, rest = divmod(ceil_div(blocks, card.sms), resident)
         last = self._overlapped(rest * work, alone) if rest else 0
-        return full * self._overlapped(resident * work, alone) + last
+        busy = full * self._overlapped(resident * work, alone) + last
+        return busy, min(1, self.tail / steps) * (resident if full else rest) * work
 
-    def _tiled(self, problem: Problem, plan: TiledPlan, card: Card) -> float:
+    def _tiled(self, problem: Problem, plan: TiledPlan, card: Card) -> tuple[float, float]:
         kernel, tile = plan.kernel, plan.kernel.tile
         rows, columns = min(tile.rows, problem.m), min(tile.columns, problem.n)
         warps = tile.threads // _WARP
@@ -106,9 +112,11 @@ class CostModel:
 
         blocks = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
         resident = card.resident_blocks(tile.threads, kernel.registers, 4 * kernel.shared_floats)
-        return self._waves(blocks * problem.matrices * plan.splits, resident, work, alone, card)
+        return self._waves(
+            blocks * problem.matrices * plan.splits, resident, work, alone, steps, card
+        )
 
-    def _tiny(self, problem: Problem, plan: TinyPlan, card: Card) -> float:
+    def _tiny(self, problem: Problem, plan: TinyPlan, card: Card) -> tuple[float, float]:
         kernel, count = plan.kernel, min(plan.block_matrices, problem.matrices)
         down, across = ceil_div(problem.m, kernel.cell), ceil_div(problem.n, kernel.cell)
 
@@ -133,7 +141,7 @@ class CostModel:
         work += self.tiny_element * elements
         alone = self.tiny_latency + self.tiny_step_latency * kernel.cell * problem.k
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * plan.shared_floats)
-        return self._waves(ceil_div(problem.matrices, count), resident, work, alone, card)
+        return self._waves(ceil_div(problem.matrices, count), resident, work, alone, 1, card)
 
 
 def array_bytes(problem: Problem) -> tuple[int, int, int]:

@@ -1,0 +1,23 @@
+// What nvcc declares by itself, so that clang-tidy can read arch/ without a CUDA toolkit.
+#pragma once
+#pragma clang system_header
+
+#define __CUDACC__
+#define __host__ __attribute__((host))
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __grid_constant__ __attribute__((grid_constant))
+#define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+
+#include <__clang_cuda_builtin_vars.h>
+
+extern "C" __device__ int printf(const char*, ...);
+__device__ bool __isGlobal(const void*) __attribute__((const));
+__device__ unsigned long __cvta_generic_to_shared(const void*);
+__device__ float __fmaf_rn(float, float, float);
+__device__ unsigned __umulhi(unsigned, unsigned);
+__device__ float __uint_as_float(unsigned);
+__device__ unsigned __float_as_uint(float);
