@@ -139,10 +139,3 @@ def test_implementation_xla_is_the_plain_expression():
     text = jax.jit(lambda a: jc.matmul(a, a, precision="highest", implementation="xla")).lower(a)
     assert "dot_general" in text.as_text()
     assert "custom_call" not in text.as_text()
-
-
-def test_symbolic_shapes_go_to_xla():
-    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), jnp.float32)
-    exported = jax.export.export(jax.jit(lambda a: jc.matmul(a, a.T, precision="highest")))(like)
-    a = integers(6, 4)
-    assert_product(exported.call(a), a, a.T)

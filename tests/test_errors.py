@@ -84,7 +84,7 @@ def test_without_a_gpu_the_default_runs_and_cuda_raises(monkeypatch):
     with jax.default_device(jax.devices("cpu")[0]):
         a, b = integers(3, 5), integers(5, 2)
         assert_product(jax.jit(lambda: jc.matmul(a, b, precision="highest"))(), a, b)
-        with pytest.raises(ValueError, match="the platform is cpu, not an NVIDIA GPU"):
+        with pytest.raises(ValueError, match="the platform is cpu, and kernels need cuda"):
             jax.jit(lambda: matmul(a, b))()
 
 

@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def run(name, *arguments):
     command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+    # They import the installed package, as a user's program would.
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_cutlass as jc
-from tests.support import copies, integers, matmul
+from tests.support import assert_product, copies, integers, matmul
 
 highest = functools.partial(jc.matmul, precision="highest")
 
@@ -47,6 +47,9 @@ def test_it_names_the_kernels_that_are_lowered(fn, shapes):
         lambda w: w.T.T.T,
         lambda w: jnp.swapaxes(w, 0, 1),
         lambda w: jnp.moveaxis(w, 0, 1),
+        lambda w: lax.stop_gradient(w.T),
+        lambda w: jnp.array(w.T),
+        lambda w: w.T.reshape(1, *w.T.shape),
     ],
 )
 def test_a_transposed_operand_is_a_layout_and_no_copy(turn):
@@ -71,6 +74,30 @@ def test_a_transposed_operand_is_a_layout_and_no_copy(turn):
 def test_most_work_on_vectors_defaults_to_xla(a, b, ours):
     assert ("where XLA is faster" not in lines(highest, like(*a), like(*b))[0]) == ours
     assert "kernel jc_" in lines(matmul, like(*a), like(*b))[0]
+
+
+def test_an_axis_that_broadcasts_hides_no_transpose():
+    def scores(q, k):
+        return highest(q, k.mT)
+
+    q, k = integers(2, 4, 24, 16), integers(2, 1, 40, 16)
+    assert re.search("_nt_.*no copies", lines(scores, q, k)[0])
+    assert copies(scores, q, k) == []
+    assert_product(jax.jit(scores)(q, k), q, k.mT)
+
+
+def test_a_transpose_outside_an_inner_jit_is_reported_as_a_copy():
+    def product(a, w):
+        return jax.jit(highest)(a, w.T)
+
+    a, w = integers(30, 70), integers(20, 70)
+    assert lines(product, a, w)[0].endswith("copies rhs")
+    assert copies(product, a, w)
+
+
+def test_it_says_where_implementation_cuda_would_raise():
+    (line,) = lines(matmul, like(2**31, 2), like(2, 2))
+    assert ": an error, because it has more than" in line
 
 
 def test_a_line_has_the_shapes_and_the_plan():

@@ -22,12 +22,13 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return bool(getattr(context, "num_devices", 1) > 1)
 
 
-def producing_transpose(value: Any) -> tuple[Any, list[int]] | None:
-    """The operand and the permutation, if this MLIR value is the result of a transpose."""
+def producing_view(value: Any) -> tuple[Any, list[int] | None] | None:
+    """If a transpose or a reshape makes this MLIR value: its operand, and a transpose's order."""
     operation = getattr(value.owner, "operation", None)
-    if operation is None or operation.name != "stablehlo.transpose":
+    if operation is None or operation.name not in ("stablehlo.transpose", "stablehlo.reshape"):
         return None
-    return operation.operands[0], list(operation.attributes["permutation"])
+    transposes = operation.name == "stablehlo.transpose"
+    return operation.operands[0], list(operation.attributes["permutation"]) if transposes else None
 
 
 def result_aval(operand: Any, shape: tuple[int, ...], dtype: Any, weak_type: bool) -> Any:
@@ -64,8 +65,9 @@ def inlined_jaxpr(equation: core.JaxprEqn) -> core.Jaxpr | None:
     return next(inner_jaxprs(equation)) if pasted else None
 
 
-def without_dead_code(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+def without_dead_code(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
+    """Also says which inputs are left."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
 
 
 def leaves_axes_automatic(equation: core.JaxprEqn) -> bool | None:

@@ -1,6 +1,8 @@
 """`explain`: what each product in a function would run, and why."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,9 +13,13 @@ from jax_cutlass._src import compat
 from jax_cutlass._src.handoff import read_mark
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
-from jax_cutlass._src.lowering.routing import Stored, XlaRoute, route
+from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
+from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.plan import Plan, TinyPlan
 from jax_cutlass._src.primitive import product_p
+
+# These lower to a reshape, or to nothing.
+_VIEWS = ("copy", "name", "pvary", "reshape", "squeeze", "stop_gradient")
 
 
 class Report:
@@ -42,11 +48,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return fn(*all_args, **all_kwargs)
 
     closed = jax.make_jaxpr(of_arrays)(arrays)
-    jaxpr = compat.without_dead_code(closed.jaxpr)
-    placed = [getattr(array, "sharding", None) for array in (*arrays.values(), *closed.consts)]
+    jaxpr, used = compat.without_dead_code(closed.jaxpr)
+    inputs = (*itertools.compress(arrays.values(), used), *closed.consts)
+    placed = [getattr(array, "sharding", None) for array in inputs]
     mesh = jax.sharding.get_abstract_mesh()
     partitioned = mesh.size > 1 or any(map(_spans_devices, placed)) or _names_devices(jaxpr)
-    return Report(tuple(_lines(jaxpr, default_platform(), partitioned)))
+    return Report(tuple(_lines(jaxpr, _Scope(default_platform(), partitioned))))
 
 
 def _spans_devices(value: Any) -> bool:
@@ -65,57 +72,76 @@ def _names_devices(jaxpr: Jaxpr) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class _Scope:
+    platform: str
+    partitioned: bool
+    names: str = ""
+    given: Sequence[Stored] = ()  # A call's arguments, as they really lie.
+
+
 def _stored_orders(jaxpr: Jaxpr, given: Sequence[Stored] = ()) -> Callable[[Any], Stored]:
-    """Follows transposes as far as the lowering can: not into a call, and only out of some."""
+    """Follows transposes as `stored_value` will. That sees out of some calls, but into none."""
     known = dict(zip(jaxpr.invars, given, strict=False))
 
     def stored(var: Any) -> Stored:
-        found = known.get(var) if isinstance(var, Var) else None
-        return found or Stored(var.aval, tuple(range(var.aval.ndim)))
+        return (known.get(var) if isinstance(var, Var) else None) or Stored.plain(_shape(var))
 
     for equation in jaxpr.eqns:
+        sources, results = list(map(stored, equation.invars)), equation.outvars
         if equation.primitive is lax.transpose_p:
-            (result,), (source,) = equation.outvars, map(stored, equation.invars)
-            aval: Any = result.aval
-            known[result] = Stored(
-                aval, tuple(map(equation.params["permutation"].index, source.axes))
-            )
+            known[results[0]] = sources[0].transposed(equation.params["permutation"])
+        elif equation.primitive.name in _VIEWS:
+            known[results[0]] = sources[0].reshaped(_shape(results[0]))
         elif inner := compat.inlined_jaxpr(equation):
-            inside = _stored_orders(inner, list(map(stored, equation.invars)))
-            known.update(zip(equation.outvars, map(inside, inner.outvars), strict=True))
+            inside = _stored_orders(inner, sources)
+            known.update(zip(results, map(inside, inner.outvars), strict=True))
     return stored
 
 
-def _lines(jaxpr: Jaxpr, platform: str, partitioned: bool, outer_names: str = "") -> Iterator[str]:
-    stored = _stored_orders(jaxpr)
+def _lines(jaxpr: Jaxpr, outer: _Scope) -> Iterator[str]:
+    seen, real = _stored_orders(jaxpr), _stored_orders(jaxpr, outer.given)
     for equation in jaxpr.eqns:
-        names = f"{outer_names}/{equation.source_info.name_stack}"
+        scope = replace(outer, names=f"{outer.names}/{equation.source_info.name_stack}", given=())
         if equation.primitive is lax.dot_general_p:
-            handoff = read_mark(names)
+            handoff = read_mark(scope.names)
             reason = handoff.value if handoff else "it does not go through jax_cutlass"
-            yield f"{_heading(equation, names)}: XLA, because {reason}"
+            yield f"{_heading(equation, scope)}: XLA, because {reason}"
         elif equation.primitive is product_p:
-            lhs, rhs = map(stored, equation.invars)
-            chosen = route(equation.params["product"], lhs, rhs, platform, partitioned=partitioned)
-            if isinstance(chosen, XlaRoute):
-                yield f"{_heading(equation, names)}: XLA, because {chosen.reason}"
-            else:
-                copied = " and ".join(chosen.arrangement.copied)
-                copies = f"copies {copied}" if copied else "no copies"
-                yield f"{_heading(equation, names)}: {_describe(chosen.plan)}, {copies}"
+            yield f"{_heading(equation, scope)}: {_outcome(equation, scope, seen, real)}"
+        if (automatic := compat.leaves_axes_automatic(equation)) is not None:
+            scope = replace(scope, partitioned=automatic)
+        if equation.primitive.name == "jit":
+            scope = replace(scope, given=list(map(real, equation.invars)))
         for inner in compat.inner_jaxprs(equation):
-            automatic = compat.leaves_axes_automatic(equation)
-            yield from _lines(
-                inner, platform, partitioned if automatic is None else automatic, names
-            )
+            yield from _lines(inner, scope)
 
 
-def _heading(equation: JaxprEqn, names: str) -> str:
+def _outcome(
+    equation: JaxprEqn, scope: _Scope, seen: Callable[[Any], Stored], real: Callable[[Any], Stored]
+) -> str:
+    product, operands = equation.params["product"], equation.invars
+    avals, orders = [var.aval for var in operands], list(map(seen, operands))
+    chosen = route(product, avals, orders, scope.platform, partitioned=scope.partitioned)
+    if isinstance(chosen, XlaRoute):
+        raises = product.kernel_required and chosen is not EMPTY
+        return f"{'an error' if raises else 'XLA'}, because {chosen.reason}"
+    sides = zip(("lhs", "rhs"), operands, strict=True)
+    hidden = [name for name, var in sides if seen(var).is_plain and not real(var).is_plain]
+    copied = " and ".join(dict.fromkeys([*hidden, *chosen.arrangement.copied]))
+    return f"{_describe(chosen.plan)}, {f'copies {copied}' if copied else 'no copies'}"
+
+
+def _shape(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
+
+
+def _heading(equation: JaxprEqn, scope: _Scope) -> str:
     def short(var: Any) -> str:
         dtype = var.aval.dtype.name.replace("float", "f")
         return f"{dtype}[{','.join(map(str, var.aval.shape))}]"
 
-    direction = "backward " if "transpose(" in names else ""
+    direction = "backward " if "transpose(" in scope.names else ""
     return f"{direction}{' x '.join(map(short, equation.invars))} -> {short(equation.outvars[0])}"
 
 

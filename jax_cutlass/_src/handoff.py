@@ -20,7 +20,6 @@ class Handoff(Enum):
     DTYPE = "kernels take only float32, float16 and bfloat16 operands and results"
     ALGORITHM = "the only dot algorithm that kernels follow is F32_F32_F32"
     SHARDING = "it is sharded explicitly (kernels run inside shard_map)"
-    SYMBOLIC = "its shape is symbolic"
     KEYWORD = "it has a keyword argument that only JAX implements"
 
 
@@ -35,8 +34,6 @@ def find_handoff(
         return Handoff.ALGORITHM
     if keywords.get("out_sharding") is not None or any(map(compat.has_sharded_type, avals)):
         return Handoff.SHARDING
-    if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
-        return Handoff.SYMBOLIC
     if any(value is not None for value in keywords.values()):
         return Handoff.KEYWORD
     return None

@@ -71,8 +71,5 @@ ad.defjvp(
 )
 ad.primitive_transposes[product_p] = _transpose
 batching.primitive_batchers[product_p] = _batch
-for _platform in (None, "cpu", "cuda"):
-    # A cacheable rule is lowered as a function, and cannot see where its operands come from.
-    mlir.register_lowering(
-        product_p, functools.partial(lower, _platform), _platform, cacheable=False
-    )
+# A cacheable rule is lowered as a function, and cannot see where its operands come from.
+mlir.register_lowering(product_p, lower, cacheable=False)

@@ -1,26 +1,21 @@
 """Decides what runs a product. The lowering and `explain` both ask here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 from jax import lax
-from jax.core import ShapedArray
 
 from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction
 from jax_cutlass._src.model.plan import Plan
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.planning.layout import Arrangement, arrangements
 from jax_cutlass._src.planning.planner import choose
-
-
-@dataclass(frozen=True)
-class Stored:
-    """An operand, with its axes in the order in which they lie in memory, major to minor."""
-
-    aval: ShapedArray
-    axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -40,29 +35,38 @@ EMPTY = XlaRoute("there is nothing to multiply")
 
 
 def route(
-    product: Product, lhs: Stored, rhs: Stored, platform: str, *, partitioned: bool
+    product: Product,
+    avals: Sequence[Any],
+    orders: Sequence[Stored],
+    platform: str,
+    *,
+    partitioned: bool,
 ) -> KernelRoute | XlaRoute:
+    """`avals` and `orders` are the operands'."""
+    lhs, rhs = avals
     if platform not in BACKENDS:
-        return XlaRoute(f"the platform is {platform}, not an NVIDIA GPU")
+        return XlaRoute(f"the platform is {platform}, and kernels need cuda alone")
     card = BACKENDS[platform].card()
     if isinstance(card, str):
         return XlaRoute(card)
-    if lhs.aval.size == 0 or rhs.aval.size == 0:
+    if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
+        return XlaRoute("its shape is symbolic")
+    if lhs.size == 0 or rhs.size == 0:
         return EMPTY
     if partitioned:
         return XlaRoute("XLA partitions the program over devices (kernels run inside shard_map)")
-    dtypes = (lhs.aval.dtype.name, rhs.aval.dtype.name, product.dtype.name)
+    dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
     insists = product.kernel_required or product.batch_invariant
     if not insists and _may_use_tensor_cores(product, dtypes[:2], card):
         return XlaRoute("these types at this precision may use tensor cores, and XLA's kernels do")
 
     labels = product.contraction
     stored = Contraction(
-        tuple(labels.lhs[axis] for axis in lhs.axes),
-        tuple(labels.rhs[axis] for axis in rhs.axes),
+        tuple(labels.lhs[axis] for axis in orders[0].axes),
+        tuple(labels.rhs[axis] for axis in orders[1].axes),
         labels.out,
     )
-    sizes = labels.sizes(lhs.aval.shape, rhs.aval.shape)
+    sizes = labels.sizes(lhs.shape, rhs.shape)
     chosen = choose(arrangements(stored, sizes, dtypes), card, product.batch_invariant)
     if chosen is None:
         return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")

@@ -25,12 +25,18 @@ class Card:
     def has_async_copy(self) -> bool:
         return self.capability >= 80
 
+    @property
+    def max_blocks(self) -> int:
+        """Resident on one SM. Of the cards with fewer threads, some hold 24."""
+        return 32 if self.max_threads == 2048 else 16
+
     def fits(self, shared_floats: int) -> bool:
         return 4 * shared_floats + _RESERVED_SHARED_BYTES <= self.shared_bytes
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks one SM holds at once."""
         return min(
+            self.max_blocks,
             self.max_threads // threads,
             _REGISTERS // (threads * registers),
             self.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES),

@@ -42,6 +42,7 @@ class GemmSpec:
     a_k_contiguous: bool
     b_k_contiguous: bool
     async_copy: bool
+    max_blocks: int  # That the card keeps on one SM, however small.
 
     @property
     def threads(self) -> int:
@@ -56,7 +57,9 @@ class GemmSpec:
         """Loading through registers needs more of them, and so do two K-major operands."""
         both_k_major = self.tile.k_major and self.a_k_contiguous and self.b_k_contiguous
         halved = both_k_major or not self.async_copy
-        return (self.tile.min_blocks + 1) // 2 if halved else self.tile.min_blocks
+        return min(
+            self.max_blocks, (self.tile.min_blocks + 1) // 2 if halved else self.tile.min_blocks
+        )
 
     @property
     def registers(self) -> int:

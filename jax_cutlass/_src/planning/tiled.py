@@ -40,7 +40,7 @@ def _kernel(
     tile: Tile, card: Card, dtypes: tuple[str, str, str], layouts: tuple[bool, bool]
 ) -> GemmSpec:
     async_copy = card.has_async_copy and dtypes[:2] == ("float32", "float32")
-    return GemmSpec(tile, *dtypes, *layouts, async_copy)
+    return GemmSpec(tile, *dtypes, *layouts, async_copy, card.max_blocks)
 
 
 def _split_depths(problem: Problem, card: Card, tile: Tile, tiles: int) -> list[int]:

@@ -35,7 +35,7 @@ def _kernel(
     cell: int, card: Card, dtypes: tuple[str, str, str], layouts: tuple[bool, bool]
 ) -> TinySpec:
     # Older cards' instructions need more registers for the largest cell.
-    min_blocks = 4 if card.has_async_copy or cell < max(_CELLS) else 3
+    min_blocks = 4 if card.capability >= 90 or cell < max(_CELLS) else 3
     return TinySpec(*dtypes, *layouts, cell, min_blocks)
 
 
