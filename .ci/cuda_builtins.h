@@ -14,6 +14,9 @@
 
 #include <__clang_cuda_builtin_vars.h>
 
+#include <math.h>
+#include <string.h>
+
 extern "C" __device__ int printf(const char*, ...);
 __device__ bool __isGlobal(const void*) __attribute__((const));
 __device__ unsigned long __cvta_generic_to_shared(const void*);
@@ -21,3 +24,8 @@ __device__ float __fmaf_rn(float, float, float);
 __device__ unsigned __umulhi(unsigned, unsigned);
 __device__ float __uint_as_float(unsigned);
 __device__ unsigned __float_as_uint(float);
+__device__ float erfinvf(float);
+__device__ double erfinv(double);
+__device__ float rsqrtf(float);
+__device__ double rsqrt(double);
+__device__ double fmax(double, double);

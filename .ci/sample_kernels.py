@@ -1,15 +1,32 @@
 """Writes sources that instantiate each kind of kernel, for clang-tidy."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.model.card import CARDS
+from jax_cutlass._src.model.function import (
+    OPERAND,
+    Access,
+    AxisMap,
+    Function,
+    FusedOutput,
+    Node,
+    identity,
+)
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 
 directory, card = Path(sys.argv[1]), CARDS[90]
 directory.mkdir(parents=True, exist_ok=True)
 one_of_each = {type(spec): spec for spec in usual_kernels(card)}
-for number, spec in enumerate([*one_of_each.values(), tiled_kernels("float16", card)[0]]):
+# The second accumulator is picked by a captured bool or an index.
+nodes = [*identity(2).nodes, Node(OPERAND, "bool", (0,)), Node(OPERAND, "int64", (1,))]
+nodes += [Node("convert", "bool", (3,)), Node("bit_or", "bool", (2, 4))]
+function = Function(2, (*nodes, Node("select", "float32", (5, 0, 1))), (6,))
+maps = (AxisMap(0, False), AxisMap(2, False), AxisMap(1, True))
+pair = FusedOutput(function, (Access(True, *maps), Access(False, *maps)))
+narrow = tiled_kernels("float16", card)[0]
+for number, spec in enumerate([*one_of_each.values(), narrow, replace(narrow, out=pair)]):
     (directory / f"{number}.cc").write_text(kernel_source(spec).text, encoding="utf-8")

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,40 @@ def _simt(
     )
 
 
+def _fused(
+    name: str,
+    work: str,
+    sizes: tuple[int, int, int],
+    floor: float | None,
+    epilogue: Callable[..., jax.Array],
+    *captured: tuple[int, ...],
+    weights: int = 1,
+) -> Row:
+    """`epilogue` takes the accumulators, then arrays of the shapes `captured`."""
+    m, n, k = sizes
+
+    def ours(a: jax.Array, *rest: Any) -> jax.Array:
+        def bound(*accumulators: jax.Array) -> jax.Array:
+            return epilogue(*accumulators, *rest[weights:])
+
+        b = rest[0] if weights == 1 else (rest[0], rest[1])
+        return jc.matmul(a, b, epilogue=bound, precision="highest", implementation="cuda")
+
+    def baseline(a: jax.Array, *rest: jax.Array) -> jax.Array:
+        products = (jnp.matmul(a, b, precision="highest") for b in rest[:weights])
+        return epilogue(*products, *rest[weights:])
+
+    operands = _float32((m, k), *[(k, n)] * weights, *captured)
+    return Row(
+        name, f"{work}, {m}x{n}x{k}", operands, ours, baseline, 2 * weights * m * n * k, floor
+    )
+
+
+def _rbf(matmul: Matmul, a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
+    gamma, p, q = jnp.abs(scale) / 64, jnp.sum(a * a, 1, keepdims=True), jnp.sum(b * b, 1)
+    return matmul(a, b.T, epilogue=lambda acc: jnp.exp(-gamma * (p + q - 2 * acc)))
+
+
 TABLES = {
     "simt": [
         _simt("simt-8192", (8192, 8192, 8192), 0.92),
@@ -78,6 +113,47 @@ TABLES = {
         _simt("simt-batch-16", (16, 16, 16), 1.10, batch=16384),
         _simt("simt-batch-8", (8, 8, 8), 3.00, batch=65536),
         _simt("simt-batch-3", (3, 3, 3), 0.90, batch=262144),
+    ],
+    "epilogue": [
+        _fused(
+            "epilogue-gelu",
+            "bias and exact GELU",
+            (8192, 3072, 256),
+            1.10,
+            lambda acc, bias: jax.nn.gelu(acc + bias, approximate=False),
+            (3072,),
+        ),
+        Row(
+            "epilogue-rbf",
+            "RBF matrix with its norms, 8192x8192x32",
+            _float32((8192, 32), (8192, 32), ()),
+            functools.partial(
+                _rbf, functools.partial(jc.matmul, precision="highest", implementation="cuda")
+            ),
+            functools.partial(
+                _rbf, lambda a, b, epilogue: epilogue(jnp.matmul(a, b, precision="highest"))
+            ),
+            2 * 8192 * 8192 * 32,
+            1.90,
+        ),
+        _fused(
+            "epilogue-residual",
+            "r + gate * (acc + bias)",
+            (8192, 3072, 256),
+            None,
+            lambda acc, r, gate, bias: r + gate * (acc + bias),
+            (8192, 3072),
+            (3072,),
+            (3072,),
+        ),
+        _fused(
+            "epilogue-swiglu",
+            "silu(g) * u",
+            (8192, 3072, 256),
+            None,
+            lambda g, u: jax.nn.silu(g) * u,
+            weights=2,
+        ),
     ],
     "layouts": [
         _simt("layouts-a", (4096, 4096, 4096), transposed="A"),

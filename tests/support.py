@@ -1,6 +1,8 @@
 """Inputs, oracles and probes that the tests share."""
 
 import contextlib
+import math
+import re
 from unittest import mock
 
 import jax
@@ -10,6 +12,7 @@ import numpy as np
 import jax_cutlass as jc
 from jax_cutlass._src.launch.handler import TARGET
 from jax_cutlass._src.lowering.backend import BACKENDS
+from jax_cutlass._src.model.plan import TiledPlan, TinyPlan
 from jax_cutlass._src.planning import planner
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -47,6 +50,16 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(exact(ours), exact(theirs))
 
 
+def assert_close(actual, expected):
+    """Each element, to a few roundings of itself or of its array's typical element."""
+    for ours, theirs in zip(
+        *(map(exact, jax.tree.leaves(x)) for x in (actual, expected)), strict=True
+    ):
+        assert ours.shape == theirs.shape
+        typical = np.abs(theirs[np.isfinite(theirs)]).mean()
+        np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=5e-5 * typical)
+
+
 def assert_product(actual, a, b):
     """For operands from `integers`: float64's product, rounded once."""
     assert_same(actual, np.asarray(exact(a) @ exact(b)).astype(actual.dtype))
@@ -66,6 +79,16 @@ def copies(fn, *args):
     return [line for line in text.splitlines() if any(name in line for name in names)]
 
 
+def large_results(fn, *args):
+    """The instructions of the compiled program that write an array of its result's size."""
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    made = re.findall(
+        r"= \(?\w+\[([\d,]+)\].*? (?:fusion|custom-call|copy)\(", text[text.index("ENTRY") :]
+    )
+    size = jax.eval_shape(fn, *args).size
+    return sum(math.prod(map(int, shape.split(","))) >= size for shape in made)
+
+
 def card():
     return BACKENDS["cuda" if ON_GPU else "cpu"].card()
 
@@ -80,3 +103,15 @@ def only_plans(wanted):
 
     with mock.patch.object(planner, "candidates", narrowed):
         yield
+
+
+def tiled(tile=None, split=False):
+    def wanted(plan):
+        fits = isinstance(plan, TiledPlan) and tile in (None, plan.kernel.tile)
+        return fits and (plan.splits > 1) == split
+
+    return wanted
+
+
+def tiny(cell=None):
+    return lambda plan: isinstance(plan, TinyPlan) and cell in (None, plan.kernel.cell)

@@ -138,13 +138,18 @@ def test_the_mainloop_adds_to_given_sums_and_transforms_operands(loaders, stages
 def test_the_epilogue_sums_slices_and_calls_any_output_operator(vectors):
     operator = f"""
       struct Doubled {{
+        static constexpr int kAccumulators = 1, kFetchAhead = 2;
         float* out;
+        template <int kWidth>
+        using Fetched = int;
         JC_DEVICE bool takes_vectors(int) const {{ return {vectors}; }}
         template <int kWidth>
-        JC_DEVICE void apply(int row, int column, const Vector<float, kWidth>& sums) const {{
-          for (int v = 0; v < kWidth; ++v) {{
-            store_global<1>(out + row * 28 + column + v, {{{{2 * sums[v]}}}});
-          }}
+        JC_DEVICE int fetch_column(int column) const {{ return column; }}
+        template <int kWidth>
+        JC_DEVICE int fetch_row(int row, int, int column) const {{ return row * 28 + column; }}
+        template <int kWidth>
+        JC_DEVICE void apply(int, int, const Vector<float, kWidth> (&sums)[1], int place) const {{
+          for (int v = 0; v < kWidth; ++v) store_global<1>(out + place + v, {{{{2 * sums[0][v]}}}});
         }}
       }};
     """

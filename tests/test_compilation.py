@@ -1,5 +1,6 @@
 """Real cubins, from NVRTC. None of this needs a GPU."""
 
+import itertools
 import re
 import time
 
@@ -7,14 +8,18 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.rows import TABLES
 from jax_cutlass._src.kernels import nvrtc
+from jax_cutlass._src.kernels.binary import Binary
 from jax_cutlass._src.kernels.source import kernel_source
-from jax_cutlass._src.model.card import CARDS
+from jax_cutlass._src.lowering.backend import BACKENDS, Backend
+from jax_cutlass._src.model.card import CARDS, card_named
 from jax_cutlass._src.model.spec import GemmSpec
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 from jax_cutlass._src.planning.tiny import tiny_kernels
-from tests.support import matmul
+from tests.operations import FLOAT_GROUPS, INEXACT_GROUPS, INTEGER_GROUPS
+from tests.support import matmul, only_plans, tiled
 
 
 def samples():
@@ -37,6 +42,46 @@ def test_kernels_compile_quickly_and_spill_no_register(spec, arch):
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
     assert "warning" not in log
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= getattr(spec, "registers", 64)
+
+
+def compiled_logs(monkeypatch, arch, fn, *args):
+    """NVRTC's report on each kernel that `fn` needs."""
+    logs = []
+
+    def compile_kernel(source, arch):
+        cubin, log = nvrtc.compile_cubin(source, arch, "--ptxas-options=-v", "--no-cache")
+        logs.append(log)
+        return Binary.from_cubin(cubin)
+
+    monkeypatch.setitem(BACKENDS, "cuda", Backend(lambda: card_named(arch), compile_kernel))
+    jax.jit(lambda *args: fn(*args)).trace(*args).lower(lowering_platforms=("cuda",))
+    assert logs
+    return logs
+
+
+@pytest.mark.parametrize("row", TABLES["epilogue"], ids=lambda row: row.name)
+def test_kernels_with_usual_epilogues_spill_no_register(monkeypatch, row):
+    for log in compiled_logs(monkeypatch, "sm_90a", row.ours, *row.operands):
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int8", "uint64"])
+def test_kernels_with_every_operation_compile(monkeypatch, arch, dtype):
+    groups = FLOAT_GROUPS + INEXACT_GROUPS if "float" in dtype else INTEGER_GROUPS
+
+    def fused(a, y):
+        def epilogue(acc):
+            x = acc.astype(dtype)
+            for operation in itertools.chain(*groups):
+                x = operation(x, y).astype(dtype)
+            return x
+
+        return matmul(a, a, epilogue=epilogue)
+
+    with jax.enable_x64(), only_plans(tiled(split=True)):
+        a, y = jax.ShapeDtypeStruct((99, 99), "float32"), jax.ShapeDtypeStruct((99, 99), dtype)
+        assert "warning" not in "".join(compiled_logs(monkeypatch, arch, fused, a, y))
 
 
 def test_lowering_with_a_warm_cache_is_quick(monkeypatch):

@@ -26,7 +26,7 @@ def output(name, *arguments):
     return finished.stdout
 
 
-@pytest.mark.parametrize("name", ["flax_layer", "batched_products"])
+@pytest.mark.parametrize("name", ["flax_layer", "batched_products", "kernel_ridge"])
 def test_short_examples(name):
     output(name)
 

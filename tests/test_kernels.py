@@ -11,27 +11,14 @@ from hypothesis import strategies as st
 
 import jax_cutlass as jc
 from jax_cutlass._src.lowering.backend import BACKENDS
-from jax_cutlass._src.model.plan import TiledPlan, TinyPlan
 from jax_cutlass._src.planning.tiles import TILE_RATES
 from tests import emulator
-from tests.support import ON_GPU, assert_product, integers, matmul, normal, only_plans
+from tests.support import ON_GPU, assert_product, integers, matmul, normal, only_plans, tiled, tiny
 
 LAYOUTS = ["nn", "nt", "tn", "tt"]
 every_tile = pytest.mark.parametrize(
     "tile", TILE_RATES, ids=lambda tile: f"{tile.rows}x{tile.columns}x{tile.depth}"
 )
-
-
-def tiled(tile=None, split=False):
-    def wanted(plan):
-        fits = isinstance(plan, TiledPlan) and tile in (None, plan.kernel.tile)
-        return fits and (plan.splits > 1) == split
-
-    return wanted
-
-
-def tiny(cell=None):
-    return lambda plan: isinstance(plan, TinyPlan) and cell in (None, plan.kernel.cell)
 
 
 def run(wanted, a, b, layout="nn", **options):

@@ -9,16 +9,20 @@ import pytest
 from jax import lax
 
 import jax_cutlass as jc
-from jax_cutlass._src.model.plan import TiledPlan
-from tests.support import ON_GPU, assert_product, assert_same, integers, matmul, only_plans
+from tests.support import (
+    ON_GPU,
+    assert_product,
+    assert_same,
+    integers,
+    matmul,
+    only_plans,
+    tiled,
+    tiny,
+)
 
 
 def assert_all(array, value):
     assert bool(jax.jit(lambda array: jnp.all(array == value))(array))
-
-
-def splits_k(plan):
-    return isinstance(plan, TiledPlan) and plan.splits > 1
 
 
 def test_unaligned_float16():
@@ -34,9 +38,9 @@ def test_an_empty_reduction_gives_zeros(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiled", [False, True])
-def test_more_matrices_than_a_grids_second_axis_takes(tiled):
-    with only_plans(lambda plan: isinstance(plan, TiledPlan) == tiled):
+@pytest.mark.parametrize("wanted", [tiled(), tiny()])
+def test_more_matrices_than_a_grids_second_axis_takes(wanted):
+    with only_plans(wanted):
         result = jax.jit(lambda a: matmul(a, a.mT))(jnp.ones((65536, 16, 8)))
     assert_all(result, 8)
 
@@ -74,7 +78,7 @@ def test_highest_precision_keeps_every_bit():
 def test_partial_sums_stay_in_float32():
     rows, columns = (64, 4096) if ON_GPU else (4, 8)
     a = jnp.tile(jnp.repeat(jnp.array([1, -1], "bfloat16"), 7168).at[0].set(2), (rows, 1))
-    with only_plans(splits_k):
+    with only_plans(tiled(split=True)):
         assert_all(jax.jit(lambda: matmul(a, jnp.ones((14336, columns), "bfloat16")))(), 1)
 
 
@@ -91,7 +95,7 @@ def test_subnormal_float32_is_not_flushed():
 def test_split_k_keeps_no_state_between_calls():
     repeats, columns = (1000, 384) if ON_GPU else (3, 8)
     b = jnp.ones((7168, columns), "bfloat16")
-    with only_plans(splits_k):
+    with only_plans(tiled(split=True)):
         run = jax.jit(lambda stack: lax.map(lambda a: matmul(a, b), stack))
         for _ in range(3):
             assert_all(run(jnp.ones((repeats, 8, 7168), "bfloat16")), 7168)
@@ -100,7 +104,7 @@ def test_split_k_keeps_no_state_between_calls():
 def test_threads_do_not_share_a_workspace():
     repeats, columns = (200, 384) if ON_GPU else (3, 8)
     a, b = jnp.ones((8, 7168), "bfloat16"), jnp.ones((7168, columns), "bfloat16")
-    with only_plans(splits_k):
+    with only_plans(tiled(split=True)):
         product = jax.jit(lambda a, b: matmul(a, b)).lower(a, b).compile()
     with ThreadPoolExecutor(2) as pool:
         ones, twos = pool.map(lambda a: [product(a, b) for _ in range(repeats)], [a, 2 * a])

@@ -27,7 +27,7 @@ def test_every_candidate_can_be_launched(shape, card, batch_invariant):
     assert plans
     for plan in plans:
         assert 0 < CostModel().cycles(problem, plan, card) < float("inf")
-        assert 4 * workspace_floats(problem, plan) <= 2**25
+        assert 4 * sum(workspace_floats(problem, plan)) <= 2**25
         if isinstance(plan, TiledPlan):
             assert (
                 (plan.splits - 1) * plan.split_depth < problem.k <= plan.splits * plan.split_depth

@@ -1,6 +1,6 @@
 """All that leans on parts of JAX that are undocumented or that differ between its versions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec
 
 # For `jax.jit`. From JAX 0.11 on, True leaves the call in the jaxpr.
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
@@ -59,6 +61,21 @@ def inner_jaxprs(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
     return core.jaxprs_in_params(equation.params)
 
 
+def called_jaxpr(equation: core.JaxprEqn) -> tuple[core.Jaxpr, Sequence[Any]] | None:
+    """The body and its constants, if evaluating the equation is just evaluating that."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
+    return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+
+
+def bind_again(equation: core.JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
+    primitive: Any = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
 def inlined_jaxpr(equation: core.JaxprEqn) -> core.Jaxpr | None:
     """The body of a call that JAX pastes into its caller after lowering it, as for `swapaxes`."""
     pasted = getattr(equation.params.get("inline"), "name", None) == "JAX_LATE"
@@ -68,6 +85,13 @@ def inlined_jaxpr(equation: core.JaxprEqn) -> core.Jaxpr | None:
 def without_dead_code(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
     """Also says which inputs are left."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+
+
+def set_dce_rule(
+    primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
+) -> None:
+    """JAX 0.12 passes one more argument before the equation."""
+    partial_eval.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
 
 
 def leaves_axes_automatic(equation: core.JaxprEqn) -> bool | None:

@@ -10,11 +10,14 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.handoff import read_mark
+from jax_cutlass._src.fused_primitive import fused_p
+from jax_cutlass._src.handoff import Handoff, read_mark
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
+from jax_cutlass._src.lowering.epilogue import EFFECTS, Epilogue
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
 from jax_cutlass._src.lowering.stored import Stored
+from jax_cutlass._src.model.function import OPERATIONS
 from jax_cutlass._src.model.plan import Plan, TinyPlan
 from jax_cutlass._src.primitive import product_p
 
@@ -107,7 +110,7 @@ def _lines(jaxpr: Jaxpr, outer: _Scope) -> Iterator[str]:
             handoff = read_mark(scope.names)
             reason = handoff.value if handoff else "it does not go through jax_cutlass"
             yield f"{_heading(equation, scope)}: XLA, because {reason}"
-        elif equation.primitive is product_p:
+        elif equation.primitive in (product_p, fused_p):
             yield f"{_heading(equation, scope)}: {_outcome(equation, scope, seen, real)}"
         if (automatic := compat.leaves_axes_automatic(equation)) is not None:
             scope = replace(scope, partitioned=automatic)
@@ -122,14 +125,37 @@ def _outcome(
 ) -> str:
     product, operands = equation.params["product"], equation.invars
     avals, orders = [var.aval for var in operands], list(map(seen, operands))
-    chosen = route(product, avals, orders, scope.platform, partitioned=scope.partitioned)
+    epilogue = equation.params.get("epilogue")
+    chosen = route(product, epilogue, avals, orders, scope.platform, partitioned=scope.partitioned)
     if isinstance(chosen, XlaRoute):
         raises = product.kernel_required and chosen is not EMPTY
         return f"{'an error' if raises else 'XLA'}, because {chosen.reason}"
-    sides = zip(("lhs", "rhs"), operands, strict=True)
-    hidden = [name for name, var in sides if seen(var).is_plain and not real(var).is_plain]
-    copied = " and ".join(dict.fromkeys([*hidden, *chosen.arrangement.copied]))
-    return f"{_describe(chosen.plan)}, {f'copies {copied}' if copied else 'no copies'}"
+    copied = [
+        name
+        for name, var, copies in zip(("lhs", "rhs", "rhs"), operands, chosen.copies, strict=False)
+        if copies or (seen(var).is_plain and not real(var).is_plain)
+    ]
+    names = " and ".join(dict.fromkeys([*copied, *chosen.arrangement.copied]))
+    parts = [
+        _describe(chosen.plan),
+        *_fusion(epilogue),
+        f"copies {names}" if names else "no copies",
+    ]
+    obstacle = (
+        EFFECTS if read_mark(scope.names) is Handoff.EFFECTS else epilogue and epilogue.obstacle
+    )
+    return ", ".join(parts) + (
+        f"; XLA finishes the epilogue, which uses {obstacle}" if obstacle else ""
+    )
+
+
+def _fusion(epilogue: Epilogue | None) -> Iterator[str]:
+    if epilogue:
+        function = epilogue.partition.function
+        operations = dict.fromkeys(n.operation for n in function.nodes if n.operation in OPERATIONS)
+        yield f"fuses {' '.join(operations) or 'nothing'}"
+        if len(function.results) > 1:
+            yield f"writes {len(function.results)} arrays"
 
 
 def _shape(var: Any) -> tuple[int, ...]:
@@ -142,7 +168,10 @@ def _heading(equation: JaxprEqn, scope: _Scope) -> str:
         return f"{dtype}[{','.join(map(str, var.aval.shape))}]"
 
     direction = "backward " if "transpose(" in scope.names else ""
-    return f"{direction}{' x '.join(map(short, equation.invars))} -> {short(equation.outvars[0])}"
+    epilogue = equation.params.get("epilogue")
+    lhs, *weights = map(short, equation.invars[: 1 + (epilogue.accumulators if epilogue else 1)])
+    rhs = f"({', '.join(weights)})" if len(weights) > 1 else weights[0]
+    return f"{direction}{lhs} x {rhs} -> {short(equation.outvars[0])}"
 
 
 def _describe(plan: Plan) -> str:

@@ -10,6 +10,7 @@ import jax
 from jax import lax
 
 from jax_cutlass._src import compat
+from jax_cutlass._src.lowering.epilogue import EFFECTS
 from jax_cutlass._src.model.problem import ELEMENT_BYTES
 
 _SCOPE = "jax_cutlass_xla_"
@@ -21,6 +22,7 @@ class Handoff(Enum):
     ALGORITHM = "the only dot algorithm that kernels follow is F32_F32_F32"
     SHARDING = "it is sharded explicitly (kernels run inside shard_map)"
     KEYWORD = "it has a keyword argument that only JAX implements"
+    EFFECTS = EFFECTS  # The epilogue alone goes to XLA.
 
 
 def find_handoff(

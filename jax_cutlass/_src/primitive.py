@@ -32,7 +32,7 @@ def _run_eagerly(lhs: jax.Array, rhs: jax.Array, *, product: Product) -> jax.Arr
         return _jitted(product)(lhs, rhs)
 
 
-def _abstract_eval(lhs: Any, rhs: Any, *, product: Product) -> Any:
+def product_aval(lhs: Any, rhs: Any, *, product: Product) -> Any:
     sizes = product.contraction.sizes(lhs.shape, rhs.shape)
     shape = tuple(sizes[label] for label in product.contraction.out)
     return compat.result_aval(lhs, shape, product.dtype, product.weak_type)
@@ -45,10 +45,12 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[
 
     def gradient(left: jax.Array, right: jax.Array, contraction: Contraction) -> jax.Array:
         changes = {"contraction": contraction, "dtype": target.dtype, "weak_type": target.weak_type}
-        return multiply(left, right, dataclasses.replace(product, **changes))
+        return multiply(left, right, dataclasses.replace(product, cotangent_dtype=None, **changes))
 
     if isinstance(cotangent, ad.Zero):
         return [None, None]
+    if product.cotangent_dtype is not None:
+        cotangent = cotangent.astype(product.cotangent_dtype)
     if for_lhs:
         return [gradient(cotangent, rhs, Contraction(labels.out, labels.rhs, labels.lhs)), None]
     return [None, gradient(lhs, cotangent, Contraction(labels.lhs, labels.out, labels.rhs))]
@@ -63,7 +65,7 @@ def _batch(
 
 
 product_p.def_impl(_run_eagerly)
-product_p.def_abstract_eval(_abstract_eval)
+product_p.def_abstract_eval(product_aval)
 ad.defjvp(
     product_p,
     lambda tangent, _, rhs, product: multiply(tangent, rhs, product),

@@ -5,12 +5,13 @@ import hashlib
 from dataclasses import dataclass
 
 from jax_cutlass._src.kernels.files import headers_digest
+from jax_cutlass._src.kernels.output_op import CXX_TYPES, output_op_source
+from jax_cutlass._src.model.function import Output
 from jax_cutlass._src.model.spec import GemmSpec, KernelSpec, ReduceSpec, TinySpec
 
 # Without contraction, an expression rounds the same way in every kernel and under every compiler.
 COMPILER_FLAGS = ("--std=c++17", "--fmad=false")
 
-_TYPES = {"float32": "float", "float16": "jc::Float16", "bfloat16": "jc::BFloat16"}
 SHORT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
@@ -81,21 +82,23 @@ def _gemm(spec: GemmSpec) -> Source:
     )
 
 
-def _type_names(*dtypes: str) -> str:
-    return "_".join(
-        SHORT_TYPES[dtype] for dtype in (dtypes if len(set(dtypes)) > 1 else dtypes[:1])
-    )
+def _type_names(*dtypes: Output) -> str:
+    names = [SHORT_TYPES[dtype] if isinstance(dtype, str) else "fused" for dtype in dtypes]
+    return "_".join(names if len(set(names)) > 1 else names[:1])
 
 
 def _source(
     name: str, header: str, template: str, spec: KernelSpec, elements: dict[str, str], **values: int
 ) -> Source:
     shared_floats = spec.shared_floats if isinstance(spec, GemmSpec) else 0
+    out = spec.out
+    operator = f"jc::StoreOutput<{CXX_TYPES[out]}>" if isinstance(out, str) else "FusedOutput"
     lines = [
         f'#include "jax_cutlass/kernel/{header}.h"',
+        *([] if isinstance(out, str) else [output_op_source(out)]),
         "struct Config {",
-        *(f"  using {alias} = {_TYPES[dtype]};" for alias, dtype in elements.items()),
-        f"  using OutputOp = jc::StoreOutput<{_TYPES[spec.out]}>;",
+        *(f"  using {alias} = {CXX_TYPES[dtype]};" for alias, dtype in elements.items()),
+        f"  using OutputOp = {operator};",
         *(
             f"  static constexpr auto {key} = {str(value).lower()};"
             for key, value in values.items()

@@ -3,13 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from jax_cutlass._src.launch.params import Field, Offset, Pointer, divisor
+from jax_cutlass._src.launch.output import call_buffers, output_params, padded, tensor_ref
+from jax_cutlass._src.launch.params import Field, divisor
 from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
-
-# The call's buffers: its operands, then its results.
-_A, _B, _OUT, _WORKSPACE = map(Pointer, range(4))
 
 _BAND_TILES = 8  # SimtGemm::kBandTiles
 
@@ -25,33 +23,27 @@ class Launch:
     params: Field
 
 
-def workspace_floats(problem: Problem, plan: Plan) -> int:
+def workspace_floats(problem: Problem, plan: Plan) -> list[int]:
+    """The size of each extra result that the call needs."""
     if isinstance(plan, TiledPlan) and plan.reduce:
-        return plan.splits * problem.matrices * problem.m * problem.n
-    return 0
+        return [plan.splits * problem.matrices * problem.m * problem.n] * problem.accumulators
+    return []
 
 
 def launches(problem: Problem, plan: Plan) -> list[Launch]:
     if isinstance(plan, TinyPlan):
         return [_tiny(problem, plan)]
     if plan.reduce is None:
-        return [_tiled(problem, plan, _tensor_ref(_OUT, problem.out))]
+        return [_tiled(problem, plan, output_params(problem))]
     size = problem.m * problem.n
     strides = tuple(size * math.prod(problem.batch[:axis]) for axis in range(BATCH_AXES))
-    partials = _tensor_ref(_WORKSPACE, Matrices("float32", problem.n, strides))
+    dense = Matrices("float32", problem.n, strides)
+    partials = tuple(tensor_ref(workspace, dense) for workspace in call_buffers(problem).workspaces)
     return [_tiled(problem, plan, partials), _reduce(problem, plan.reduce, plan.splits)]
 
 
-def _padded(values: tuple[int, ...], fill: int) -> tuple[int, ...]:
-    return values + (fill,) * (BATCH_AXES - len(values))
-
-
-def _tensor_ref(data: Pointer, matrices: Matrices) -> Field:
-    return data, Offset(matrices.stride), tuple(map(Offset, _padded(matrices.batch_strides, 0)))
-
-
 def _batch_shape(problem: Problem) -> Field:
-    return tuple(map(divisor, _padded(problem.batch, 1)[:-1]))
+    return tuple(map(divisor, padded(problem.batch, 1)[:-1]))
 
 
 def _is_hot(problem: Problem, operand: Matrices, outer: int, readers: int) -> bool:
@@ -62,17 +54,18 @@ def _is_hot(problem: Problem, operand: Matrices, outer: int, readers: int) -> bo
 
 def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
     rows = ceil_div(problem.m, plan.kernel.tile.rows)
-    columns = ceil_div(problem.n, plan.kernel.tile.columns)
+    columns = ceil_div(problem.n * problem.accumulators, plan.kernel.tile.columns)
+    buffers = call_buffers(problem)
     params = (
-        _tensor_ref(_A, problem.a),
-        _tensor_ref(_B, problem.b),
+        tensor_ref(buffers.a, problem.a),
+        tuple(tensor_ref(b, problem.b) for b in buffers.b),
         problem.m,
         problem.n,
         problem.k,
         int(_is_hot(problem, problem.a, problem.m, columns)),
         int(_is_hot(problem, problem.b, problem.n, rows)),
         plan.split_depth,
-        _padded(problem.batch, 1)[-1],
+        padded(problem.batch, 1)[-1],
         _batch_shape(problem),
         divisor(rows * columns),
         divisor(_BAND_TILES * columns),
@@ -86,13 +79,13 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
 def _reduce(problem: Problem, kernel: ReduceSpec, splits: int) -> Launch:
     elements = problem.matrices * problem.m * problem.n
     params = (
-        _WORKSPACE,
+        call_buffers(problem).workspaces,
         elements,
         splits,
         divisor(problem.n),
         divisor(problem.m),
         _batch_shape(problem),
-        _tensor_ref(_OUT, problem.out),
+        output_params(problem),
     )
     return Launch(kernel, (ceil_div(elements, kernel.threads), 1, 1), 0, params)
 
@@ -101,9 +94,10 @@ def _tiny(problem: Problem, plan: TinyPlan) -> Launch:
     def region(place: TinyRegion) -> Field:
         return place.first, divisor(place.size), place.padding
 
+    buffers = call_buffers(problem)
     params = (
-        (_A, region(plan.a), int(any(problem.a.batch_strides))),
-        (_B, region(plan.b), int(any(problem.b.batch_strides))),
+        (buffers.a, region(plan.a), int(any(problem.a.batch_strides))),
+        (buffers.b[0], region(plan.b), int(any(problem.b.batch_strides))),
         region(plan.out),
         problem.matrices,
         plan.block_matrices,
@@ -112,7 +106,7 @@ def _tiny(problem: Problem, plan: TinyPlan) -> Launch:
         divisor(problem.n),
         divisor(ceil_div(problem.m, plan.kernel.cell)),
         divisor(ceil_div(problem.n, plan.kernel.cell)),
-        _tensor_ref(_OUT, problem.out),
+        output_params(problem),
     )
     grid = (ceil_div(problem.matrices, plan.block_matrices), 1, 1)
     return Launch(plan.kernel, grid, plan.shared_floats, params)

@@ -19,8 +19,8 @@ class Pointer:
     buffer: int
 
 
-# A tuple is a struct or an array.
-Field: TypeAlias = "int | Offset | Pointer | tuple[Field, ...]"
+# A tuple is a struct or an array, and bytes are one number.
+Field: TypeAlias = "int | bytes | Offset | Pointer | tuple[Field, ...]"
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -40,6 +40,8 @@ def pack(params: Field) -> tuple[bytes, list[tuple[int, int]]]:
         match field:
             case int():
                 packed.extend(struct.pack("<I", field))
+            case bytes():
+                packed.extend(field)
             case Offset(value):
                 packed.extend(struct.pack("<q", value))
             case Pointer(buffer):
@@ -57,4 +59,6 @@ def pack(params: Field) -> tuple[bytes, list[tuple[int, int]]]:
 def _alignment(field: Field) -> int:
     if isinstance(field, tuple):
         return max(map(_alignment, field))
+    if isinstance(field, bytes):
+        return len(field)
     return 4 if isinstance(field, int) else 8

@@ -21,6 +21,8 @@ class Product:
     weak_type: bool
     batch_invariant: bool
     kernel_required: bool
+    # An epilogue's accumulator is wide. Its cotangent must not make the backward products wide too.
+    cotangent_dtype: np.dtype[Any] | None = None
 
     def reference(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         numbers, permutation = self.contraction.dimension_numbers()

@@ -1,19 +1,23 @@
 """Decides what runs a product. The lowering and `explain` both ask here."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import lax
 
+from jax_cutlass._src.fusion.partition import Operand
 from jax_cutlass._src.lowering.backend import BACKENDS
+from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.contraction import Contraction
+from jax_cutlass._src.model.contraction import Contraction, Labels
 from jax_cutlass._src.model.plan import Plan
-from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, Problem
+from jax_cutlass._src.planning.fusion import Strides, with_function
 from jax_cutlass._src.planning.layout import Arrangement, arrangements
 from jax_cutlass._src.planning.planner import choose
 
@@ -23,6 +27,7 @@ class KernelRoute:
     card: Card
     arrangement: Arrangement
     plan: Plan
+    copies: tuple[bool, ...]  # Whether XLA must copy the left operand, and each right one.
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ EMPTY = XlaRoute("there is nothing to multiply")
 
 def route(
     product: Product,
+    epilogue: Epilogue | None,
     avals: Sequence[Any],
     orders: Sequence[Stored],
     platform: str,
@@ -43,7 +49,7 @@ def route(
     partitioned: bool,
 ) -> KernelRoute | XlaRoute:
     """`avals` and `orders` are the operands'."""
-    lhs, rhs = avals
+    lhs, rhs, *_ = avals
     if platform not in BACKENDS:
         return XlaRoute(f"the platform is {platform}, and kernels need cuda alone")
     card = BACKENDS[platform].card()
@@ -51,7 +57,7 @@ def route(
         return XlaRoute(card)
     if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
         return XlaRoute("its shape is symbolic")
-    if lhs.size == 0 or rhs.size == 0:
+    if lhs.size == 0 or rhs.size == 0 or (epilogue and not epilogue.partition.results):
         return EMPTY
     if partitioned:
         return XlaRoute("XLA partitions the program over devices (kernels run inside shard_map)")
@@ -67,12 +73,45 @@ def route(
         labels.out,
     )
     sizes = labels.sizes(lhs.shape, rhs.shape)
-    chosen = choose(arrangements(stored, sizes, dtypes), card, product.batch_invariant)
+    accumulators = epilogue.accumulators if epilogue else 1
+    if epilogue and (dtype := epilogue.partition.function.stores_only()) in ELEMENT_BYTES:
+        dtypes, epilogue = (*dtypes[:2], dtype), None
+    options = arrangements(stored, sizes, dtypes, accumulators)
+    if epilogue:
+        options = map(_fusing(epilogue, labels.out, sizes, orders[1:]), options)
+    chosen = choose(options, card, product.batch_invariant)
     if chosen is None:
         return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")
-    if not insists and _is_vector_work(chosen[0].problem):
+    arrangement, plan = chosen
+    if not insists and _is_vector_work(arrangement.problem):
         return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
-    return KernelRoute(card, *chosen)
+    weights = orders[1 : 1 + accumulators]
+    copies = ["rhs" in arrangement.copied or w.strides != weights[0].strides for w in weights]
+    return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))
+
+
+def _fusing(
+    epilogue: Epilogue, out: Labels, sizes: Mapping[int, int], orders: Sequence[Stored]
+) -> Callable[[Arrangement], Arrangement]:
+    """`orders` has one for each input of the epilogue. What XLA computes for it lies plainly."""
+    part = epilogue.partition
+
+    def strides(operand: Operand) -> Strides:
+        value = operand.value
+        steps: Sequence[int] = (1,)
+        if value is not None:
+            given = orders[value] if value < len(orders) else None
+            steps = (given or Stored.plain(epilogue.graph.avals[value].shape)).strides
+        pairs = zip(operand.axes, steps, strict=True)
+        return Strides({out[a]: step for a, step in pairs if a is not None}, value is not None)
+
+    return functools.partial(
+        with_function,
+        sizes=sizes,
+        function=part.function,
+        operands=list(map(strides, part.operands)),
+        constants=tuple(constant.tobytes() for constant in part.constants),
+    )
 
 
 def _is_vector_work(problem: Problem) -> bool:

@@ -1,18 +1,14 @@
-"""The lowering rule: emits the custom call for a product's route."""
+"""The lowering rule of both primitives."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.launch.handler import TARGET
-from jax_cutlass._src.launch.launches import launches, workspace_floats
-from jax_cutlass._src.launch.record import launch_record
-from jax_cutlass._src.lowering.backend import BACKENDS
+from jax_cutlass._src.lowering.custom_call import Array, custom_call
+from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.fallback import announce_fallback
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.routing import EMPTY, KernelRoute, XlaRoute, route
@@ -20,10 +16,14 @@ from jax_cutlass._src.lowering.stored import stored_value
 from jax_cutlass._src.model.contraction import Labels
 
 
-def lower(ctx: mlir.LoweringRuleContext, *values: Any, product: Product) -> Sequence[Any]:
+def lower(
+    ctx: mlir.LoweringRuleContext, *values: Any, product: Product, epilogue: Epilogue | None = None
+) -> Sequence[Any]:
+    """`values` are the left operand, one right operand for each accumulator, and the captured."""
     platform = " and ".join(ctx.platforms or ctx.module_context.platforms)
     orders, sources = zip(*map(stored_value, values), strict=True)
-    chosen = route(product, ctx.avals_in, orders, platform, partitioned=compat.is_partitioned(ctx))
+    partitioned = compat.is_partitioned(ctx)
+    chosen = route(product, epilogue, ctx.avals_in, orders, platform, partitioned=partitioned)
     if isinstance(chosen, XlaRoute):
         if chosen is not EMPTY:
             announce_fallback(
@@ -31,54 +31,65 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, product: Product) -> Sequ
                 kernel_required=product.kernel_required,
                 batch_invariant=product.batch_invariant,
             )
-        return list(mlir.lower_fun(product.reference, multiple_results=False)(ctx, *values))
-    return _custom_call(platform, ctx, values, sources, product, chosen)
+        return _emit(ctx, functools.partial(_reference, product, epilogue), values)
+
+    avals: Sequence[Any] = ctx.avals_in
+    given = [Array(source, aval.dtype) for source, aval in zip(sources, avals, strict=True)]
+    matrices = _matrices(product, chosen, values, given)
+    layout = _layout(product.contraction.out, chosen.arrangement.memory.out)
+    call = functools.partial(custom_call, ctx, platform, chosen, layout)
+    if epilogue is None:
+        return call(matrices, ctx.avals_out)
+
+    graph, part = epilogue.graph, epilogue.partition
+
+    def in_xla(known: Mapping[int, Any], wanted: Sequence[int]) -> list[Any]:
+        inner = ctx.replace(
+            avals_in=[graph.avals[value] for value in known],
+            avals_out=[graph.avals[value] for value in wanted],
+        )
+
+        def evaluate(*arrays: Any) -> list[Any]:
+            return graph.evaluate(dict(zip(known, arrays, strict=True)), wanted)
+
+        return _emit(inner, evaluate, list(known.values())) if wanted else []
+
+    # The graph numbers its inputs as the operands are numbered, without the left one.
+    captured = {value: values[value + 1] for value in range(epilogue.accumulators, len(values) - 1)}
+    arrays = {value: given[value + 1] for value in captured}
+    hoisted = [value for value in part.arrays if value not in captured]
+    for value, computed in zip(hoisted, in_xla(captured, hoisted), strict=True):
+        arrays[value] = Array(computed, graph.avals[value].dtype)
+    inputs = [*matrices, *(arrays[value] for value in part.arrays)]
+    results = call(inputs, [graph.avals[value] for value in part.results])
+    return in_xla(captured | dict(zip(part.results, results, strict=True)), graph.outputs)
+
+
+def _emit(
+    ctx: mlir.LoweringRuleContext, fn: Callable[..., Any], values: Sequence[Any]
+) -> list[Any]:
+    return list(mlir.lower_fun(fn, multiple_results=True)(ctx, *values))
+
+
+def _reference(product: Product, epilogue: Epilogue | None, lhs: Any, *rest: Any) -> list[Any]:
+    count = epilogue.accumulators if epilogue else 1
+    accumulators = [product.reference(lhs, rhs) for rhs in rest[:count]]
+    return epilogue(*accumulators, *rest[count:]) if epilogue else accumulators
+
+
+def _matrices(
+    product: Product, chosen: KernelRoute, values: Sequence[Any], given: Sequence[Array]
+) -> list[Array]:
+    """In the kernel's order. XLA copies those for which the call names another layout."""
+    labels, memory = product.contraction, chosen.arrangement.memory
+    layouts = _layout(labels.lhs, memory.lhs), _layout(labels.rhs, memory.rhs)
+    matrices = [
+        Array(values[i], given[i].dtype, layouts[min(i, 1)]) if copied else given[i]
+        for i, copied in enumerate(chosen.copies)
+    ]
+    return matrices[::-1] if chosen.arrangement.swapped else matrices
 
 
 def _layout(labels: Labels, memory: Labels) -> tuple[int, ...]:
     """Minor to major."""
     return tuple(labels.index(label) for label in reversed(memory))
-
-
-def _custom_call(
-    platform: str,
-    ctx: mlir.LoweringRuleContext,
-    values: Sequence[Any],
-    sources: Sequence[Any],
-    product: Product,
-    chosen: KernelRoute,
-) -> Sequence[Any]:
-    labels, memory = product.contraction, chosen.arrangement.memory
-    operands = [
-        (value, _layout(own, needed))
-        if name in chosen.arrangement.copied
-        else (source, tuple(reversed(range(source.type.rank))))
-        for name, value, source, own, needed in (
-            ("lhs", values[0], sources[0], labels.lhs, memory.lhs),
-            ("rhs", values[1], sources[1], labels.rhs, memory.rhs),
-        )
-    ]
-    step = -1 if chosen.arrangement.swapped else 1
-    inputs, operand_layouts = zip(*operands[::step], strict=True)
-    pairs = zip(inputs, list[Any](ctx.avals_in)[::step], strict=True)
-    input_avals = [ShapedArray(tuple(value.type.shape), aval.dtype) for value, aval in pairs]
-    results = list(ctx.avals_out)
-    result_layouts = [_layout(labels.out, memory.out)]
-    if floats := workspace_floats(chosen.arrangement.problem, chosen.plan):
-        results.append(ShapedArray((floats,), np.float32))
-        result_layouts.append((0,))
-
-    avals: list[Any] = input_avals + results
-    record = launch_record(
-        [aval.size * aval.dtype.itemsize for aval in avals],
-        launches(chosen.arrangement.problem, chosen.plan),
-        chosen.card.arch,
-        BACKENDS[platform].compile,
-    )
-    call = jax.ffi.ffi_lowering(
-        TARGET, operand_layouts=operand_layouts, result_layouts=result_layouts
-    )
-    outputs: Any = call(
-        ctx.replace(avals_in=input_avals, avals_out=results), *inputs, record=record
-    )
-    return [outputs[0]]

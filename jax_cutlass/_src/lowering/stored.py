@@ -1,5 +1,6 @@
 """The order in which an operand lies in memory, given the transposes that it has come through."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,6 +21,13 @@ class Stored:
     def is_plain(self) -> bool:
         wide = [axis for axis in self.axes if self.shape[axis] != 1]
         return wide == sorted(wide)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements, and zero along an axis of size 1."""
+        inner = (self.axes[self.axes.index(axis) + 1 :] for axis in range(len(self.shape)))
+        steps = (math.prod(self.shape[axis] for axis in axes) for axes in inner)
+        return tuple(step * (size != 1) for step, size in zip(steps, self.shape, strict=True))
 
     def transposed(self, permutation: Sequence[int]) -> "Stored":
         shape = tuple(self.shape[axis] for axis in permutation)

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax_cutlass._src.model.function import FusedOutput, Output
 
 # The element types that kernels read and write, by their NumPy names, with their sizes in bytes.
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -26,6 +29,20 @@ class Operand(Matrices):
     k_contiguous: bool
 
 
+class Run(NamedTuple):
+    stride: int
+    extent: int
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A function of the sums, with all that it needs at run time."""
+
+    output: FusedOutput
+    maps: tuple[tuple[tuple[Run, ...], ...], ...]  # For each operand: tile/element_map.h.
+    constants: tuple[bytes, ...]
+
+
 @dataclass(frozen=True)
 class Problem:
     """out[m, n] = sum over k of a[m, k] * b[k, n], for each index of `batch`, innermost first."""
@@ -37,6 +54,12 @@ class Problem:
     a: Operand
     b: Operand
     out: Matrices  # Contiguous along n.
+    accumulators: int = 1  # With two there are two arrays `b`, which lie alike.
+    fusion: Fusion | None = None  # With it, there are as many arrays `out` as it has results.
+
+    @property
+    def output(self) -> Output:
+        return self.fusion.output if self.fusion else self.out.dtype
 
     @property
     def matrices(self) -> int:

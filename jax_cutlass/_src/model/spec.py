@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jax_cutlass._src.model.function import Output
+
 _WARP = 32
 _CELL = 4
 
@@ -38,7 +40,7 @@ class GemmSpec:
     tile: Tile
     a: str
     b: str
-    out: str
+    out: Output
     a_k_contiguous: bool
     b_k_contiguous: bool
     async_copy: bool
@@ -85,7 +87,7 @@ class GemmSpec:
 class ReduceSpec:
     """The second step of split-K, kernel/split_k_reduce.h."""
 
-    out: str
+    out: Output
     threads: int = 4 * _WARP
 
 
@@ -95,7 +97,7 @@ class TinySpec:
 
     a: str
     b: str
-    out: str
+    out: Output
     a_k_contiguous: bool
     b_k_contiguous: bool
     cell: int  # A thread computes cell x cell results.

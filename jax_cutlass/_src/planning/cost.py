@@ -49,6 +49,7 @@ class CostModel:
         cycles = self._kernel(problem, card, *self._tiled(problem, plan, card))
         if plan.reduce:
             partial_bytes = 4 * plan.splits * problem.matrices * problem.m * problem.n
+            partial_bytes *= problem.accumulators
             cycles += self.reduce + self.reduce_split * plan.splits
             cycles += self.partial_byte * partial_bytes / card.sms
         return cycles
@@ -84,7 +85,8 @@ class CostModel:
 
     def _tiled(self, problem: Problem, plan: TiledPlan, card: Card) -> tuple[float, float]:
         kernel, tile = plan.kernel, plan.kernel.tile
-        rows, columns = min(tile.rows, problem.m), min(tile.columns, problem.n)
+        n = problem.n * problem.accumulators
+        rows, columns = min(tile.rows, problem.m), min(tile.columns, n)
         warps = tile.threads // _WARP
 
         def copies(operand: Operand, outer: int, extent: int) -> float:
@@ -96,7 +98,7 @@ class CostModel:
 
         step = tile.rows * tile.columns * tile.depth / card.lanes / self.tile_rates[tile]
         step += self.copy * (
-            copies(problem.a, tile.rows, problem.m) + copies(problem.b, tile.columns, problem.n)
+            copies(problem.a, tile.rows, problem.m) + copies(problem.b, tile.columns, n)
         )
         fetch = self.l2_byte * 4 * (rows + columns) * tile.depth
         store = 0 if _aligned(problem.out, problem.n) else self.scalar_store
@@ -110,7 +112,7 @@ class CostModel:
         )
         alone = steps * step_alone + self.block_latency
 
-        blocks = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
+        blocks = ceil_div(problem.m, tile.rows) * ceil_div(n, tile.columns)
         resident = card.resident_blocks(tile.threads, kernel.registers, 4 * kernel.shared_floats)
         return self._waves(
             blocks * problem.matrices * plan.splits, resident, work, alone, steps, card
@@ -153,7 +155,11 @@ def array_bytes(problem: Problem) -> tuple[int, int, int]:
         return count * elements * ELEMENT_BYTES[matrices.dtype]
 
     m, n, k = problem.m, problem.n, problem.k
-    return size(problem.a, m * k), size(problem.b, k * n), size(problem.out, m * n)
+    return (
+        size(problem.a, m * k),
+        size(problem.b, k * n * problem.accumulators),
+        size(problem.out, m * n),
+    )
 
 
 @functools.lru_cache(maxsize=4096)

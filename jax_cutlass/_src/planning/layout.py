@@ -18,6 +18,9 @@ class Arrangement:
     swapped: bool  # The problem's A is the right operand.
     memory: Contraction  # The order, major to minor, in which the kernel needs each array.
     copied: tuple[str, ...]  # The arrays that XLA must therefore copy.
+    coordinates: tuple[
+        Labels, ...
+    ]  # The labels in a batch index, a row and a column, innermost first.
 
 
 class _Axis(NamedTuple):
@@ -25,10 +28,11 @@ class _Axis(NamedTuple):
     a: int = 0
     b: int = 0
     out: int = 0
+    labels: Labels = ()  # Innermost first.
 
 
 def arrangements(
-    stored: Contraction, sizes: Mapping[int, int], dtypes: tuple[str, str, str]
+    stored: Contraction, sizes: Mapping[int, int], dtypes: tuple[str, str, str], accumulators: int
 ) -> Iterator[Arrangement]:
     """The ways to run a product whose arrays lie in the orders `stored`, fewest copies first.
 
@@ -46,9 +50,16 @@ def arrangements(
         if orders in seen:
             continue
         seen.add(orders)
-        if fitted := _fit(Contraction(*orders), wide(stored.rhs), sizes, dtypes):
+        if fitted := _fit(Contraction(*orders), wide(stored.rhs), sizes, dtypes, accumulators):
+            problem, swapped, coordinates = fitted
             changed = (old != new for old, new in zip(map(wide, current), orders, strict=True))
-            yield Arrangement(*fitted, memory, tuple(itertools.compress(ARRAY_NAMES, changed)))
+            yield Arrangement(
+                problem,
+                swapped,
+                memory,
+                tuple(itertools.compress(ARRAY_NAMES, changed)),
+                coordinates,
+            )
 
 
 def _copied_orders(stored: Contraction, lhs: bool, rhs: bool, out: bool) -> Contraction:
@@ -69,14 +80,18 @@ def _copied_orders(stored: Contraction, lhs: bool, rhs: bool, out: bool) -> Cont
 
 
 def _fit(
-    memory: Contraction, sum_order: Labels, sizes: Mapping[int, int], dtypes: tuple[str, str, str]
-) -> tuple[Problem, bool] | None:
+    memory: Contraction,
+    sum_order: Labels,
+    sizes: Mapping[int, int],
+    dtypes: tuple[str, str, str],
+    accumulators: int,
+) -> tuple[Problem, bool, tuple[Labels, ...]] | None:
     """None if kernels cannot address the arrays in these orders.
 
     K always runs in the order in which the right operand was stored. A choice by size would make a
     row's bits depend on the number of rows.
     """
-    swapped = bool(memory.out) and memory.out[-1] in memory.lhs_free
+    swapped = accumulators == 1 and bool(memory.out) and memory.out[-1] in memory.lhs_free
     if swapped:
         memory = Contraction(memory.rhs, memory.lhs, memory.out)
     a_type, b_type = (dtypes[1], dtypes[0]) if swapped else dtypes[:2]
@@ -101,7 +116,9 @@ def _fit(
     if more_k or a is None or b is None or n.out > 1 or len(batch) > BATCH_AXES:
         return None
     out = Matrices(dtypes[2], m.out, tuple(axis.out for axis in batch))
-    return Problem(m.size, n.size, k.size, tuple(axis.size for axis in batch), a, b, out), swapped
+    extents = tuple(axis.size for axis in batch)
+    coordinates = (tuple(label for axis in batch for label in axis.labels), m.labels, n.labels)
+    return Problem(m.size, n.size, k.size, extents, a, b, out, accumulators), swapped, coordinates
 
 
 def _axis(memory: Contraction, sizes: Mapping[int, int], label: int) -> _Axis:
@@ -110,7 +127,7 @@ def _axis(memory: Contraction, sizes: Mapping[int, int], label: int) -> _Axis:
             return 0
         return math.prod(sizes[inner] for inner in order[order.index(label) + 1 :])
 
-    return _Axis(sizes[label], stride(memory.lhs), stride(memory.rhs), stride(memory.out))
+    return _Axis(sizes[label], stride(memory.lhs), stride(memory.rhs), stride(memory.out), (label,))
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
@@ -118,8 +135,10 @@ def _merged(axes: list[_Axis]) -> list[_Axis]:
     merged = axes[:1]
     for axis in axes[1:]:
         inner = merged[-1]
-        if axis[1:] == tuple(stride * inner.size for stride in inner[1:]):
-            merged[-1] = inner._replace(size=inner.size * axis.size)
+        if axis[1:4] == tuple(stride * inner.size for stride in inner[1:4]):
+            merged[-1] = inner._replace(
+                size=inner.size * axis.size, labels=inner.labels + axis.labels
+            )
         else:
             merged.append(axis)
     return merged

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.function import Output
 from jax_cutlass._src.model.plan import TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import MAX_EXTENT, Matrices, Problem
 from jax_cutlass._src.model.spec import TinySpec
@@ -12,12 +13,12 @@ _CELLS = (3, 4, 5)
 
 
 def tiny_plans(problem: Problem, card: Card) -> Iterator[TinyPlan]:
-    if not _is_dense_batch(problem) or problem.matrices > MAX_EXTENT:
+    if not _is_dense_batch(problem) or problem.accumulators > 1 or problem.matrices > MAX_EXTENT:
         return
     a, b = problem.a, problem.b
     for cell in _CELLS:
         kernel = _kernel(
-            cell, card, (a.dtype, b.dtype, problem.out.dtype), (a.k_contiguous, b.k_contiguous)
+            cell, card, (a.dtype, b.dtype, problem.output), (a.k_contiguous, b.k_contiguous)
         )
         most = kernel.threads // (ceil_div(problem.m, cell) * ceil_div(problem.n, cell))
         # Four matrices of any size are whole vectors, which keeps every block's run aligned.
@@ -32,7 +33,7 @@ def tiny_kernels(dtype: str, card: Card) -> list[TinySpec]:
 
 
 def _kernel(
-    cell: int, card: Card, dtypes: tuple[str, str, str], layouts: tuple[bool, bool]
+    cell: int, card: Card, dtypes: tuple[str, str, Output], layouts: tuple[bool, bool]
 ) -> TinySpec:
     # Older cards' instructions need more registers for the largest cell.
     min_blocks = 4 if card.capability >= 90 or cell < max(_CELLS) else 3

@@ -19,6 +19,15 @@ namespace jc {
 using Offset = long long;  // Distances in global memory, in elements.
 using Address = unsigned long long;
 
+using Int8 = signed char;
+using Int16 = short;
+using Int32 = int;
+using Int64 = long long;
+using Uint8 = unsigned char;
+using Uint16 = unsigned short;
+using Uint32 = unsigned;
+using Uint64 = unsigned long long;
+
 // 16-bit floats are storage only: arithmetic on them is done in float32.
 struct Float16 {
   unsigned short bits;

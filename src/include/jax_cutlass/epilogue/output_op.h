@@ -2,11 +2,17 @@
 //
 // An output operator has Params, is constructed from them for one matrix of the batch, and offers
 //
-//   bool takes_vectors(int columns)          whether `apply` may be called with kWidth = 4
-//   void apply<kWidth>(row, column, sums)    consumes kWidth sums of one row, all inside the matrix
+//   kAccumulators                      sums for each element: two for a pair of weights, else one
+//   takes_vectors(columns)             whether kWidth may be 4 as well as 1
+//   fetch_column<kWidth>(column)       loads what it needs for kWidth columns, in every row alike
+//   fetch_row(row, column, fetched)    adds what it needs for them in one row
+//   kFetchAhead                        how many rows to fetch before the first is applied
+//   apply(row, column, sums, fetched)  consumes kWidth elements
 //
-// For a dense batch it also has static run_takes_vectors and apply_to_run, which take an element's
-// index in the whole output, so that a vector may straddle rows.
+// All those elements are inside the matrix. If kTakesRuns, it also has static run_takes_vectors and
+// apply_to_run. They take an index into a whole dense batch, so that a vector may straddle rows.
+//
+// Python generates the operators that apply a user's function.
 #pragma once
 
 #include "jax_cutlass/arch/memory.h"
@@ -19,13 +25,20 @@ namespace jc {
 // a result's bits independent of the tile.
 JC_DEVICE float finished_sum(float sum) { return sum + 0.0F; }
 
-// Rounds each sum to T and stores it.
+// For kernels that visit each place once, and so have nothing to fetch ahead.
+template <class OutputOp, int kWidth, int kCount>
+JC_DEVICE void fetch_and_apply(const OutputOp& op, int row, int column,
+                               const Vector<float, kWidth> (&sums)[kCount]) {
+  op.apply(row, column, sums, op.fetch_row(row, column, op.template fetch_column<kWidth>(column)));
+}
+
+// One matrix of a result.
 template <class T>
-class StoreOutput {
+class ResultMatrix {
  public:
   using Params = TensorRef<T>;
 
-  JC_DEVICE StoreOutput(const Params& params, const BatchCoord& batch)
+  JC_DEVICE ResultMatrix(const Params& params, const BatchCoord& batch)
       : matrix_(params.matrix(batch)), stride_(params.stride) {}
 
   JC_DEVICE bool takes_vectors(int columns) const {
@@ -33,8 +46,42 @@ class StoreOutput {
   }
 
   template <int kWidth>
-  JC_DEVICE void apply(int row, int column, const Vector<float, kWidth>& sums) const {
-    store(matrix_ + row * stride_ + column, sums);
+  JC_DEVICE void store(int row, int column, const Vector<T, kWidth>& values) const {
+    store_global(matrix_ + row * stride_ + column, values);
+  }
+
+ private:
+  T* matrix_;
+  Offset stride_;
+};
+
+// Rounds each sum to T and stores it.
+template <class T>
+class StoreOutput : public ResultMatrix<T> {
+ public:
+  using ResultMatrix<T>::ResultMatrix;
+  using Params = TensorRef<T>;
+  static constexpr int kAccumulators = 1;
+  static constexpr int kFetchAhead = 4;
+  static constexpr bool kTakesRuns = true;
+
+  template <int kWidth>
+  struct Fetched {};
+
+  template <int kWidth>
+  JC_DEVICE Fetched<kWidth> fetch_column(int /*column*/) const {
+    return {};
+  }
+
+  template <int kWidth>
+  JC_DEVICE Fetched<kWidth> fetch_row(int /*row*/, int /*column*/, Fetched<kWidth> fetched) const {
+    return fetched;
+  }
+
+  template <int kWidth>
+  JC_DEVICE void apply(int row, int column, const Vector<float, kWidth> (&sums)[1],
+                       Fetched<kWidth> /*fetched*/) const {
+    this->store(row, column, rounded(sums[0]));
   }
 
   static JC_DEVICE bool run_takes_vectors(const Params& params, Offset first) {
@@ -44,20 +91,17 @@ class StoreOutput {
   template <int kWidth>
   static JC_DEVICE void apply_to_run(const Params& params, Offset first,
                                      const Vector<float, kWidth>& sums) {
-    store(params.data + first, sums);
+    store_global(params.data + first, rounded(sums));
   }
 
  private:
   template <int kWidth>
-  static JC_DEVICE void store(T* target, const Vector<float, kWidth>& sums) {
+  static JC_DEVICE Vector<T, kWidth> rounded(const Vector<float, kWidth>& sums) {
     Vector<T, kWidth> values;
     JC_UNROLL
     for (int i = 0; i < kWidth; ++i) values[i] = from_float<T>(sums[i]);
-    store_global(target, values);
+    return values;
   }
-
-  T* matrix_;
-  Offset stride_;
 };
 
 }  // namespace jc

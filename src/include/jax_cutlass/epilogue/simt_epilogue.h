@@ -23,6 +23,7 @@ class SimtEpilogue {
   using Layout = SimtThreadLayout<Tile>;
   using Storage = EpilogueSharedStorage<Layout::kBandRows, Tile::kColumns, Tile::kSlices>;
   static constexpr int kCell = Layout::kCell;
+  static constexpr int kParts = OutputOp::kAccumulators;  // Side by side in the tile.
 
  public:
   static constexpr int kSharedFloats = Storage::kSharedFloats;
@@ -69,28 +70,49 @@ class SimtEpilogue {
     }
   }
 
+  template <int kWidth, class Reader>
+  static JC_DEVICE Vector<float, kWidth> total(const Reader& reader, int c, int s, int part) {
+    Vector<float, kWidth> sums = reader.load(0, c, s, part);
+    JC_UNROLL
+    for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum(sums[v]);
+    JC_UNROLL
+    for (int slice = 1; slice < Tile::kSlices; ++slice) {
+      const Vector<float, kWidth> more = reader.load(slice, c, s, part);
+      JC_UNROLL
+      for (int v = 0; v < kWidth; ++v) sums[v] += more[v];
+    }
+    if constexpr (kWidth == kCell) sums = swap_pairs(sums);
+    return sums;
+  }
+
   template <int kWidth>
   JC_DEVICE void drain(int first_row) const {
-    using Reader = SkewedTileReader<Storage, Layout::kThreads, kWidth>;
+    using Reader = SkewedTileReader<Storage, Layout::kThreads, kWidth, kParts>;
+    constexpr int kGroup = min_of(OutputOp::kFetchAhead, Reader::Map::kIterationsStrided);
     if (!Reader::Map::is_active(thread_)) return;
     const Reader reader(storage_, thread_);
     JC_UNROLL_BY(1)
     for (int c = 0; c < Reader::Map::kIterationsContiguous; ++c) {
       const int column = window_.column + (reader.column(c) ^ (kWidth == 1 ? 1 : 0));
-      JC_UNROLL_BY(4)
-      for (int s = 0; s < Reader::Map::kIterationsStrided; ++s) {
-        Vector<float, kWidth> total = reader.load(0, c, s);
+      if (column >= window_.columns) continue;
+      const auto row = [&](int s) { return first_row + reader.row(s); };
+      const auto common = op_.template fetch_column<kWidth>(column);
+      JC_UNROLL_BY(1)
+      for (int s = 0; s < Reader::Map::kIterationsStrided; s += kGroup) {
+        typename OutputOp::template Fetched<kWidth> fetched[kGroup];
         JC_UNROLL
-        for (int v = 0; v < kWidth; ++v) total[v] = finished_sum(total[v]);
-        JC_UNROLL
-        for (int slice = 1; slice < Tile::kSlices; ++slice) {
-          const Vector<float, kWidth> part = reader.load(slice, c, s);
-          JC_UNROLL
-          for (int v = 0; v < kWidth; ++v) total[v] += part[v];
+        for (int g = 0; g < kGroup; ++g) {
+          fetched[g] =
+              op_.template fetch_row<kWidth>(min_of(row(s + g), window_.rows - 1), column, common);
         }
-        const int row = first_row + reader.row(s);
-        if constexpr (kWidth == kCell) total = swap_pairs(total);
-        if (row < window_.rows && column < window_.columns) op_.apply(row, column, total);
+        JC_UNROLL
+        for (int g = 0; g < kGroup; ++g) {
+          Vector<float, kWidth> sums[kParts];
+          JC_UNROLL
+          for (int part = 0; part < kParts; ++part)
+            sums[part] = total<kWidth>(reader, c, s + g, part);
+          if (row(s + g) < window_.rows) op_.apply(row(s + g), column, sums, fetched[g]);
+        }
       }
     }
   }

@@ -8,11 +8,14 @@ namespace jc {
 
 // Neighbouring threads read neighbouring runs of kWidth floats, and step over the storage's skew.
 // So the reads have no bank conflicts, and the stores to global memory that follow coalesce.
-template <class Storage, int kThreads, int kWidth>
+//
+// The tile may be kParts matrices side by side. A thread reads the same elements of each.
+template <class Storage, int kThreads, int kWidth, int kParts = 1>
 class SkewedTileReader {
  public:
-  using Map = StripMinedThreadMap<Storage::kColumns, Storage::kRows, kThreads, kWidth,
-                                  Arrangement::kInterleaved, Storage::kColumns>;
+  static constexpr int kColumns = Storage::kColumns / kParts;
+  using Map = StripMinedThreadMap<kColumns, Storage::kRows, kThreads, kWidth,
+                                  Arrangement::kInterleaved, kColumns>;
 
   JC_DEVICE SkewedTileReader(const Storage& storage, int thread)
       : storage_(storage), first_(Map::first(thread)) {}
@@ -21,13 +24,14 @@ class SkewedTileReader {
   JC_DEVICE int column(int c) const { return first_.contiguous + c * Map::kDeltaContiguous; }
   JC_DEVICE int row(int s) const { return first_.strided + s * Map::kDeltaStrided; }
 
-  JC_DEVICE Vector<float, kWidth> load(int slice, int c, int s) const {
+  JC_DEVICE Vector<float, kWidth> load(int slice, int c, int s, int part = 0) const {
+    const int place = column(c) + part * kColumns;
     if constexpr (Map::kDeltaStrided % Storage::kSkewRows == 0) {
       // Whole groups of rows apart, the thread's own offset is the same in every access.
-      return load_shared<kWidth>(storage_.at(slice, row(0), column(c)) +
+      return load_shared<kWidth>(storage_.at(slice, row(0), place) +
                                  s * Storage::offset(0, Map::kDeltaStrided, 0));
     } else {
-      return load_shared<kWidth>(storage_.at(slice, row(s), column(c)));
+      return load_shared<kWidth>(storage_.at(slice, row(s), place));
     }
   }
 

@@ -19,6 +19,16 @@ struct LoaderFor<float, Tile, kThreads, true> {
   using Type = AsyncTileLoader<Tile, kThreads>;
 };
 
+template <class T, class Tile, int kThreads, bool kAsync, int kParts>
+struct WeightLoaderFor : LoaderFor<T, Tile, kThreads, kAsync> {};
+template <class T, class Tile, int kThreads, bool kAsync>
+struct WeightLoaderFor<T, Tile, kThreads, kAsync, 2> {
+  using Type =
+      PairLoader<typename LoaderFor<T, HalfTile<Tile>, kThreads, kAsync>::Type, HalfTile<Tile>>;
+};
+
+// With a pair of weights, each has half of the tile's columns.
+//
 // Config gives the tile (see SimtThreadLayout) with its kDepth, kStages and kMinBlocks; ElementA
 // and ElementB; kKContiguousA and kKContiguousB; kAsync, for cp.async; and OutputOp.
 template <class Config>
@@ -29,6 +39,7 @@ struct SimtGemm {
   using OutputOp = typename Config::OutputOp;
   static constexpr int kThreads = Layout::kThreads;
   static constexpr int kMinBlocks = Config::kMinBlocks;
+  static constexpr int kParts = OutputOp::kAccumulators;
 
   struct Pipeline {
     using TileA =
@@ -36,7 +47,8 @@ struct SimtGemm {
     using TileB =
         OperandTile<Config::kColumns, Config::kDepth, Config::kKContiguousB, Config::kKMajor>;
     using LoaderA = typename LoaderFor<ElementA, TileA, kThreads, Config::kAsync>::Type;
-    using LoaderB = typename LoaderFor<ElementB, TileB, kThreads, Config::kAsync>::Type;
+    using LoaderB =
+        typename WeightLoaderFor<ElementB, TileB, kThreads, Config::kAsync, kParts>::Type;
     using WarpOp = SimtWarpOp<Config, TileA, TileB>;
     static constexpr int kStages = Config::kStages;
   };
@@ -52,7 +64,7 @@ struct SimtGemm {
   // outermost batch coordinate of the output, which then is a workspace of partial sums.
   struct Params {
     TensorRef<const ElementA> a;
-    TensorRef<const ElementB> b;
+    TensorRef<const ElementB> b[kParts];
     int m;
     int n;
     int k;
@@ -74,7 +86,7 @@ struct SimtGemm {
                                ? params.last_band_rows.divide(band.remainder)
                                : Division{band.remainder / kBandTiles, band.remainder % kBandTiles};
     return {static_cast<int>(band.quotient * kBandTiles + place.remainder) * Config::kRows,
-            static_cast<int>(place.quotient) * Config::kColumns, params.m, params.n};
+            static_cast<int>(place.quotient) * (Config::kColumns / kParts), params.m, params.n};
   }
 
   template <bool kKContiguous, class T>
@@ -94,10 +106,19 @@ struct SimtGemm {
 
     const auto a = panel<Config::kKContiguousA>(params.a, batch, window.row, params.m, k, depth,
                                                 params.a_is_hot != 0);
-    const auto b = panel<Config::kKContiguousB>(params.b, batch, window.column, params.n, k, depth,
-                                                params.b_is_hot != 0);
+    const auto b = [&](int part) {
+      return panel<Config::kKContiguousB>(params.b[part], batch, window.column, params.n, k, depth,
+                                          params.b_is_hot != 0);
+    };
+    const auto weights = [&]() -> typename Pipeline::LoaderB {
+      if constexpr (kParts == 2) {
+        return {{b(0), thread}, {b(1), thread}};
+      } else {
+        return {b(0), thread};
+      }
+    };
     Accumulators<Config> sums{};
-    Mainloop({a, thread}, {b, thread}, typename Pipeline::WarpOp(Layout::position(thread)),
+    Mainloop({a, thread}, weights(), typename Pipeline::WarpOp(Layout::position(thread)),
              shared_memory())
         .accumulate(depth, sums);
 

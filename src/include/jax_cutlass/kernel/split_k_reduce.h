@@ -18,8 +18,8 @@ struct SplitKReduce {
   static constexpr int kGroup = 16;
 
   struct Params {
-    const float* partials;  // Dense, as [split][batch][row][column].
-    unsigned elements;      // In one split.
+    const float* partials[OutputOp::kAccumulators];  // Dense, as [split][batch][row][column].
+    unsigned elements;                               // In one split.
     int splits;
     Divisor columns;
     Divisor rows;
@@ -27,11 +27,7 @@ struct SplitKReduce {
     typename OutputOp::Params output;
   };
 
-  static JC_DEVICE void run(const Params& params) {
-    const unsigned element = block_index_x() * kThreads + thread_index();
-    if (element >= params.elements) return;
-
-    const float* source = params.partials + element;
+  static JC_DEVICE float add_splits(const Params& params, const float* source) {
     float total = 0.0F;
     for (int left = params.splits; left > 0; left -= kGroup) {
       float parts[kGroup];
@@ -43,12 +39,24 @@ struct SplitKReduce {
       JC_UNROLL
       for (const float part : parts) total += part;
     }
+    return total;
+  }
 
+  static JC_DEVICE void run(const Params& params) {
+    const unsigned element = block_index_x() * kThreads + thread_index();
+    if (element >= params.elements) return;
+
+    Vector<float, 1> sums[OutputOp::kAccumulators];
+    JC_UNROLL
+    for (int i = 0; i < OutputOp::kAccumulators; ++i) {
+      sums[i][0] = add_splits(params, params.partials[i] + element);
+    }
     const Division line = params.columns.divide(element);
     const Division matrix = params.rows.divide(line.quotient);
-    OutputOp(params.output, params.batch.unravel(matrix.quotient))
-        .apply(static_cast<int>(matrix.remainder), static_cast<int>(line.remainder),
-               Vector<float, 1>{{total}});
+    const auto row = static_cast<int>(matrix.remainder);
+    const auto column = static_cast<int>(line.remainder);
+    const OutputOp op(params.output, params.batch.unravel(matrix.quotient));
+    fetch_and_apply(op, row, column, sums);
   }
 };
 

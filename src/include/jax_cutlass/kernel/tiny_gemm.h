@@ -136,14 +136,40 @@ struct TinyGemm {
   }
 
   template <int kWidth>
-  static JC_DEVICE void drain(const Params& params, int first, int begin, int end) {
-    const Offset run = static_cast<Offset>(first) * params.results.size.value;
+  static JC_DEVICE Vector<float, kWidth> staged(const Params& params, int index) {
+    Vector<float, kWidth> sums = load_shared<kWidth>(params.results.element(index));
+    JC_UNROLL
+    for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum(sums[v]);
+    return sums;
+  }
+
+  template <int kWidth>
+  static JC_DEVICE void drain_run(const Params& params, Offset run, int begin, int end) {
     JC_UNROLL_BY(1)
     for (int i = begin + thread_index() * kWidth; i < end; i += kThreads * kWidth) {
-      Vector<float, kWidth> sums = load_shared<kWidth>(params.results.element(i));
-      JC_UNROLL
-      for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum(sums[v]);
-      OutputOp::apply_to_run(params.output, run + i, sums);
+      OutputOp::apply_to_run(params.output, run + i, staged<kWidth>(params, i));
+    }
+  }
+
+  // For an output operator that needs each element's place.
+  static JC_DEVICE void drain_rows(const Params& params, int first, int elements) {
+    const auto n = static_cast<int>(params.n.value);
+    const int width = n % kVectorWidth == 0 ? kVectorWidth : 1;
+    JC_UNROLL_BY(1)
+    for (int i = thread_index() * width; i < elements; i += kThreads * width) {
+      const Division matrix = params.results.size.divide(i);
+      const Division place = params.n.divide(matrix.remainder);
+      const auto row = static_cast<int>(place.quotient);
+      const auto column = static_cast<int>(place.remainder);
+      const OutputOp op(params.output, {{first + matrix.quotient}, first + matrix.quotient});
+      if (op.takes_vectors(n)) {
+        fetch_and_apply(op, row, column, {staged<kVectorWidth>(params, i)});
+        continue;
+      }
+      JC_UNROLL_BY(1)
+      for (int v = 0; v < width; ++v) {
+        fetch_and_apply(op, row, column + v, {staged<1>(params, i + v)});
+      }
     }
   }
 
@@ -174,11 +200,15 @@ struct TinyGemm {
     sync_block();  // All the results are there.
 
     const auto size = static_cast<int>(params.results.size.value);
-    const bool vectors =
-        OutputOp::run_takes_vectors(params.output, static_cast<Offset>(first) * size);
-    const int in_vectors = vectors ? count * size & -kVectorWidth : 0;
-    drain<kVectorWidth>(params, first, 0, in_vectors);
-    drain<1>(params, first, in_vectors, count * size);
+    if constexpr (OutputOp::kTakesRuns) {
+      const Offset run = static_cast<Offset>(first) * size;
+      const bool vectors = OutputOp::run_takes_vectors(params.output, run);
+      const int in_vectors = vectors ? count * size & -kVectorWidth : 0;
+      drain_run<kVectorWidth>(params, run, 0, in_vectors);
+      drain_run<1>(params, run, in_vectors, count * size);
+    } else {
+      drain_rows(params, first, count * size);
+    }
   }
 };
 

@@ -140,4 +140,24 @@ class RegisterTileLoader {
   Line lines_[VectorMap::kIterationsStrided] = {};
 };
 
+// Fills the halves of one tile from two operands. Loader fills a HalfTile.
+template <class Loader, class Half>
+struct PairLoader {
+  static constexpr bool kAsync = Loader::kAsync;
+  static constexpr int kSecond = Half::offset(Half::kOuter, 0);
+
+  JC_DEVICE void start(float* stage) {
+    first.start(stage);
+    second.start(stage + kSecond);
+  }
+
+  JC_DEVICE void finish(float* stage) const {
+    first.finish(stage);
+    second.finish(stage + kSecond);
+  }
+
+  Loader first;
+  Loader second;
+};
+
 }  // namespace jc

@@ -35,4 +35,12 @@ struct OperandTile {
   }
 };
 
+// The first half of a tile's rows or columns. The second lies offset(kOuter, 0) further on.
+template <class Tile>
+struct HalfTile : Tile {
+  static constexpr int kOuter = Tile::kOuter / 2;
+  static constexpr int kContiguous = Tile::kKContiguous ? Tile::kDepth : kOuter;
+  static constexpr int kStrided = Tile::kKContiguous ? kOuter : Tile::kDepth;
+};
+
 }  // namespace jc

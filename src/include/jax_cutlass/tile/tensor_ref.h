@@ -10,6 +10,7 @@ inline constexpr int kBatchAxes = 4;
 // One matrix of a batch, innermost axis first.
 struct BatchCoord {
   unsigned index[kBatchAxes];
+  unsigned linear;
 };
 
 // The extents of all batch axes but the outermost, which takes what is left of an index.
@@ -18,6 +19,7 @@ struct BatchShape {
 
   JC_DEVICE BatchCoord unravel(unsigned linear) const {
     BatchCoord coord;
+    coord.linear = linear;
     JC_UNROLL
     for (int axis = 0; axis < kBatchAxes - 1; ++axis) {
       const Division division = extents[axis].divide(linear);

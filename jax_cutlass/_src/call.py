@@ -1,0 +1,143 @@
+"""Reads a call's arguments by tracing the JAX function that it stands in for.
+
+That checks them with JAX's own errors, and settles the precision and the result's type by JAX's own
+rules.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jax_cutlass._src import compat
+from jax_cutlass._src.handoff import Handoff, find_handoff
+from jax_cutlass._src.lowering.fallback import announce_fallback
+from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.model.contraction import Contraction, DimensionNumbers
+
+Implementation = Literal["cuda", "xla"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """All of a call but its arrays and its epilogue."""
+
+    dimension_numbers: DimensionNumbers | None  # None for `matmul`.
+    precision: Any
+    preferred_element_type: Any
+    keywords: tuple[tuple[str, Any], ...]  # The others for JAX's function.
+    batch_invariant: bool
+    implementation: Implementation
+
+    @classmethod
+    def checked(
+        cls,
+        dimension_numbers: DimensionNumbers | None,
+        precision: Any,
+        preferred_element_type: Any,
+        batch_invariant: bool,
+        implementation: Implementation,
+        **keywords: Any,
+    ) -> Self:
+        if implementation not in (None, "cuda", "xla"):
+            raise ValueError(
+                f'implementation must be None, "cuda" or "xla", not {implementation!r}'
+            )
+        if not isinstance(batch_invariant, bool | np.bool_):
+            raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+        for_jax = (dimension_numbers, precision, preferred_element_type, tuple(keywords.items()))
+        numbers, precision, preferred, items = _hashable(for_jax)
+        return cls(numbers, precision, preferred, items, bool(batch_invariant), implementation)
+
+    def in_jax(self) -> Callable[[Any, Any], jax.Array]:
+        keywords = dict(self.keywords)
+        keywords.update(
+            precision=self.precision, preferred_element_type=self.preferred_element_type
+        )
+        if self.dimension_numbers is None:
+            return functools.partial(jnp.matmul, **keywords)
+        return functools.partial(
+            lax.dot_general, dimension_numbers=self.dimension_numbers, **keywords
+        )
+
+    def announce(self, handoff: Handoff) -> None:
+        required = self.implementation == "cuda"
+        announce_fallback(
+            handoff.value, kernel_required=required, batch_invariant=self.batch_invariant
+        )
+
+    def resolve(
+        self, lhs: Any, weights: Sequence[Any]
+    ) -> Handoff | tuple[list[jax.Array], Product]:
+        """The primitive's matrices and parameters, or why JAX's function must run."""
+        for rhs in weights:
+            traced = jax.make_jaxpr(self.in_jax())(lhs, rhs)
+            (dot,) = _dots(traced.jaxpr)
+            (result,) = traced.out_avals
+            precision = dot.params["precision"]
+            if precision in (None, lax.DotAlgorithmPreset.DEFAULT):
+                precision = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
+            if self.implementation == "xla":
+                return Handoff.ASKED
+            avals = [*(var.aval for var in dot.invars), result]
+            if handoff := find_handoff(avals, precision, dict(self.keywords)):
+                return handoff
+
+        matrices = list(map(jnp.asarray, (lhs, *weights)))
+        if self.dimension_numbers is None:
+            matrices, contraction = _matmul_contraction(*matrices)
+        else:
+            ranks = (matrices[0].ndim, matrices[1].ndim)
+            contraction = Contraction.from_dimension_numbers(
+                *ranks, dot.params["dimension_numbers"]
+            )
+        return matrices, Product(
+            contraction,
+            precision,
+            dot.params["preferred_element_type"],
+            result.dtype,
+            result.weak_type,
+            self.batch_invariant,
+            kernel_required=self.implementation == "cuda",
+        )
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    return tuple(map(_hashable, value)) if type(value) in (list, tuple, range) else value
+
+
+def _dots(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is lax.dot_general_p:
+            yield equation
+        for inner in compat.inner_jaxprs(equation):
+            yield from _dots(inner)
+
+
+def _matmul_contraction(a: jax.Array, *weights: jax.Array) -> tuple[list[jax.Array], Contraction]:
+    """An axis that broadcasts is dropped, which leaves it a free axis of the other operand."""
+    row, column, summed = -1, -2, -3
+    b = weights[0]
+
+    # A batch axis is labelled by its distance from the matrices.
+    a_batch, b_batch = (dict(enumerate(x.shape[-3::-1])) if x.ndim > 2 else {} for x in (a, b))
+
+    def kept(own: dict[int, int], other: dict[int, int]) -> list[int]:
+        return [label for label in reversed(own) if not own[label] == 1 != other.get(label, 1)]
+
+    def squeezed(x: jax.Array, labels: list[int]) -> jax.Array:
+        return lax.squeeze(x, [i for i in range(x.ndim - 2) if x.ndim - 3 - i not in labels])
+
+    rows, columns = [row] * (a.ndim > 1), [column] * (b.ndim > 1)
+    a_labels, b_labels = kept(a_batch, b_batch), kept(b_batch, a_batch)
+    matrices = [squeezed(a, a_labels), *(squeezed(weight, b_labels) for weight in weights)]
+    out = (*reversed(a_batch | b_batch), *rows, *columns)
+    return matrices, Contraction((*a_labels, *rows, summed), (*b_labels, summed, *columns), out)

@@ -1,0 +1,234 @@
+"""The primitive for products with an epilogue, and its rules.
+
+It takes the left operand, one or two right operands, and the arrays that the epilogue captured. Its
+rules transform the epilogue's jaxpr with JAX's own transformations, which honour custom rules.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_cutlass._src import compat
+from jax_cutlass._src.handoff import Handoff, marked
+from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
+from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.lowering.rule import lower
+from jax_cutlass._src.primitive import multiply, product_aval
+
+fused_p = Primitive("jax_cutlass_fused_product")
+fused_p.multiple_results = True
+
+Finish = Callable[..., Sequence[Any]]  # From the accumulators to the results.
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """A product and a traced epilogue, ready to be bound."""
+
+    product: Product
+    epilogue: Epilogue
+    matrices: Sequence[jax.Array]
+    captured: Sequence[Any]
+
+    def bind(self) -> list[Any]:
+        """Results that ignore the accumulators stay outside, and a repeated one is made once."""
+        if self.epilogue.jaxpr.effects:
+            with marked(Handoff.EFFECTS):
+                return self.unfused()
+        epilogue, outputs = self.epilogue, self.epilogue.jaxpr.outvars
+        firsts = [next(i for i, var in enumerate(outputs) if var is out) for out in outputs]
+        fused = [first == i and epilogue.depends(i) for i, first in enumerate(firsts)]
+        plain = [first == i and not fused[i] for i, first in enumerate(firsts)]
+        inner, needed = epilogue.pruned(fused)
+        operands = (*self.matrices, *itertools.compress(self.captured, needed))
+        inside = iter(
+            fused_p.bind(*operands, product=self.product, epilogue=inner) if any(fused) else ()
+        )
+        outside = iter(epilogue.without_accumulators(plain, self.captured))
+        made = {i: next(inside if fused[i] else outside) for i in sorted(set(firsts))}
+        return [made[first] for first in firsts]
+
+    def unfused(self) -> list[Any]:
+        lhs, *weights = self.matrices
+        return self.epilogue(*(multiply(lhs, rhs, self.product) for rhs in weights), *self.captured)
+
+
+def trace_fused(finish: Finish, matrices: Sequence[jax.Array], product: Product) -> Fused:
+    lhs, *weights = matrices = compat.vary_together(*matrices)
+    aval = product_aval(jax.typeof(lhs), jax.typeof(weights[0]), product=product)
+    epilogue, captured = trace_epilogue(finish, [aval] * len(weights))
+    return Fused(product, epilogue, matrices, captured)
+
+
+def trace_with_second_apart(
+    finish: Finish, matrices: Sequence[jax.Array], product: Product
+) -> Fused:
+    """For weights that one kernel cannot read side by side. Neither is copied."""
+    lhs, first, second = matrices
+    accumulator = multiply(lhs, second, product)
+    return trace_fused(lambda own: finish(own, accumulator), (lhs, first), product)
+
+
+def _split(operands: Sequence[Any], epilogue: Epilogue) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The matrices, and the captured arrays."""
+    return operands[: 1 + epilogue.accumulators], operands[1 + epilogue.accumulators :]
+
+
+@dataclasses.dataclass(frozen=True)
+class _SameBody:
+    """Each eager call traces its epilogue anew, but should not compile it anew."""
+
+    fingerprint: Hashable
+    epilogue: Epilogue = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(product: Product, body: _SameBody) -> Callable[..., Any]:
+    return jax.jit(functools.partial(fused_p.bind, product=product, epilogue=body.epilogue))
+
+
+def _run_eagerly(*operands: Any, product: Product, epilogue: Epilogue) -> Any:
+    with jax.disable_jit(False):
+        return _jitted(product, _SameBody(epilogue.graph.fingerprint(), epilogue))(*operands)
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, epilogue: Epilogue
+) -> tuple[list[Any], list[Any]]:
+    matrices, captured = _split(primals, epilogue)
+    (lhs_dot, *weight_dots), captured_dots = _split(tangents, epilogue)
+
+    def accumulator_dot(rhs: jax.Array, rhs_dot: Any) -> Any:
+        pairs = [(lhs_dot, rhs), (matrices[0], rhs_dot)]
+        terms = [multiply(*pair, product) for pair in pairs if not any(map(_is_zero, pair))]
+        return functools.reduce(jnp.add, terms) if terms else None
+
+    dots = [*map(accumulator_dot, matrices[1:], weight_dots), *captured_dots]
+    moving = [i for i, dot in enumerate(dots) if dot is not None and not _is_zero(dot)]
+
+    def linearize(inputs: Sequence[Any]) -> tuple[list[Any], Any]:
+        def of_moving(*values: Any) -> list[Any]:
+            return epilogue(
+                *(dict(enumerate(inputs)) | dict(zip(moving, values, strict=True))).values()
+            )
+
+        return jax.linearize(of_moving, *(inputs[i] for i in moving))
+
+    outputs, linear = _forward(linearize, matrices, captured, product, epilogue)
+    output_dots = linear(*(dots[i] for i in moving))
+    return outputs, [
+        ad.Zero(jax.typeof(dot)) if dot.dtype == jax.dtypes.float0 else dot for dot in output_dots
+    ]
+
+
+def _forward(
+    linearize: Callable[[Sequence[Any]], tuple[list[Any], Any]],
+    matrices: Sequence[jax.Array],
+    captured: Sequence[Any],
+    product: Product,
+    epilogue: Epilogue,
+) -> tuple[list[Any], Callable[..., Any]]:
+    """The results and the epilogue's derivative, from one kernel.
+
+    That kernel also writes either the residuals that plain JAX would save, such as ReLU's mask, or
+    the accumulators, from which the derivative recomputes them: whichever is smaller.
+    """
+    count, trees = len(epilogue.jaxpr.outvars), []
+
+    def with_residuals(*accumulators: jax.Array) -> list[Any]:
+        outputs, linear = linearize([*accumulators, *captured])
+        residuals, tree = jax.tree.flatten(linear)
+        trees.append(tree)
+        return [*outputs, *residuals]
+
+    saving = trace_fused(with_residuals, matrices, product)
+    if _bytes(saving.epilogue.jaxpr.outvars[count:]) <= _bytes(epilogue.jaxpr.invars):
+        results = saving.bind()
+        return results[:count], jax.tree.unflatten(trees[0], results[count:])
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def recomputing(inputs: Sequence[Any], *dots: Any) -> Any:
+        return linearize(inputs)[1](*dots)
+
+    results = trace_fused(lambda *own: [*epilogue(*own, *captured), *own], matrices, product).bind()
+    return results[:count], functools.partial(recomputing, [*results[count:], *captured])
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero)
+
+
+def _bytes(variables: Sequence[Any]) -> int:
+    """A symbolic size counts as 1, which is all that comparing them needs."""
+    avals = {id(var): var.aval for var in variables}.values()
+    return sum(
+        aval.dtype.itemsize * math.prod(size for size in aval.shape if isinstance(size, int))
+        for aval in avals
+    )
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, product: Product, epilogue: Epilogue
+) -> list[Any]:
+    """Only a user's own linear code gets here, such as a `custom_jvp` rule with an epilogue."""
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def of_linear(values: dict[int, Any]) -> list[Any]:
+        filled = [values.get(i, operand) for i, operand in enumerate(operands)]
+        return Fused(product, epilogue, *_split(filled, epilogue)).unfused()
+
+    (found,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _batch(
+    operands: Sequence[Any], axes: Sequence[int | None], *, product: Product, epilogue: Epilogue
+) -> tuple[list[Any], list[int]]:
+    (lhs_axis, *weight_axes), captured_axes = _split(axes, epilogue)
+
+    def apart(*operands: Any) -> list[Any]:
+        matrices, captured = _split(operands, epilogue)
+        if len(set(weight_axes)) == 1:  # The product is the same throughout, so it runs once.
+            return Fused(product, epilogue, matrices, captured).unfused()
+        return trace_with_second_apart(
+            lambda *own: epilogue(*own, *captured), matrices, product
+        ).bind()
+
+    if len(set(weight_axes)) > 1 or (lhs_axis, weight_axes[0]) == (None, None):
+        results = jax.vmap(apart, tuple(axes))(*operands)
+    else:
+        matrices, captured = _split(operands, epilogue)
+        finish = jax.vmap(epilogue, (*[0] * epilogue.accumulators, *captured_axes))
+        contraction = product.contraction.mapped(lhs_axis, weight_axes[0])
+        mapped = dataclasses.replace(product, contraction=contraction)
+        results = trace_fused(lambda *own: finish(*own, *captured), matrices, mapped).bind()
+    return results, [0] * len(results)
+
+
+def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(used):
+        return [False] * len(equation.invars), None
+    epilogue, captured = equation.params["epilogue"].pruned(used)
+    kept = [True] * (1 + epilogue.accumulators) + captured
+    return kept, equation.replace(
+        invars=list(itertools.compress(equation.invars, kept)),
+        outvars=list(itertools.compress(equation.outvars, used)),
+        params=equation.params | {"epilogue": epilogue},
+    )
+
+
+fused_p.def_impl(_run_eagerly)
+fused_p.def_abstract_eval(lambda *_, product, epilogue: [v.aval for v in epilogue.jaxpr.outvars])
+ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_transposes[fused_p] = _transpose
+batching.primitive_batchers[fused_p] = _batch
+compat.set_dce_rule(fused_p, _prune)
+mlir.register_lowering(fused_p, lower, cacheable=False)

@@ -1,0 +1,128 @@
+"""Prints a fused function as an output operator, which epilogue/output_op.h describes.
+
+Every name in the text is made up here, so nothing that a user wrote becomes code.
+"""
+
+from jax_cutlass._src.model.function import (
+    ACCUMULATOR,
+    CONSTANT,
+    INTEGER_TYPES,
+    OPERAND,
+    OPERATIONS,
+    Access,
+    FusedOutput,
+    Node,
+)
+
+CXX_TYPES = {
+    "bool": "bool",
+    "float16": "jc::Float16",
+    "bfloat16": "jc::BFloat16",
+    "float32": "float",
+    "float64": "double",
+    **{name: f"jc::{name.capitalize()}" for name in INTEGER_TYPES},
+}
+
+_TEMPLATE = """\
+#include "jax_cutlass/epilogue/elementwise.h"
+#include "jax_cutlass/epilogue/fused_operand.h"
+struct FusedOutput {{
+  static constexpr int kAccumulators = {accumulators};
+  static constexpr int kFetchAhead = {fetch_ahead};
+  static constexpr bool kTakesRuns = false;
+  {aliases}
+  struct Params {{ {params} }};
+  template <int kWidth> struct Fetched {{ {fetched} }};
+  const Params& params;
+  {members}
+  JC_DEVICE FusedOutput(const Params& given, const jc::BatchCoord& batch)
+      : params(given), {initializers} {{}}
+  JC_DEVICE bool takes_vectors(int columns) const {{ return {takes_vectors}; }}
+  template <int kWidth>
+  JC_DEVICE Fetched<kWidth> fetch_column(int column) const {{
+    Fetched<kWidth> fetched{{}};
+    {column_fetches}
+    return fetched;
+  }}
+  template <int kWidth>
+  JC_DEVICE Fetched<kWidth> fetch_row(int row, int column, Fetched<kWidth> fetched) const {{
+    {row_fetches}
+    return fetched;
+  }}
+  template <int kWidth>
+  JC_DEVICE void apply(int row, int column, const jc::Vector<float, kWidth> (&sums)[kAccumulators],
+                       const Fetched<kWidth>& fetched) const {{
+    {results}
+    JC_UNROLL
+    for (int i = 0; i < kWidth; ++i) {{
+      {body}
+    }}
+    {stores}
+  }}
+}};"""
+
+
+def output_op_source(output: FusedOutput) -> str:
+    function = output.function
+    operands = zip(function.dtypes(OPERAND), output.accesses, strict=True)
+    ins = {f"in{i}": _operand_type(*operand) for i, operand in enumerate(operands)}
+    outs = {f"out{i}": CXX_TYPES[dtype] for i, dtype in enumerate(function.result_dtypes)}
+    types = {name: f"jc::ResultMatrix<{dtype}>" for name, dtype in outs.items()} | ins
+    constants = [CXX_TYPES[dtype] for dtype in function.dtypes(CONSTANT)]
+
+    def fetches(row: str, *, by_row: bool) -> str:
+        named = zip(ins, output.accesses, strict=True)
+        names = [name for name, access in named if bool(access.rows.runs) == by_row]
+        return " ".join(f"fetched.{name} = {name}.load<kWidth>({row}, column);" for name in names)
+
+    body = [f"const auto v{i} = {_expression(node)};" for i, node in enumerate(function.nodes)]
+    for (name, dtype), result in zip(outs.items(), function.results, strict=True):
+        body.append(f"{name}_values[i] = jc::op::narrow<{dtype}>(v{result});")
+    params = [f"{name}_t::Params {name};" for name in types]
+    params += [f"{dtype} constant{i};" for i, dtype in enumerate(constants)]
+    return _TEMPLATE.format(
+        accumulators=function.accumulators,
+        fetch_ahead=_fetch_ahead(output),
+        aliases="\n  ".join(f"using {name}_t = {text};" for name, text in types.items()),
+        params=" ".join(params),
+        fetched=" ".join(f"{name}_t::Values<kWidth> {name};" for name in ins),
+        members=" ".join(f"{name}_t {name};" for name in types),
+        initializers=", ".join(f"{name}(given.{name}, batch)" for name in types),
+        takes_vectors=" && ".join(f"{name}.takes_vectors(columns)" for name in types),
+        column_fetches=fetches("0", by_row=False),
+        row_fetches=fetches("row", by_row=True),
+        results=" ".join(f"jc::Vector<{t}, kWidth> {name}_values;" for name, t in outs.items()),
+        body="\n      ".join(body),
+        stores=" ".join(f"{name}.store(row, column, {name}_values);" for name in outs),
+    )
+
+
+def _fetch_ahead(output: FusedOutput) -> int:
+    """More hides the latency of what changes from row to row, and costs registers and code."""
+    by_row = sum(access.in_memory and access.rows.runs > 0 for access in output.accesses)
+    if by_row == 0 or len(output.accesses) > 4 or len(output.function.nodes) > 48:
+        return 1
+    return 4 if by_row <= 2 else 2
+
+
+def _operand_type(dtype: str, access: Access) -> str:
+    maps = (access.batch, access.rows, access.columns)
+    axes = ", ".join(f"jc::AxisMap<{runs}, {str(unit).lower()}>" for runs, unit in maps)
+    kind = f"CapturedArray<{CXX_TYPES[dtype]}, " if access.in_memory else "AxisIndex<"
+    return f"jc::{kind}jc::ElementMap<{axes}>>"
+
+
+def _expression(node: Node) -> str:
+    first, dtype = node.arguments[0], CXX_TYPES[node.dtype]
+    if node.operation == ACCUMULATOR:
+        return f"sums[{first}][i]"
+    if node.operation == OPERAND:
+        return f"jc::op::widen(fetched.in{first}[i])"
+    if node.operation == CONSTANT:
+        return f"jc::op::widen(params.constant{first})"
+    if node.operation not in OPERATIONS:
+        raise ValueError(f"kernels have no operation {node.operation!r}")
+    arguments = ", ".join(f"v{argument}" for argument in node.arguments)
+    if node.operation in ("bitcast", "convert"):
+        return f"jc::op::{node.operation}<{dtype}>({arguments})"
+    return f"jc::op::rounded<{dtype}>(jc::op::{node.operation}({arguments}))"

@@ -1,0 +1,81 @@
+"""An epilogue as kernels see it: a function from one element's accumulators to its results."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# The types that a function may read, compute in and write, by their NumPy names.
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+VALUE_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)
+
+# Each operation is the function of that name in epilogue/elementwise.h, and follows the JAX
+# primitive of that name.
+_CHEAP = """abs add bit_and bit_not bit_or bit_xor bitcast ceil convert eq floor ge gt is_finite le
+lt max min mul multiply_add ne neg round_away round_even select shift_left shift_right_arithmetic
+shift_right_logical sign sub"""
+_COSTLY = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh div erf erf_inv erfc exp exp2
+expm1 log log1p log2 logistic pow rem rsqrt sin sinh sqrt tan tanh"""
+CHEAP_OPERATIONS = frozenset(_CHEAP.split())
+OPERATIONS = CHEAP_OPERATIONS | frozenset(_COSTLY.split())
+
+# What is not an operation. Its one argument counts things of its kind.
+ACCUMULATOR, OPERAND, CONSTANT = "accumulator", "operand", "constant"
+
+
+class Node(NamedTuple):
+    operation: str
+    dtype: str
+    arguments: tuple[int, ...]  # Earlier nodes.
+
+
+@dataclass(frozen=True)
+class Function:
+    """Constants' values are run-time arguments, so they are not here."""
+
+    accumulators: int
+    nodes: tuple[Node, ...]
+    results: tuple[int, ...]
+
+    def dtypes(self, operation: str) -> list[str]:
+        return [node.dtype for node in self.nodes if node.operation == operation]
+
+    @property
+    def result_dtypes(self) -> list[str]:
+        return [self.nodes[result].dtype for result in self.results]
+
+    def stores_only(self) -> str:
+        """The dtype, if it does no more than round one accumulator. Else the empty string."""
+        plain = [node.operation for node in self.nodes[1:]] in ([], ["convert"])
+        return self.nodes[-1].dtype if plain and self.results == (len(self.nodes) - 1,) else ""
+
+
+def identity(accumulators: int) -> Function:
+    nodes = tuple(Node(ACCUMULATOR, "float32", (i,)) for i in range(accumulators))
+    return Function(accumulators, nodes, tuple(range(accumulators)))
+
+
+class AxisMap(NamedTuple):
+    """tile/element_map.h."""
+
+    runs: int
+    contiguous: bool
+
+
+class Access(NamedTuple):
+    """How a kernel finds an operand's element."""
+
+    in_memory: bool  # If not, the operand's value is its offset: an index along one axis.
+    batch: AxisMap
+    rows: AxisMap
+    columns: AxisMap
+
+
+@dataclass(frozen=True)
+class FusedOutput:
+    """The output operator that applies a function."""
+
+    function: Function
+    accesses: tuple[Access, ...]
+
+
+Output = FusedOutput | str  # A dtype stands for the operator that just stores the sums.
