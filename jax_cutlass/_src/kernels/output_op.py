@@ -39,7 +39,7 @@ struct FusedOutput {{
       : params(given), {initializers} {{}}
   JC_DEVICE bool takes_vectors(int columns) const {{ return {takes_vectors}; }}
   template <int kWidth>
-  JC_DEVICE Fetched<kWidth> fetch_column(int column) const {{
+  JC_DEVICE Fetched<kWidth> fetch_column([[maybe_unused]] int column) const {{
     Fetched<kWidth> fetched{{}};
     {column_fetches}
     return fetched;

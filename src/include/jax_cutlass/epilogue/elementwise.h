@@ -47,7 +47,7 @@ JC_DEVICE auto convert(From x) {
   if constexpr (kIsFloat<From> && !kIsFloat<T> && !kIsNarrow<T> && !kIsSame<T, bool>) {
     constexpr auto kMost = static_cast<T>(~Uint64{} >> (64 - kBits<T> + (kIsSigned<T> ? 1 : 0)));
     constexpr auto kLeast = static_cast<T>(~kMost);
-    if (x != x) return T{};
+    if (::isnan(x)) return T{};
     if (x >= static_cast<From>(kMost)) return kMost;
     return x <= static_cast<From>(kLeast) ? kLeast : static_cast<T>(x);
   } else {

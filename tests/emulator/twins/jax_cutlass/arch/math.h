@@ -28,7 +28,7 @@ T inverse_sqrt(T x) {
 
 template <class T>
 T maximum(T x, T y) {
-  return x != x || y != y || (x == 0 && y == 0) ? x + y : max_of(x, y);
+  return isunordered(x, y) || (x == 0 && y == 0) ? x + y : max_of(x, y);
 }
 
 }  // namespace jc
