@@ -1,5 +1,6 @@
 """Each fused operation gives what XLA gives, at special values too."""
 
+import functools
 import itertools
 
 import jax
@@ -51,7 +52,10 @@ def check(operations, values, dtype, tolerance=0.0):
             zeros, jnp.zeros((2, size), "float32"), epilogue=epilogue, implementation=implementation
         )
 
-    ours, theirs = (jax.jit(run, static_argnums=0)(name, x, y) for name in ("cuda", "xla"))
+    ours = jax.jit(functools.partial(run, "cuda"))(x, y)
+    if dtype == "int16":  # On a GPU, XLA does not wrap the negation of -32768.
+        x, y = jax.device_put((x, y), jax.devices("cpu")[0])
+    theirs = jax.jit(functools.partial(run, "xla"))(x, y)
     for number, operation in enumerate(operations):
         assert_like(ours[:, number], theirs[:, number], tolerance, f"{number}: {operation}")
 

@@ -68,7 +68,8 @@ def test_a_transposed_operand_is_a_layout_and_no_copy(turn):
         ((32, 64), (64,), False),
         ((64,), (64,), False),
         ((32, 1), (1, 32), False),
-        ((8, 1, 64), (8, 64, 32), False),
+        ((8, 1, 64), (8, 64, 32), True),
+        ((8, 32, 64), (8, 64, 1), False),
     ],
 )
 def test_most_work_on_vectors_defaults_to_xla(a, b, ours):

@@ -115,9 +115,9 @@ def _fusing(
 
 
 def _is_vector_work(problem: Problem) -> bool:
-    """Tiles suit only one such product: one vector times a matrix that runs across K."""
+    """Tiles suit only one such product: a vector times a matrix that runs across K."""
     matrix = problem.b if problem.m == 1 else problem.a
-    suits = problem.m != problem.n and problem.matrices == 1 and not matrix.k_contiguous
+    suits = problem.m != problem.n and not matrix.k_contiguous
     return problem.k == 1 or (min(problem.m, problem.n) == 1 and not suits)
 
 

@@ -1,4 +1,4 @@
-// The functions of CUDA's math library that C++ lacks. The compiler declares the others itself.
+// The mathematics that plain C++ lacks or gets wrong. The compiler declares the rest itself.
 #pragma once
 
 #include "jax_cutlass/arch/types.h"
@@ -10,6 +10,17 @@ JC_DEVICE double inverse_erf(double x) { return erfinv(x); }
 
 JC_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 JC_DEVICE double inverse_sqrt(double x) { return rsqrt(x); }
+
+template <class T>
+JC_DEVICE T negated(T x) {
+  return -x;
+}
+
+// Left to itself the compiler narrows this to neg.s16, which ptxas 13.0 does not wrap at -32768.
+JC_DEVICE Uint32 negated(Uint32 x) {
+  asm("neg.s32 %0, %0;" : "+r"(x));
+  return x;
+}
 
 // NaN wins, and -0 is less than +0.
 JC_DEVICE double maximum(double x, double y) { return x != x || y != y ? x + y : fmax(x, y); }

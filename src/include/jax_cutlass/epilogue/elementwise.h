@@ -88,7 +88,7 @@ JC_DEVICE auto wrapping(T x) {
 JC_BINARY(add, wrapping(x) + wrapping(y))
 JC_BINARY(sub, wrapping(x) - wrapping(y))
 JC_BINARY(mul, wrapping(x) * wrapping(y))
-JC_UNARY(neg, -wrapping(x))
+JC_UNARY(neg, negated(wrapping(x)))
 JC_UNARY(sign, x > T{} ? T{1} : (x <= T{} && x != T{} ? static_cast<T>(-1) : x))
 
 JC_BINARY(eq, x == y)

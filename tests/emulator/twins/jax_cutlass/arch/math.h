@@ -27,6 +27,11 @@ T inverse_sqrt(T x) {
 }
 
 template <class T>
+T negated(T x) {
+  return -x;
+}
+
+template <class T>
 T maximum(T x, T y) {
   return isunordered(x, y) || (x == 0 && y == 0) ? x + y : max_of(x, y);
 }
