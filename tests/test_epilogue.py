@@ -123,6 +123,23 @@ def test_captured_arrays_of_any_real_dtype(dtype):
             return acc * row.astype(acc.dtype) + full.astype(acc.dtype)
 
         assert_same(matmul(A, B, epilogue=epilogue), epilogue(PRODUCT))
+        assert "XLA" not in str(jc.explain(lambda: matmul(A, B, epilogue=epilogue)))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_float8_value_is_read(dtype):
+    values = np.arange(256, dtype=np.uint8).view(jnp.dtype(dtype)).reshape(16, 16)
+    ones = jnp.full((16, 16), 0.25)
+    result = matmul(ones, ones, epilogue=lambda acc: acc * jnp.asarray(values).astype("float32"))
+    assert_same(result, values.astype(np.float32))
+
+
+def test_explain_names_an_array_of_the_results_size_that_xla_must_make():
+    def flipped(c):
+        return matmul(A, B, epilogue=lambda acc: acc + c[::-1])
+
+    assert_same(flipped(PRODUCT), PRODUCT + PRODUCT[::-1])
+    assert "reads a full array that XLA makes by rev" in str(jc.explain(flipped, PRODUCT))
 
 
 def check_plan(wanted, m, n, k, *, pair=False, dtype="float32", turned=False):

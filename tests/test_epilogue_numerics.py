@@ -110,6 +110,10 @@ def test_casts_out_of_range_saturate_and_nan_becomes_zero(dtype):
         check(casts(*targets), values, dtype)
 
 
+def on_integers(operation):
+    return lambda x, y: operation(x.astype("int8"), y.astype("int8"))
+
+
 # These keep small dyadic numbers exact, so that no rounding can flip a comparison.
 _STEPS = {
     1: [
@@ -134,6 +138,7 @@ _STEPS = {
         jnp.less,
         jnp.equal,
         jnp.logical_and,
+        *(on_integers(fn) for fn in (jnp.floor_divide, jnp.mod, jnp.multiply, jnp.left_shift)),
     ],
     3: [jnp.where, jnp.clip],
 }
@@ -184,4 +189,4 @@ def test_random_expressions(tree, last):
 
     args = (integers(2, 7, 3, limit=2), integers(3, 12, limit=2), arrays)
     ours, theirs = (jax.jit(run, static_argnums=0)(name, *args) for name in ("cuda", "xla"))
-    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-30)
+    assert_like(ours, theirs, 1e-5)

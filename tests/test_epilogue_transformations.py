@@ -16,7 +16,6 @@ from tests.support import (
     copies,
     integers,
     kernel_calls,
-    large_results,
     matmul,
     normal,
 )
@@ -118,7 +117,8 @@ def test_gelu_saves_only_its_accumulator():
     a, b = normal(40, 8), normal(8, 48)
     shapes = [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(forward, a, b)[1])]
     assert shapes.count((40, 48)) == 1
-    assert large_results(lambda a, b: forward(a, b)[0], a, b) == 1
+    text = jax.jit(forward).lower(a, b).compile().as_text()
+    assert " tanh(" not in text
 
 
 @jax.custom_jvp
@@ -126,7 +126,7 @@ def straight_through(x):
     return jnp.round(x)
 
 
-straight_through.defjvp(lambda primals, dots: (straight_through(*primals), 3 * dots[0]))
+straight_through.defjvp(lambda primals, dots: (jnp.sin(*primals), 3 * dots[0]))
 
 
 @jax.custom_vjp
@@ -135,7 +135,7 @@ def clipped_gradient(x, limit):
 
 
 clipped_gradient.defvjp(
-    lambda x, limit: (x, limit), lambda limit, g: (jnp.clip(g, -limit, limit), None)
+    lambda x, limit: (x / 2, limit), lambda limit, g: (jnp.clip(g, -limit, limit), None)
 )
 
 
@@ -148,9 +148,31 @@ def test_custom_rules_are_respected(rule, after):
         def fn(a, b, bias):
             return product(a, b, epilogue=lambda acc: after(rule(acc + bias)) + acc)
 
-        return jax.grad(loss(fn), (0, 1, 2))
+        return jax.value_and_grad(loss(fn), (0, 1, 2))
 
+    # The rules' primals differ from their functions, so that using the wrong one shows.
     assert check(program, integers(6, 5) / 4, integers(5, 8) / 2, normal(8)) == 3
+
+
+def test_a_side_effect_in_a_rule_happens_once():
+    calls = []
+    noisy = jax.custom_vjp(lambda x: x)
+    noisy.defvjp(lambda x: (x, jax.debug.callback(lambda: calls.append(1))), lambda _, g: (g,))
+    fused = functools.partial(matmul, epilogue=lambda acc: jax.nn.gelu(noisy(acc)))
+    jax.block_until_ready(jax.grad(loss(fused))(*LAYER[:2]))
+    jax.effects_barrier()
+    assert calls == [1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("float16", 1e5), ("float16", 1e-9), ("bfloat16", 1.001)]
+)
+def test_a_narrow_result_does_not_narrow_the_gradients_of_wide_operands(dtype, scale):
+    def total(a, b):
+        return matmul(a, b, epilogue=lambda acc: acc * scale, preferred_element_type=dtype).sum()
+
+    a, b = normal(6, 5) / 1e3, normal(5, 8) / 1e3
+    assert_close(jax.grad(total)(a, b), jnp.tile(scale * b.sum(1), (6, 1)))
 
 
 def test_gradients_pass_through_what_cannot_fuse():
@@ -227,6 +249,12 @@ def test_vmap_over_operands_or_captured_arrays(in_axes):
 def test_vmap_over_a_pair(in_axes, calls):
     args = stacked(GATED, in_axes)
     assert check(lambda product: jax.vmap(gated(product), in_axes), *args) == calls
+
+
+def test_explain_says_that_vmap_over_a_captured_array_alone_is_not_fused():
+    in_axes = (None, None, 0, None, None)
+    report = jc.explain(jax.vmap(layer(matmul), in_axes), *stacked(LAYER, in_axes))
+    assert "XLA finishes the epilogue, which uses a vmap over captured arrays" in str(report)
 
 
 def test_vmap_copies_nothing_that_is_shared():

@@ -35,7 +35,9 @@ def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) 
         return finish(*accumulators)[0]
 
     matrices, product = resolved
-    narrow = dtype if jnp.issubdtype(dtype, jnp.floating) else None
+    # No narrower than an operand, whose gradient it makes, or than the result's own cotangent.
+    widths = {dtype, *(matrix.dtype for matrix in matrices)}
+    narrow = dtype if len(widths) == 1 else None
     product = dataclasses.replace(product, weak_type=False, cotangent_dtype=narrow)
     trace = trace_fused if matrices[1].dtype == matrices[-1].dtype else trace_with_second_apart
     fused = trace(finish, matrices, product)

@@ -11,10 +11,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.fused_primitive import fused_p
-from jax_cutlass._src.handoff import Handoff, read_mark
+from jax_cutlass._src.handoff import read_mark
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
-from jax_cutlass._src.lowering.epilogue import EFFECTS, Epilogue
+from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.function import OPERATIONS
@@ -141,9 +141,8 @@ def _outcome(
         *_fusion(epilogue),
         f"copies {names}" if names else "no copies",
     ]
-    obstacle = (
-        EFFECTS if read_mark(scope.names) is Handoff.EFFECTS else epilogue and epilogue.obstacle
-    )
+    mark = read_mark(scope.names)
+    obstacle = mark.value if mark else epilogue and epilogue.obstacle
     return ", ".join(parts) + (
         f"; XLA finishes the epilogue, which uses {obstacle}" if obstacle else ""
     )
@@ -156,6 +155,10 @@ def _fusion(epilogue: Epilogue | None) -> Iterator[str]:
         yield f"fuses {' '.join(operations) or 'nothing'}"
         if len(function.results) > 1:
             yield f"writes {len(function.results)} arrays"
+        graph = epilogue.graph
+        for value in epilogue.partition.arrays:
+            if value in graph.producers and graph.avals[value].size == graph.avals[0].size > 1:
+                yield f"reads a full array that XLA makes by {graph.producers[value].name}"
 
 
 def _shape(var: Any) -> tuple[int, ...]:

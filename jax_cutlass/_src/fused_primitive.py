@@ -150,7 +150,8 @@ def _forward(
         return [*outputs, *residuals]
 
     saving = trace_fused(with_residuals, matrices, product)
-    if _bytes(saving.epilogue.jaxpr.outvars[count:]) <= _bytes(epilogue.jaxpr.invars):
+    smaller = _bytes(saving.epilogue.jaxpr.outvars[count:]) <= _bytes(epilogue.jaxpr.invars)
+    if smaller or saving.epilogue.jaxpr.effects:
         results = saving.bind()
         return results[:count], jax.tree.unflatten(trees[0], results[count:])
 
@@ -158,7 +159,11 @@ def _forward(
     def recomputing(inputs: Sequence[Any], *dots: Any) -> Any:
         return linearize(inputs)[1](*dots)
 
-    results = trace_fused(lambda *own: [*epilogue(*own, *captured), *own], matrices, product).bind()
+    def with_accumulators(*accumulators: jax.Array) -> list[Any]:
+        """Under differentiation, a custom rule's own primal is the one that counts."""
+        return [*linearize([*accumulators, *captured])[0], *accumulators]
+
+    results = trace_fused(with_accumulators, matrices, product).bind()
     return results[:count], functools.partial(recomputing, [*results[count:], *captured])
 
 
@@ -197,7 +202,8 @@ def _batch(
     def apart(*operands: Any) -> list[Any]:
         matrices, captured = _split(operands, epilogue)
         if len(set(weight_axes)) == 1:  # The product is the same throughout, so it runs once.
-            return Fused(product, epilogue, matrices, captured).unfused()
+            with marked(Handoff.MAPPED):
+                return Fused(product, epilogue, matrices, captured).unfused()
         return trace_with_second_apart(
             lambda *own: epilogue(*own, *captured), matrices, product
         ).bind()

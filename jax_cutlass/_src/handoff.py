@@ -22,7 +22,9 @@ class Handoff(Enum):
     ALGORITHM = "the only dot algorithm that kernels follow is F32_F32_F32"
     SHARDING = "it is sharded explicitly (kernels run inside shard_map)"
     KEYWORD = "it has a keyword argument that only JAX implements"
-    EFFECTS = EFFECTS  # The epilogue alone goes to XLA.
+    # For these, the epilogue alone goes to XLA.
+    EFFECTS = EFFECTS
+    MAPPED = "a vmap over captured arrays alone, so that the product runs only once"
 
 
 def find_handoff(

@@ -63,7 +63,8 @@ def partition(graph: Graph, accumulators: int) -> Partition:
         else:
             later.update(step.outputs)
             wanted += step.inputs
-            obstacle = obstacle or f"{step.name}, which cannot be fused"
+            accuracy = " with accuracy=" if step.equation.params.get("accuracy") else ""
+            obstacle = obstacle or f"{step.name}{accuracy}, which cannot be fused"
 
     results = tuple(dict.fromkeys(value for value in wanted if value in fused))
     kernel = _KernelPart(graph, accumulators)

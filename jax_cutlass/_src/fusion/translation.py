@@ -12,6 +12,7 @@ from jax_cutlass._src.model.function import (
     CONSTANT,
     FLOAT_TYPES,
     OPERATIONS,
+    READ_ONLY_TYPES,
     VALUE_TYPES,
     Node,
 )
@@ -43,7 +44,8 @@ def is_elementwise(step: Step, graph: Graph) -> bool:
     if any(v is not None for key, v in step.equation.params.items() if key not in _UNDERSTOOD):
         return False
     dtypes = [graph.avals[value].dtype for value in step.inputs + step.outputs]
-    if any(dtype.name not in VALUE_TYPES for dtype in dtypes):
+    read_only = name == "convert" and dtypes[0].name in READ_ONLY_TYPES
+    if any(dtype.name not in VALUE_TYPES for dtype in dtypes[read_only:]):
         return False
     if name == "bitcast":  # 16-bit floats are held widened.
         narrow = any(dtype.name in FLOAT_TYPES[:2] for dtype in dtypes)

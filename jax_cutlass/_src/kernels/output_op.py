@@ -16,6 +16,8 @@ from jax_cutlass._src.model.function import (
 
 CXX_TYPES = {
     "bool": "bool",
+    "float8_e4m3fn": "jc::Float8<4>",
+    "float8_e5m2": "jc::Float8<5>",
     "float16": "jc::Float16",
     "bfloat16": "jc::BFloat16",
     "float32": "float",

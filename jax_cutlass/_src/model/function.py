@@ -7,6 +7,7 @@ from typing import NamedTuple
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 VALUE_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)
+READ_ONLY_TYPES = ("float8_e4m3fn", "float8_e5m2")  # It may read and convert these.
 
 # Each operation is the function of that name in epilogue/elementwise.h, and follows the JAX
 # primitive of that name.

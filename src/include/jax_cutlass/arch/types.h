@@ -36,6 +36,12 @@ struct BFloat16 {
   unsigned short bits;
 };
 
+// e4m3fn or e5m2.
+template <int kExponentBits>
+struct Float8 {
+  unsigned char bits;
+};
+
 inline constexpr int kWarpSize = 32;
 inline constexpr int kVectorWidth = 4;  // float32 values in the widest access, 16 bytes.
 

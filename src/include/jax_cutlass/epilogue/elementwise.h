@@ -26,6 +26,18 @@ JC_DEVICE auto widen(T stored) {
   }
 }
 
+// Both formats fit into a float16. e5m2 is its upper byte, and e4m3fn has a smaller bias.
+template <int kExponentBits>
+JC_DEVICE float widen(Float8<kExponentBits> stored) {
+  if constexpr (kExponentBits == 5) {
+    return to_float(Float16{static_cast<Uint16>(stored.bits << 8)});
+  } else {
+    const unsigned magnitude = stored.bits & 0x7fU;
+    const unsigned half = magnitude == 0x7fU ? 0x7e00U : magnitude << 7;  // NaN stays NaN.
+    return 256.0F * to_float(Float16{static_cast<Uint16>((stored.bits & 0x80U) << 8 | half)});
+  }
+}
+
 template <class T, class Held>
 JC_DEVICE T narrow(Held value) {
   if constexpr (kIsNarrow<T>) {
