@@ -25,6 +25,8 @@ hypothesis.settings.register_profile(
     deadline=None,
     database=None,
     max_examples=40,
+    # On a GPU every example compiles, so shrinking a failure would take minutes.
+    phases=[hypothesis.Phase.generate] if ON_GPU else list(hypothesis.Phase),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
