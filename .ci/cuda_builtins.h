@@ -9,6 +9,7 @@
 #define __shared__ __attribute__((shared))
 #define __grid_constant__ __attribute__((grid_constant))
 #define __forceinline__ inline
+#define __cluster_dims__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
 
@@ -21,6 +22,9 @@ extern "C" __device__ int printf(const char*, ...);
 __device__ bool __isGlobal(const void*) __attribute__((const));
 __device__ unsigned long __cvta_generic_to_shared(const void*);
 __device__ float __fmaf_rn(float, float, float);
+__device__ void* memcpy(void*, const void*, size_t);
+__device__ int __shfl_sync(unsigned, int, int);
+__device__ void __syncwarp();
 __device__ unsigned __umulhi(unsigned, unsigned);
 __device__ float __uint_as_float(unsigned);
 __device__ unsigned __float_as_uint(float);

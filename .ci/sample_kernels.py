@@ -15,6 +15,7 @@ from jax_cutlass._src.model.function import (
     Node,
     identity,
 )
+from jax_cutlass._src.model.spec import HopperSpec, HopperTile
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 
@@ -28,5 +29,12 @@ function = Function(2, (*nodes, Node("select", "float32", (5, 0, 1))), (6,))
 maps = (AxisMap(0, False), AxisMap(2, False), AxisMap(1, True))
 pair = FusedOutput(function, (Access(True, *maps), Access(False, *maps)))
 narrow = tiled_kernels("float16", card)[0]
-for number, spec in enumerate([*one_of_each.values(), narrow, replace(narrow, out=pair)]):
+specs = [
+    *one_of_each.values(),
+    narrow,
+    replace(narrow, out=pair),
+    HopperSpec(HopperTile(128, 256, False, 2), "bfloat16", "bfloat16", pair, True, False),
+    HopperSpec(HopperTile(64, 64, True, 1), "float32", "float32", "float32", True, True),
+]
+for number, spec in enumerate(specs):
     (directory / f"{number}.cc").write_text(kernel_source(spec).text, encoding="utf-8")

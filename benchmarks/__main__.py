@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from benchmarks.report import HEADER, table_line, write_report
-from benchmarks.rows import TABLES, select
+from benchmarks.tables import TABLES, select
 from benchmarks.timing import compile_row, measure
 
 

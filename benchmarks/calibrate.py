@@ -1,12 +1,15 @@
-"""Times the planner's candidates on random float32 shapes, and checks or refits its cost model.
+"""Times the planner's candidates on random shapes, and checks or refits its cost model.
 
 python -m benchmarks.calibrate measure timings.json    (on the GPU)
 python -m benchmarks.calibrate check timings.json
 python -m benchmarks.calibrate fit timings.json
+
+Timings in float32 are of the SIMT kernels, and those in bfloat16 of the Hopper kernel.
 """
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import random
@@ -19,12 +22,13 @@ from scipy.optimize import least_squares
 from tqdm import tqdm
 
 from benchmarks.plan_timer import POOL_BYTES, PlanTimer
+from jax_cutlass._src.launch.launches import launches
 from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.plan import Plan, TinyPlan, round_up
+from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan, round_up
 from jax_cutlass._src.model.problem import Matrices, Operand, Problem
 from jax_cutlass._src.planning.cost import CostModel, array_bytes
-from jax_cutlass._src.planning.planner import candidates, usual_kernels
+from jax_cutlass._src.planning.planner import candidates
 
 _CYCLES_PER_MICROSECOND = 1980  # An H100's clock under these kernels.
 
@@ -32,11 +36,11 @@ Shape = tuple[int, int, int, int, bool, bool]  # m, n, k, batch, and whether A a
 Timings = list[tuple[Problem, list[tuple[Plan, float]]]]
 
 
-def dense_problem(shape: Shape) -> Problem:
+def dense_problem(shape: Shape, dtype: str = "float32", tensor_cores: bool = False) -> Problem:
     m, n, k, batch, a_along_k, b_along_k = shape
-    a = Operand("float32", k if a_along_k else m, (m * k,), a_along_k)
-    b = Operand("float32", k if b_along_k else n, (k * n,), b_along_k)
-    return Problem(m, n, k, (batch,), a, b, Matrices("float32", n, (m * n,)))
+    a = Operand(dtype, k if a_along_k else m, (m * k,), a_along_k)
+    b = Operand(dtype, k if b_along_k else n, (k * n,), b_along_k)
+    return Problem(m, n, k, (batch,), a, b, Matrices(dtype, n, (m * n,)), tensor_cores=tensor_cores)
 
 
 def random_shapes(seed: int) -> Iterator[Shape]:
@@ -74,15 +78,28 @@ def _key(plan: Plan) -> str:
     return f"{dataclasses.astuple(plan.kernel.tile)}, {plan.splits} splits"
 
 
-def measure(count: int, seed: int) -> dict[str, Any]:
+def _plans(shape: Shape, dtype: str, card: Card) -> tuple[Problem, list[Plan]]:
+    """Those whose constants timings in this type are for."""
+    hopper = dtype != "float32"
+    problem = dense_problem(shape, dtype, hopper)
+    return problem, [p for p in candidates(problem, card) if isinstance(p, HopperPlan) == hopper]
+
+
+def measure(count: int, seed: int, dtype: str) -> dict[str, Any]:
     card = BACKENDS["cuda"].card()
     if isinstance(card, str):
         raise SystemExit(f"nothing to measure: {card}")
-    timer, model = PlanTimer(card, usual_kernels(card)), CostModel()
+    work = [(s, *_plans(s, dtype, card)) for s in itertools.islice(random_shapes(seed), count)]
+    kernels = {
+        launch.kernel
+        for _, problem, plans in work
+        for plan in plans
+        for launch in launches(problem, plan)
+    }
+    timer, model = PlanTimer(card, kernels, dtype), CostModel()
     rows = []
-    for _, shape in zip(tqdm(range(count), mininterval=10), random_shapes(seed), strict=False):
-        problem = dense_problem(shape)
-        estimates = {plan: model.cycles(problem, plan, card) for plan in candidates(problem, card)}
+    for shape, problem, plans in tqdm(work, mininterval=10):
+        estimates = {plan: model.cycles(problem, plan, card) for plan in plans}
         least = min(estimates.values())
         calls = max(1, min(6, round(2e5 / least)))
         # Plans that are hopeless teach the model nothing.
@@ -91,18 +108,15 @@ def measure(count: int, seed: int) -> dict[str, Any]:
         )[:48]
         times = {_key(plan): timer.microseconds(problem, plan, calls) for plan in hopeful}
         rows.append({"shape": shape, "microseconds": times})
-    return {"card": dataclasses.asdict(card), "rows": rows}
+    return {"card": dataclasses.asdict(card), "dtype": dtype, "rows": rows}
 
 
 def load(path: Path) -> tuple[Card, Timings]:
     stored = json.loads(path.read_text(encoding="utf-8"))
     card, timings = Card(**stored["card"]), []
     for row in stored["rows"]:
-        problem, times = dense_problem(row["shape"]), row["microseconds"]
-        plans = [
-            (plan, times[_key(plan)]) for plan in candidates(problem, card) if _key(plan) in times
-        ]
-        timings.append((problem, plans))
+        (problem, plans), times = _plans(row["shape"], stored["dtype"], card), row["microseconds"]
+        timings.append((problem, [(p, times[_key(p)]) for p in plans if _key(p) in times]))
     return card, timings
 
 
@@ -120,12 +134,14 @@ def check(model: CostModel, card: Card, timings: Timings) -> str:
 
 
 def fit(card: Card, timings: Timings) -> CostModel:
-    start = CostModel()
-    names = [field.name for field in dataclasses.fields(start) if field.name != "tile_rates"]
+    """Constants of the kernels that were not timed stay as they are."""
+    start, hopper = CostModel(), timings[0][0].tensor_cores
+    names = [n for n in vars(start) if n != "tile_rates" and n.startswith("hopper_") == hopper]
+    tiles = {} if hopper else start.tile_rates
 
     def model_of(logs: Any) -> CostModel:
         values = np.exp(logs).tolist()
-        rates = dict(zip(start.tile_rates, values[len(names) :], strict=True))
+        rates = {**start.tile_rates, **dict(zip(tiles, values[len(names) :], strict=True))}
         return CostModel(**dict(zip(names, values, strict=False)), tile_rates=rates)
 
     def errors(logs: Any) -> Any:
@@ -141,7 +157,7 @@ def fit(card: Card, timings: Timings) -> CostModel:
             parts.append(weights * (error - 0.7 * np.average(error, weights=weights)))
         return np.concatenate(parts)
 
-    first = np.log([*(getattr(start, name) for name in names), *start.tile_rates.values()])
+    first = np.log([*(getattr(start, name) for name in names), *tiles.values()])
     bounds = (first - 4, first + 4)
     return model_of(
         least_squares(errors, first, bounds=bounds, loss="soft_l1", f_scale=0.03, max_nfev=15).x
@@ -156,9 +172,11 @@ def main() -> None:
     parser.add_argument("timings", type=Path)
     parser.add_argument("--shapes", type=int, default=320)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     args = parser.parse_args()
     if args.step == "measure":
-        args.timings.write_text(json.dumps(measure(args.shapes, args.seed)), encoding="utf-8")
+        measured = measure(args.shapes, args.seed, args.dtype)
+        args.timings.write_text(json.dumps(measured), encoding="utf-8")
     card, timings = load(args.timings)
     model = CostModel()
     if args.step == "fit":

@@ -14,10 +14,11 @@ from cuda.bindings import driver
 from jax_cutlass._src.kernels.cache import kernel_binary
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.launch.launches import launches
-from jax_cutlass._src.launch.params import pack
+from jax_cutlass._src.launch.output import call_buffers
+from jax_cutlass._src.launch.params import TensorMap, pack
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.plan import Plan, round_up
-from jax_cutlass._src.model.problem import Problem
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, Problem
 from jax_cutlass._src.model.spec import KernelSpec
 from jax_cutlass._src.planning.cost import array_bytes
 
@@ -30,11 +31,32 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def _encoded(recipe: TensorMap, address: int) -> bytes:
+    """As the handler does it."""
+    result = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType(recipe.element_type),
+        len(recipe.box),
+        address,
+        list(map(driver.cuuint64_t, recipe.extents)),
+        list(map(driver.cuuint64_t, recipe.strides)),
+        list(map(driver.cuuint32_t, recipe.box)),
+        [driver.cuuint32_t(1)] * len(recipe.box),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle(recipe.swizzle),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_checked(result).getPtr(), 128)
+
+
 class PlanTimer:
-    def __init__(self, card: Card, kernels: Iterable[KernelSpec]) -> None:
+    def __init__(self, card: Card, kernels: Iterable[KernelSpec], dtype: str = "float32") -> None:
         keys = jax.random.split(jax.random.key(0), 3)
         self._pools = jax.block_until_ready(
-            [jax.random.normal(key, (POOL_BYTES // 4,)) for key in keys]
+            [
+                jax.random.normal(key, (2 * POOL_BYTES // ELEMENT_BYTES[dtype],), dtype)
+                for key in keys
+            ]
         )
         self._position = 0
         _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(0))))
@@ -80,22 +102,26 @@ class PlanTimer:
         operands, results, workspace = (pool.unsafe_buffer_pointer() for pool in self._pools)
         packed = [(launch, *pack(launch.params)) for launch in launches(problem, plan)]
         a, b, out = array_bytes(problem)
+        order = call_buffers(problem)
+        # Operands may overlap, since they are only read. Padded ones run on into the spare room.
+        sizes = [a, *[b] * len(order.b), *[out] * len(order.captured)]
         _checked(
             driver.cuStreamBeginCapture(
                 self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             )
         )
         for _ in range(calls):
-            buffers = (
-                operands + self._take(a),
-                operands + self._take(b),
-                results + self._take(out),
-                workspace,
-            )
-            for launch, blank, slots in packed:
+            buffers = [operands + self._take(size) for size in sizes]
+            buffers += [results + self._take(out) for _ in order.results]
+            buffers += [workspace, workspace + POOL_BYTES]
+            for launch, blank, slots, tensor_maps in packed:
                 params = ctypes.create_string_buffer(blank)
                 for offset, buffer in slots:
                     struct.pack_into("<Q", params, offset, buffers[buffer])
+                for offset, recipe in tensor_maps:
+                    struct.pack_into(
+                        "128s", params, offset, _encoded(recipe, buffers[recipe.buffer])
+                    )
                 arguments = ctypes.c_void_p(ctypes.addressof(params))
                 geometry = (*launch.grid, launch.kernel.threads, 1, 1, 4 * launch.shared_floats)
                 function = self._functions[launch.kernel]

@@ -1,4 +1,4 @@
-"""The benchmark's tables: what each row computes, with our kernels and in plain JAX."""
+"""A row of the benchmark is one computation, with our kernels and in plain JAX."""
 
 import functools
 import math
@@ -15,22 +15,51 @@ Matmul = Callable[..., jax.Array]
 
 
 @dataclass(frozen=True)
+class Numerics:
+    dtype: str
+    precision: str | None
+    tolerance: float  # Of an element, relative to its own size plus a typical one's.
+
+
+FLOAT32 = Numerics("float32", "highest", 2e-4)
+TF32 = Numerics("float32", None, 1e-2)
+BFLOAT16 = Numerics("bfloat16", None, 0.1)
+
+
+@dataclass(frozen=True)
 class Row:
     name: str
     work: str
-    operands: tuple[jax.ShapeDtypeStruct, ...]
-    ours: Callable[..., jax.Array]
-    baseline: Callable[..., jax.Array]
+    floor: float | None  # The speed, relative to the baseline, that the project aims to keep.
+    numerics: Numerics
+    shapes: tuple[tuple[int, ...], ...]
     flops: int
-    floor: float | None  # The speed, relative to the baseline, that no change may fall under.
-    tolerance: float = 2e-4  # Of an element, relative to its own size plus a typical one's.
+    program: Callable[..., Any]  # Takes a function like `jc.matmul`, then the operands.
+    batch_invariant: bool = False
+
+    @property
+    def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return tuple(jax.ShapeDtypeStruct(shape, self.numerics.dtype) for shape in self.shapes)
+
+    def ours(self, *operands: jax.Array) -> Any:
+        matmul = functools.partial(
+            jc.matmul,
+            precision=self.numerics.precision,
+            batch_invariant=self.batch_invariant,
+            implementation="cuda",
+        )
+        return self.program(matmul, *operands)
+
+    def baseline(self, *operands: jax.Array) -> Any:
+        def matmul(a: jax.Array, b: Any, epilogue: Matmul = lambda acc: acc) -> jax.Array:
+            precision = self.numerics.precision
+            return epilogue(*(jnp.matmul(a, w, precision=precision) for w in jax.tree.leaves(b)))
+
+        return self.program(matmul, *operands)
 
 
-def _float32(*shapes: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
-
-
-def _simt(
+def plain(
+    numerics: Numerics,
     name: str,
     sizes: tuple[int, int, int],
     floor: float | None = None,
@@ -43,138 +72,40 @@ def _simt(
     a_shape, b_shape = (k, m) if "A" in transposed else (m, k), (k, n)
     b_shape = b_shape[::-1] if "B" in transposed else b_shape
 
-    def through(matmul: Matmul) -> Matmul:
+    def program(matmul: Matmul, a: jax.Array, b: jax.Array) -> jax.Array:
         def product(a: jax.Array, b: jax.Array) -> jax.Array:
-            a, b = a.T if "A" in transposed else a, b.T if "B" in transposed else b
-            return matmul(a, b, precision="highest")
+            return matmul(a.T if "A" in transposed else a, b.T if "B" in transposed else b)
 
-        return jax.vmap(product) if outer else product
+        return (jax.vmap(product) if outer else product)(a, b)
 
     work = f"{batch} of " * (batch > 1) + "x".join(map(str, sizes))
-    return Row(
-        name,
-        work + (f", {transposed} transposed" if transposed else ""),
-        _float32(outer + a_shape, outer + b_shape),
-        through(functools.partial(jc.matmul, implementation="cuda")),
-        through(jnp.matmul),
-        2 * batch * math.prod(sizes),
-        floor,
-    )
+    work += f", {transposed} transposed" if transposed else ""
+    shapes = (outer + a_shape, outer + b_shape)
+    return Row(name, work, floor, numerics, shapes, 2 * batch * math.prod(sizes), program)
 
 
-def _fused(
+@dataclass(frozen=True)
+class Epilogue:
+    work: str
+    function: Callable[..., jax.Array]  # Takes the accumulators, then the captured arrays.
+    captured: tuple[str, ...] = ()  # The axes of each, as "mn" or "n".
+    weights: int = 1
+
+
+def fused(
+    numerics: Numerics,
     name: str,
-    work: str,
+    epilogue: Epilogue,
     sizes: tuple[int, int, int],
-    floor: float | None,
-    epilogue: Callable[..., jax.Array],
-    *captured: tuple[int, ...],
-    weights: int = 1,
+    floor: float | None = None,
 ) -> Row:
-    """`epilogue` takes the accumulators, then arrays of the shapes `captured`."""
-    m, n, k = sizes
+    (m, n, k), weights = sizes, epilogue.weights
 
-    def ours(a: jax.Array, *rest: Any) -> jax.Array:
-        def bound(*accumulators: jax.Array) -> jax.Array:
-            return epilogue(*accumulators, *rest[weights:])
+    def program(matmul: Matmul, a: jax.Array, *rest: jax.Array) -> jax.Array:
+        b = rest[0] if weights == 1 else rest[:weights]
+        return matmul(a, b, epilogue=lambda *accs: epilogue.function(*accs, *rest[weights:]))
 
-        b = rest[0] if weights == 1 else (rest[0], rest[1])
-        return jc.matmul(a, b, epilogue=bound, precision="highest", implementation="cuda")
-
-    def baseline(a: jax.Array, *rest: jax.Array) -> jax.Array:
-        products = (jnp.matmul(a, b, precision="highest") for b in rest[:weights])
-        return epilogue(*products, *rest[weights:])
-
-    operands = _float32((m, k), *[(k, n)] * weights, *captured)
-    return Row(
-        name, f"{work}, {m}x{n}x{k}", operands, ours, baseline, 2 * weights * m * n * k, floor
-    )
-
-
-def _rbf(matmul: Matmul, a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
-    gamma, p, q = jnp.abs(scale) / 64, jnp.sum(a * a, 1, keepdims=True), jnp.sum(b * b, 1)
-    return matmul(a, b.T, epilogue=lambda acc: jnp.exp(-gamma * (p + q - 2 * acc)))
-
-
-TABLES = {
-    "simt": [
-        _simt("simt-8192", (8192, 8192, 8192), 0.92),
-        _simt("simt-4096", (4096, 4096, 4096), 0.92),
-        _simt("simt-2048", (2048, 2048, 2048), 0.90),
-        _simt("simt-1024", (1024, 1024, 1024), 0.90),
-        _simt("simt-odd", (4097, 4095, 4093), 0.87),
-        _simt("simt-long-k", (256, 256, 65536), 0.85),
-        _simt("simt-short-k", (8192, 8192, 64), 0.95),
-        _simt("simt-tall", (262144, 32, 32), 0.95),
-        _simt("simt-rows-16", (16, 4096, 4096), 0.95),
-        _simt("simt-batch-128", (128, 128, 128), 0.90, batch=256),
-        _simt("simt-batch-50", (50, 50, 50), 1.00, batch=2048),
-        _simt("simt-batch-32", (32, 32, 32), 1.00, batch=4096),
-        _simt("simt-batch-16", (16, 16, 16), 1.10, batch=16384),
-        _simt("simt-batch-8", (8, 8, 8), 3.00, batch=65536),
-        _simt("simt-batch-3", (3, 3, 3), 0.90, batch=262144),
-    ],
-    "epilogue": [
-        _fused(
-            "epilogue-gelu",
-            "bias and exact GELU",
-            (8192, 3072, 256),
-            1.10,
-            lambda acc, bias: jax.nn.gelu(acc + bias, approximate=False),
-            (3072,),
-        ),
-        Row(
-            "epilogue-rbf",
-            "RBF matrix with its norms, 8192x8192x32",
-            _float32((8192, 32), (8192, 32), ()),
-            functools.partial(
-                _rbf, functools.partial(jc.matmul, precision="highest", implementation="cuda")
-            ),
-            functools.partial(
-                _rbf, lambda a, b, epilogue: epilogue(jnp.matmul(a, b, precision="highest"))
-            ),
-            2 * 8192 * 8192 * 32,
-            1.90,
-        ),
-        _fused(
-            "epilogue-residual",
-            "r + gate * (acc + bias)",
-            (8192, 3072, 256),
-            None,
-            lambda acc, r, gate, bias: r + gate * (acc + bias),
-            (8192, 3072),
-            (3072,),
-            (3072,),
-        ),
-        _fused(
-            "epilogue-swiglu",
-            "silu(g) * u",
-            (8192, 3072, 256),
-            None,
-            lambda g, u: jax.nn.silu(g) * u,
-            weights=2,
-        ),
-    ],
-    "layouts": [
-        _simt("layouts-a", (4096, 4096, 4096), transposed="A"),
-        _simt("layouts-b", (4096, 4096, 4096), transposed="B"),
-    ],
-    "vectors": [
-        _simt("vectors-row", (1, 4096, 4096)),
-        _simt("vectors-column", (4096, 1, 4096)),
-        _simt("vectors-dot", (1, 1, 2**23)),
-        _simt("vectors-outer", (4096, 4096, 1)),
-        _simt("vectors-batch-row", (1, 64, 64), batch=4096),
-        _simt("vectors-batch-column", (64, 1, 64), batch=4096),
-        _simt("vectors-batch-dot", (1, 1, 128), batch=65536),
-    ],
-}
-
-
-def select(names: list[str]) -> list[Row]:
-    """Each name is a table's or a row's. No name selects everything."""
-    rows = {row.name: [row] for table in TABLES.values() for row in table}
-    known = TABLES | rows
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"no table or row is named {unknown[0]!r}; choose from {', '.join(known)}")
-    return [row for name in names or TABLES for row in known[name]]
+    captured = (tuple({"m": m, "n": n}[axis] for axis in axes) for axes in epilogue.captured)
+    shapes = ((m, k), *[(k, n)] * weights, *captured)
+    work = f"{epilogue.work}, {m}x{n}x{k}"
+    return Row(name, work, floor, numerics, shapes, 2 * weights * m * n * k, program)

@@ -56,7 +56,7 @@ def _set_count(row: Row) -> int:
 def compile_row(row: Row) -> list[Compiled]:
     """Ours and the baseline, each as one program that works through all the operand sets."""
 
-    def compiled(fn: Callable[..., jax.Array]) -> Compiled:
+    def compiled(fn: Callable[..., Any]) -> Compiled:
         program = jax.jit(lambda sets: [fn(*operands) for operands in sets])
         return program.lower([row.operands] * _set_count(row)).compile()
 
@@ -100,7 +100,7 @@ def _worst_error(ours: jax.Array, baseline: jax.Array) -> jax.Array:
 
 def check(row: Row, ours: Any, baseline: Any) -> None:
     for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(baseline), strict=True):
-        if (error := float(_worst_error(*pair))) > row.tolerance:
+        if (error := float(_worst_error(*pair))) > row.numerics.tolerance:
             raise RuntimeError(f"{row.name}: an element differs from the baseline's by {error:.2g}")
 
 

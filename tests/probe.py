@@ -16,6 +16,7 @@ from tests.support import ON_GPU, card
 
 _SHARED_FLOATS = 8192
 _FRAME = """
+#include "jax_cutlass/epilogue/elementwise.h"
 #include "jax_cutlass/kernel/simt_gemm.h"
 using namespace jc;
 %(declarations)s

@@ -1,6 +1,7 @@
 """Inputs, oracles and probes that the tests share."""
 
 import contextlib
+import functools
 import math
 import re
 from unittest import mock
@@ -12,15 +13,15 @@ import numpy as np
 import jax_cutlass as jc
 from jax_cutlass._src.launch.handler import TARGET
 from jax_cutlass._src.lowering.backend import BACKENDS
-from jax_cutlass._src.model.plan import TiledPlan, TinyPlan
+from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, TinyPlan
 from jax_cutlass._src.planning import planner
 
 ON_GPU = jax.default_backend() == "gpu"
 
 
-def matmul(a, b, **options):
-    """On our kernels, or an error."""
-    return jc.matmul(a, b, implementation="cuda", **options)
+def matmul(a, b, precision="highest", **options):
+    """On our kernels, or an error. Unless asked, float32 is not rounded to tf32."""
+    return jc.matmul(a, b, precision=precision, implementation="cuda", **options)
 
 
 def dot_general(*args, **options):
@@ -105,12 +106,16 @@ def only_plans(wanted):
         yield
 
 
-def tiled(tile=None, split=False):
+def _with_tile(kind, tile=None, split=False):
     def wanted(plan):
-        fits = isinstance(plan, TiledPlan) and tile in (None, plan.kernel.tile)
+        fits = isinstance(plan, kind) and tile in (None, plan.kernel.tile)
         return fits and (plan.splits > 1) == split
 
     return wanted
+
+
+tiled = functools.partial(_with_tile, TiledPlan)
+hopper = functools.partial(_with_tile, HopperPlan)
 
 
 def tiny(cell=None):

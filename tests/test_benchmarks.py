@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import timing
 from benchmarks.report import write_report
-from benchmarks.rows import TABLES, select
+from benchmarks.tables import TABLES, select
 from tests.support import kernel_calls
 
 

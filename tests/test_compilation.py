@@ -8,26 +8,47 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.rows import TABLES
+from benchmarks.tables import TABLES
 from jax_cutlass._src.kernels import nvrtc
 from jax_cutlass._src.kernels.binary import Binary
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import BACKENDS, Backend
 from jax_cutlass._src.model.card import CARDS, card_named
-from jax_cutlass._src.model.spec import GemmSpec
+from jax_cutlass._src.model.spec import GemmSpec, HopperSpec
+from jax_cutlass._src.planning.hopper import HOPPER_TILES
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 from jax_cutlass._src.planning.tiny import tiny_kernels
 from tests.operations import FLOAT_GROUPS, INEXACT_GROUPS, INTEGER_GROUPS
 from tests.support import matmul, only_plans, tiled
 
+HOPPER_KINDS = [
+    ("bfloat16", True, False),
+    ("float32", True, True),
+    ("float16", False, True),
+    ("bfloat16", False, False),
+    ("bfloat16", True, True),
+]
+
+
+def hopper_kernel(tile, kind):
+    dtype, *layouts = kind
+    return HopperSpec(tile, dtype, dtype, dtype, *layouts)
+
+
+def assert_runs_at_full_speed(log):
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    assert "C75" not in log  # Those remarks say that wgmma instructions were made to wait.
+
 
 def samples():
-    """All of the H100's float32 kernels. Of the others, a different share for each card."""
+    """Each of the H100's tiles, in float32 if it is SIMT. Of the rest, a share for each card."""
     for number, card in enumerate(CARDS.values()):
         narrow = tiled_kernels("bfloat16", card) + tiny_kernels("float16", card)
         usual = usual_kernels(card)
         specs = (usual if card.capability == 90 else usual[number::9]) + narrow[number::13]
+        if card.has_warpgroup_mma:
+            specs += list(map(hopper_kernel, HOPPER_TILES, itertools.cycle(HOPPER_KINDS)))
         for spec in specs:
             if not isinstance(spec, GemmSpec) or card.fits(spec.shared_floats):
                 yield pytest.param(spec, card.arch, id=f"{card.arch}-{kernel_source(spec).name}")
@@ -39,7 +60,7 @@ def test_kernels_compile_quickly_and_spill_no_register(spec, arch):
     flags = ["--ptxas-options=-v", "--no-cache"]
     _, log = nvrtc.compile_cubin(kernel_source(spec), arch, *flags)
     assert time.thread_time() - start < 6  # Twice the target, for a slow or busy machine.
-    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    assert_runs_at_full_speed(log)
     assert "warning" not in log
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= getattr(spec, "registers", 64)
 
@@ -59,10 +80,10 @@ def compiled_logs(monkeypatch, arch, fn, *args):
     return logs
 
 
-@pytest.mark.parametrize("row", TABLES["epilogue"], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", TABLES["epilogue"] + TABLES["fused"], ids=lambda row: row.name)
 def test_kernels_with_usual_epilogues_spill_no_register(monkeypatch, row):
     for log in compiled_logs(monkeypatch, "sm_90a", row.ours, *row.operands):
-        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+        assert_runs_at_full_speed(log)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_120"])

@@ -1,5 +1,6 @@
 """The emulator must fail a faulty kernel, or its passes would mean nothing."""
 
+import dataclasses
 import shutil
 
 import jax
@@ -7,12 +8,20 @@ import pytest
 
 from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.model.plan import TiledPlan
+from jax_cutlass._src.model.spec import HopperTile
 from tests import emulator
 from tests.emulator.build import INCLUDE
 from tests.probe import probe
-from tests.support import integers, matmul, only_plans
+from tests.support import hopper, integers, matmul, only_plans
 
 pytestmark = pytest.mark.emulator
+
+
+def mutated(directory, header, right, wrong):
+    path = shutil.copytree(INCLUDE, directory / "include") / "jax_cutlass" / header
+    assert path.read_text().count(right) == 1
+    path.write_text(path.read_text().replace(right, wrong))
+    return emulator.backend(include=directory / "include")
 
 
 @pytest.mark.parametrize(
@@ -25,14 +34,14 @@ pytestmark = pytest.mark.emulator
         ("epilogue/simt_epilogue.h", "if (band > 0) sync_block();", "", "race"),
         ("epilogue/simt_epilogue.h", "sync_block();  // The band is whole", "//", "race"),
         (
-            "epilogue/simt_epilogue.h",
-            "if (row(s + g) < window_.rows)",
+            "epilogue/staged_drain.h",
+            "if (!kGuarded || row(s + g) < window.rows)",
             "",
             "global memory out of bounds",
         ),
         (
-            "epilogue/simt_epilogue.h",
-            "if (column >= window_.columns) continue;",
+            "epilogue/staged_drain.h",
+            "if (column >= window.columns) continue;",
             "",
             "second store|bounds",
         ),
@@ -43,10 +52,7 @@ pytestmark = pytest.mark.emulator
 def test_it_catches_a_removed_barrier_or_predicate(
     tmp_path, monkeypatch, header, right, wrong, report
 ):
-    path = shutil.copytree(INCLUDE, tmp_path / "include") / "jax_cutlass" / header
-    assert path.read_text().count(right) == 1
-    path.write_text(path.read_text().replace(right, wrong))
-    monkeypatch.setitem(BACKENDS, "cpu", emulator.backend(include=tmp_path / "include"))
+    monkeypatch.setitem(BACKENDS, "cpu", mutated(tmp_path, header, right, wrong))
 
     def wanted(plan):
         tile = plan.kernel.tile if isinstance(plan, TiledPlan) and plan.splits == 1 else None
@@ -54,6 +60,28 @@ def test_it_catches_a_removed_barrier_or_predicate(
 
     with only_plans(wanted), pytest.raises(jax.errors.JaxRuntimeError, match=report):
         jax.jit(lambda a, b: matmul(a, b))(integers(61, 70), integers(70, 123)).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("header", "right", "wrong", "report"),
+    [
+        ("mainloop/warpgroup_mainloop.h", "ring.wait_until_empty();\n      const", "const", "race"),
+        ("mainloop/warpgroup_mainloop.h", "ring.wait_until_full();", "", "race|deadlock"),
+        ("mainloop/warpgroup_mainloop.h", "wait_for_mma<1>();", "", "still in use"),
+        ("mainloop/stage_ring.h", "warps * kCluster", "warps", "race|deadlock"),
+        ("kernel/hopper_gemm.h", "wait_for_phase(turns", "void(0), (turns", "race|deadlock"),
+        ("epilogue/warp_epilogue.h", "sync_warp();  // Every lane", "//", "race"),
+        ("epilogue/warp_epilogue.h", "sync_warp();  // The piece", "//", "race"),
+    ],
+)
+def test_it_catches_a_removed_wait_on_hopper(tmp_path, monkeypatch, header, right, wrong, report):
+    backend = mutated(tmp_path, header, right, wrong)
+    two_sms = dataclasses.replace(backend.card(), sms=2)
+    monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(backend, card=lambda: two_sms))
+    a, b = integers(2, 24, 64 * 9, dtype="bfloat16"), integers(2, 64 * 9, 8, dtype="bfloat16")
+    tile = HopperTile(128, 128, ping_pong=True, cluster=2)
+    with only_plans(hopper(tile)), pytest.raises(jax.errors.JaxRuntimeError, match=report):
+        jax.jit(lambda a, b: matmul(a, b))(a, b).block_until_ready()
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,14 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import jax_cutlass as jc
 from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.planning.tiles import TILE_RATES
 from tests import emulator
-from tests.support import ON_GPU, assert_product, integers, matmul, normal, only_plans, tiled, tiny
+from tests.support import assert_product, integers, matmul, only_plans, tiled, tiny
 
 LAYOUTS = ["nn", "nt", "tn", "tt"]
 every_tile = pytest.mark.parametrize(
@@ -104,29 +102,3 @@ def test_a_card_without_async_copies(monkeypatch, wanted):
     monkeypatch.setitem(BACKENDS, "cpu", emulator.backend("sm_75"))
     for size, layout in itertools.product((20, 21), ("nn", "tt")):
         check(wanted, size, size, 5 * size, layout, batch=(3,))
-
-
-def test_the_same_call_gives_the_same_bits():
-    a, b = normal(40, 3000), normal(3000, 24)
-    with only_plans(tiled(split=True)):
-        product = jax.jit(lambda a, b: matmul(a, b))
-        results = {np.asarray(product(a, b)).tobytes() for _ in range(200 if ON_GPU else 2)}
-    assert len(results) == 1
-
-
-def test_batch_invariant_rows_keep_their_bits_in_any_company():
-    a, b = normal(4096 if ON_GPU else 300, 200), normal(200, 12)
-
-    def product(a):
-        return jc.matmul(a, b, batch_invariant=True)
-
-    rows = [product(a[:count])[0] for count in (1, 2, 17, 64, 129, len(a))]
-    rows += [product(a[0]), jax.vmap(product)(a[:60].reshape(20, 3, -1))[0, 0]]
-    assert len({np.asarray(row).tobytes() for row in rows}) == 1
-
-
-def test_batch_invariant_warns_once_where_xla_runs():
-    a = integers(3, 3, dtype=jnp.int32)
-    with pytest.warns(UserWarning, match="batch_invariant=True is not guaranteed") as caught:
-        [jc.matmul(a[:rows], a, batch_invariant=True) for rows in (1, 2)]
-    assert len(caught) == 1

@@ -13,12 +13,19 @@ from tests.support import (
     ON_GPU,
     assert_product,
     assert_same,
+    card,
+    hopper,
     integers,
     matmul,
     only_plans,
     tiled,
     tiny,
 )
+
+every_split = pytest.mark.parametrize(
+    "split", [tiled(split=True), *[hopper(split=True)] * card().has_warpgroup_mma]
+)
+both_cores = pytest.mark.parametrize("wanted", [tiled(), *[hopper()] * card().has_warpgroup_mma])
 
 
 def assert_all(array, value):
@@ -47,8 +54,11 @@ def test_more_matrices_than_a_grids_second_axis_takes(wanted):
 
 @pytest.mark.gpu
 @pytest.mark.large
-def test_a_result_past_32_bit_offsets():
-    assert_all(matmul(jnp.ones((2, 49152, 8), "bfloat16"), jnp.ones((2, 8, 65536), "bfloat16")), 8)
+@both_cores
+def test_a_result_past_32_bit_offsets(wanted):
+    a, b = jnp.ones((2, 49152, 8), "bfloat16"), jnp.ones((2, 8, 65536), "bfloat16")
+    with only_plans(wanted):
+        assert_all(jax.jit(lambda a, b: matmul(a, b))(a, b), 8)
 
 
 @pytest.mark.gpu
@@ -75,15 +85,19 @@ def test_highest_precision_keeps_every_bit():
         assert_same(jc.matmul(a, identity), a)
 
 
-def test_partial_sums_stay_in_float32():
+@every_split
+def test_partial_sums_stay_in_float32(split):
     rows, columns = (64, 4096) if ON_GPU else (4, 8)
     a = jnp.tile(jnp.repeat(jnp.array([1, -1], "bfloat16"), 7168).at[0].set(2), (rows, 1))
-    with only_plans(tiled(split=True)):
+    with only_plans(split):
         assert_all(jax.jit(lambda: matmul(a, jnp.ones((14336, columns), "bfloat16")))(), 1)
 
 
-def test_subnormal_float16_is_not_flushed():
-    assert_all(matmul(jnp.ones((64, 64), "float16"), jnp.full((64, 64), 2**-15, "float16")), 2**-9)
+@both_cores
+def test_subnormal_float16_is_not_flushed(wanted):
+    a, b = jnp.ones((64, 64), "float16"), jnp.full((64, 64), 2**-15, "float16")
+    with only_plans(wanted):
+        assert_all(jax.jit(lambda a, b: matmul(a, b))(a, b), 2**-9)
 
 
 @pytest.mark.gpu  # XLA flushes them on the CPU's threads.
@@ -92,19 +106,21 @@ def test_subnormal_float32_is_not_flushed():
     assert (np.asarray(result).view(np.uint32) == 2**11).all()
 
 
-def test_split_k_keeps_no_state_between_calls():
+@every_split
+def test_split_k_keeps_no_state_between_calls(split):
     repeats, columns = (1000, 384) if ON_GPU else (3, 8)
     b = jnp.ones((7168, columns), "bfloat16")
-    with only_plans(tiled(split=True)):
+    with only_plans(split):
         run = jax.jit(lambda stack: lax.map(lambda a: matmul(a, b), stack))
         for _ in range(3):
             assert_all(run(jnp.ones((repeats, 8, 7168), "bfloat16")), 7168)
 
 
-def test_threads_do_not_share_a_workspace():
+@every_split
+def test_threads_do_not_share_a_workspace(split):
     repeats, columns = (200, 384) if ON_GPU else (3, 8)
     a, b = jnp.ones((8, 7168), "bfloat16"), jnp.ones((7168, columns), "bfloat16")
-    with only_plans(tiled(split=True)):
+    with only_plans(split):
         product = jax.jit(lambda a, b: matmul(a, b)).lower(a, b).compile()
     with ThreadPoolExecutor(2) as pool:
         ones, twos = pool.map(lambda a: [product(a, b) for _ in range(repeats)], [a, 2 * a])

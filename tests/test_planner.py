@@ -9,7 +9,7 @@ from benchmarks.calibrate import dense_problem
 from jax_cutlass._src.launch.launches import launches, workspace_floats
 from jax_cutlass._src.launch.params import Offset, Pointer, pack
 from jax_cutlass._src.model.card import CARDS
-from jax_cutlass._src.model.plan import TiledPlan
+from jax_cutlass._src.model.plan import HopperPlan, TiledPlan
 from jax_cutlass._src.planning.cost import CostModel
 from jax_cutlass._src.planning.planner import candidates
 
@@ -17,18 +17,19 @@ extents = st.integers(0, 20).flatmap(lambda power: st.integers(2**power, 2 ** (p
 shapes = st.tuples(*[extents] * 4, st.booleans(), st.booleans()).filter(
     lambda shape: shape[0] * shape[1] * shape[3] < 2**35
 )
+numerics = st.sampled_from([("float32", False), ("float32", True), ("bfloat16", True)])
 
 
 @settings(max_examples=300)
-@given(shapes, st.sampled_from(list(CARDS.values())), st.booleans())
-def test_every_candidate_can_be_launched(shape, card, batch_invariant):
-    problem = dense_problem(shape)
+@given(shapes, numerics, st.sampled_from(list(CARDS.values())) | st.just(CARDS[90]), st.booleans())
+def test_every_candidate_can_be_launched(shape, numerics, card, batch_invariant):
+    problem = dense_problem(shape, *numerics)
     plans = candidates(problem, card, batch_invariant)
     assert plans
     for plan in plans:
         assert 0 < CostModel().cycles(problem, plan, card) < float("inf")
         assert 4 * sum(workspace_floats(problem, plan)) <= 2**25
-        if isinstance(plan, TiledPlan):
+        if isinstance(plan, TiledPlan | HopperPlan):
             assert (
                 (plan.splits - 1) * plan.split_depth < problem.k <= plan.splits * plan.split_depth
             )
@@ -53,7 +54,7 @@ def test_a_card_with_more_sms_gets_more_splits():
 
 
 def test_parameters_are_aligned_as_in_c():
-    packed, slots = pack((1, (2, Offset(-1), 3), 4, Pointer(5)))
+    packed, slots, _ = pack((1, (2, Offset(-1), 3), 4, Pointer(5)))
     words = [int.from_bytes(packed[i : i + 4], "little") for i in range(0, len(packed), 4)]
     assert words == [1, 0, 2, 0, 2**32 - 1, 2**32 - 1, 3, 0, 4, 0, 0, 0]
     assert slots == [(40, 5)]

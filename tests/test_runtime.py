@@ -104,14 +104,17 @@ def test_importing_starts_no_back_end():
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"3\n"
 
 
-def test_a_stored_record_of_version_1_still_runs():
+@pytest.mark.parametrize(("version", "kernel"), [(1, "simt_f32_nn"), (2, "hopper_f32_nt")])
+def test_a_stored_record_of_each_version_still_runs(version, kernel):
     """It is a split-K product for sm_90a. Elsewhere it is read whole, and only loading it fails."""
-    data = (Path(__file__).parent / "samples" / "launch_record_v1.bin").read_bytes()
+    data = (Path(__file__).parent / "samples" / f"launch_record_v{version}.bin").read_bytes()
+    assert data[4] == version
     a, b = integers(8, 4096), integers(4096, 12)
+    stored = b.T if kernel.endswith("t") else b
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(8, 12), (4 * 8 * 12,)]]
-    call = jax.jit(lambda: jax.ffi.ffi_call(handler.TARGET, results)(a, b, record=data)[0])
+    call = jax.jit(lambda: jax.ffi.ffi_call(handler.TARGET, results)(a, stored, record=data)[0])
     if ON_GPU and card().arch == "sm_90a":
         assert_product(call(), a, b)
     else:
-        with pytest.raises(jax.errors.JaxRuntimeError, match="could not load jc_simt_f32_nn_"):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=f"could not load jc_{kernel}_"):
             call().block_until_ready()

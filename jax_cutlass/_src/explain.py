@@ -17,8 +17,7 @@ from jax_cutlass._src.lowering.backend import default_platform
 from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
 from jax_cutlass._src.lowering.stored import Stored
-from jax_cutlass._src.model.function import OPERATIONS
-from jax_cutlass._src.model.plan import Plan, TinyPlan
+from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan
 from jax_cutlass._src.primitive import product_p
 
 # These lower to a reshape, or to nothing.
@@ -136,11 +135,11 @@ def _outcome(
         if copies or (seen(var).is_plain and not real(var).is_plain)
     ]
     names = " and ".join(dict.fromkeys([*copied, *chosen.arrangement.copied]))
-    parts = [
-        _describe(chosen.plan),
-        *_fusion(epilogue),
-        f"copies {names}" if names else "no copies",
-    ]
+    moves = [f"copies {names}"] if names else []
+    for name, how in zip(("lhs", "rhs"), chosen.repackings, strict=True):
+        if how:
+            moves.append(f"{'transposes' if how.inner > 1 else 'pads'} {name}")
+    parts = [_describe(chosen.plan), *_fusion(epilogue), *(moves or ["no copies"])]
     mark = read_mark(scope.names)
     obstacle = mark.value if mark else epilogue and epilogue.obstacle
     return ", ".join(parts) + (
@@ -151,7 +150,7 @@ def _outcome(
 def _fusion(epilogue: Epilogue | None) -> Iterator[str]:
     if epilogue:
         function = epilogue.partition.function
-        operations = dict.fromkeys(n.operation for n in function.nodes if n.operation in OPERATIONS)
+        operations = dict.fromkeys(function.operations())
         yield f"fuses {' '.join(operations) or 'nothing'}"
         if len(function.results) > 1:
             yield f"writes {len(function.results)} arrays"
@@ -181,6 +180,12 @@ def _describe(plan: Plan) -> str:
     name = kernel_source(plan.kernel).name
     if isinstance(plan, TinyPlan):
         return f"kernel {name}, matrices per block {plan.block_matrices}"
+    if isinstance(plan, HopperPlan):
+        size = plan.kernel.tile
+        return (
+            f"kernel {name}, tile {size.rows}x{size.columns}x{plan.kernel.depth}, "
+            f"stages {plan.kernel.stages}, cluster {size.cluster}, splits {plan.splits}"
+        )
     tile = plan.kernel.tile
     return (
         f"kernel {name}, tile {tile.rows}x{tile.columns}x{tile.depth}, "

@@ -33,6 +33,7 @@ Driver load_driver() {
   look_up(library, "cuModuleGetFunction", driver.get_function);
   look_up(library, "cuFuncSetAttribute", driver.set_function_attribute);
   look_up(library, "cuLaunchKernel", driver.launch_kernel);
+  look_up(library, "cuTensorMapEncodeTiled", driver.encode_tensor_map);
   return driver;
 }
 

@@ -2,6 +2,8 @@
 // package builds without a toolkit and imports without a driver.
 #pragma once
 
+#include <cstdint>
+
 namespace jc::runtime {
 
 using Handle = void*;  // A CUcontext, CUmodule, CUfunction or CUstream.
@@ -21,10 +23,15 @@ struct Driver {
   Status (*launch_kernel)(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                           unsigned block_x, unsigned block_y, unsigned block_z,
                           unsigned shared_bytes, Handle stream, void** params, void** extra);
+  Status (*encode_tensor_map)(void* map, int element_type, std::uint32_t rank, void* data,
+                              const std::uint64_t* extents, const std::uint64_t* strides,
+                              const std::uint32_t* box, const std::uint32_t* steps, int interleave,
+                              int swizzle, int l2_promotion, int fill);
 };
 
 inline constexpr int kMaxDynamicSharedBytesAttribute = 8;
 inline constexpr int kRelaxedCaptureMode = 2;
+inline constexpr int kL2Promotion128 = 2;
 
 // The machine's driver. Throws Error if there is none.
 const Driver& system_driver();

@@ -10,7 +10,7 @@ namespace jc::runtime {
 namespace {
 
 constexpr std::string_view kMagic = "JCLR";
-constexpr std::uint32_t kFormatVersion = 1;
+constexpr std::uint32_t kFormatVersion = 2;
 constexpr std::size_t kDigestBytes = 32;
 
 [[noreturn]] void damaged(const std::string& how) {
@@ -45,18 +45,41 @@ class Reader {
   std::string_view rest_;
 };
 
-// Returns the checksum of what follows.
-std::uint32_t read_header(Reader& reader) {
+struct Header {
+  std::uint32_t version;
+  std::uint32_t checksum;  // Of what follows.
+};
+
+Header read_header(Reader& reader) {
   if (reader.take(kMagic.size()) != kMagic) damaged("it does not start with JCLR");
-  if (const std::uint32_t version = reader.number(); version != kFormatVersion) {
+  const std::uint32_t version = reader.number();
+  if (version < 1 || version > kFormatVersion) {
     throw Error("the launch record has format version " + std::to_string(version) +
-                ", and this release reads version " + std::to_string(kFormatVersion) +
+                ", and this release reads up to version " + std::to_string(kFormatVersion) +
                 "; upgrade jax_cutlass, or export the program again");
   }
-  return reader.number();
+  return {version, reader.number()};
 }
 
-Launch read_launch(Reader& reader, std::size_t buffers) {
+Slot read_slot(Reader& reader, std::size_t bytes, const Launch& launch, std::size_t buffers) {
+  const Slot slot{reader.number(), reader.number()};
+  if (slot.offset + bytes > launch.params.size() || slot.buffer >= buffers)
+    damaged("a slot is out of range");
+  return slot;
+}
+
+TensorMapRecipe read_tensor_map(Reader& reader, const Launch& launch, std::size_t buffers) {
+  TensorMapRecipe recipe{};
+  recipe.slot = read_slot(reader, TensorMapRecipe::kBytes, launch, buffers);
+  recipe.element_type = reader.number<std::int32_t>();
+  recipe.swizzle = reader.number<std::int32_t>();
+  for (std::uint32_t& extent : recipe.box) extent = reader.number();
+  for (std::uint64_t& extent : recipe.extents) extent = reader.number<std::uint64_t>();
+  for (std::uint64_t& stride : recipe.strides) stride = reader.number<std::uint64_t>();
+  return recipe;
+}
+
+Launch read_launch(Reader& reader, std::uint32_t version, std::size_t buffers) {
   Launch launch{};
   launch.digest = reader.take(kDigestBytes);
   launch.name = reader.blob();
@@ -67,11 +90,10 @@ Launch read_launch(Reader& reader, std::size_t buffers) {
   launch.params = reader.blob();
   if (launch.params.size() > kMaxParamBytes) damaged("the parameters are too long");
   for (std::uint32_t left = reader.number(); left > 0; --left) {
-    const Slot slot{reader.number(), reader.number()};
-    if (slot.offset + sizeof(void*) > launch.params.size() || slot.buffer >= buffers) {
-      damaged("a slot is out of range");
-    }
-    launch.slots.push_back(slot);
+    launch.slots.push_back(read_slot(reader, sizeof(void*), launch, buffers));
+  }
+  for (std::uint32_t left = version >= 2 ? reader.number() : 0; left > 0; --left) {
+    launch.tensor_maps.push_back(read_tensor_map(reader, launch, buffers));
   }
   launch.cubin_bytes = reader.number();
   launch.compressed_cubin = reader.blob();
@@ -82,13 +104,13 @@ Launch read_launch(Reader& reader, std::size_t buffers) {
 
 LaunchRecord parse_record(std::string_view bytes) {
   Reader reader(bytes);
-  read_header(reader);
+  const std::uint32_t version = read_header(reader).version;
   LaunchRecord record;
   for (std::uint32_t left = reader.number(); left > 0; --left) {
     record.buffer_bytes.push_back(reader.number<std::uint64_t>());
   }
   for (std::uint32_t left = reader.number(); left > 0; --left) {
-    record.launches.push_back(read_launch(reader, record.buffer_bytes.size()));
+    record.launches.push_back(read_launch(reader, version, record.buffer_bytes.size()));
   }
   if (!reader.rest().empty()) damaged("it runs on past its end");
   return record;
@@ -96,7 +118,7 @@ LaunchRecord parse_record(std::string_view bytes) {
 
 void verify_record(std::string_view bytes) {
   Reader reader(bytes);
-  const std::uint32_t checksum = read_header(reader);
+  const std::uint32_t checksum = read_header(reader).checksum;
   if (crc32(0, reader.rest().data(), static_cast<unsigned>(reader.rest().size())) != checksum) {
     damaged("its checksum is wrong");
   }

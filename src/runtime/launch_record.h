@@ -26,6 +26,19 @@ struct Slot {
   std::uint32_t buffer;
 };
 
+// What TMA is to know of a buffer, as the arguments of cuTensorMapEncodeTiled.
+struct TensorMapRecipe {
+  static constexpr std::size_t kBytes = 128;
+  static constexpr std::uint32_t kRank = 5;
+
+  Slot slot;
+  std::int32_t element_type;
+  std::int32_t swizzle;
+  std::array<std::uint32_t, kRank> box;
+  std::array<std::uint64_t, kRank> extents;
+  std::array<std::uint64_t, kRank - 1> strides;
+};
+
 // The views point into the record's bytes.
 struct Launch {
   std::string_view digest;
@@ -36,6 +49,7 @@ struct Launch {
   std::uint32_t shared_bytes;
   std::string_view params;
   std::vector<Slot> slots;
+  std::vector<TensorMapRecipe> tensor_maps;
   std::uint32_t cubin_bytes;
   std::string_view compressed_cubin;
 };

@@ -60,11 +60,15 @@ void Launcher::run(std::string_view record, const std::vector<Buffer>& buffers, 
     const OnExit restore([&] { driver_.pop_context(&context); });
     Handle function = prepare(record, launch, context);
 
-    std::array<char, kMaxParamBytes> params{};
+    alignas(64) std::array<char, kMaxParamBytes> params{};
     launch.params.copy(params.data(), launch.params.size());
     for (const Slot& slot : launch.slots) {
       const auto address = reinterpret_cast<std::uintptr_t>(buffers[slot.buffer].data);
       std::memcpy(&params[slot.offset], &address, sizeof(address));
+    }
+    for (const TensorMapRecipe& recipe : launch.tensor_maps) {
+      check(encode(recipe, buffers[recipe.slot.buffer].data, &params[recipe.slot.offset]),
+            "map an operand of", launch);
     }
     void* argument = params.data();
     check(driver_.launch_kernel(function, launch.grid[0], launch.grid[1], launch.grid[2],
@@ -72,6 +76,16 @@ void Launcher::run(std::string_view record, const std::vector<Buffer>& buffers, 
                                 nullptr),
           "launch", launch);
   }
+}
+
+// Buffers move between calls, so this runs for each.
+Status Launcher::encode(const TensorMapRecipe& recipe, void* data, void* map) const {
+  // TMA cannot start here. The kernel sees that too, and does without it.
+  if (reinterpret_cast<std::uintptr_t>(data) % 16 != 0) return 0;
+  const std::array<std::uint32_t, TensorMapRecipe::kRank> steps{1, 1, 1, 1, 1};
+  return driver_.encode_tensor_map(map, recipe.element_type, TensorMapRecipe::kRank, data,
+                                   recipe.extents.data(), recipe.strides.data(), recipe.box.data(),
+                                   steps.data(), 0, recipe.swizzle, kL2Promotion128, 0);
 }
 
 Handle Launcher::prepare(std::string_view record, const Launch& launch, Handle context) {

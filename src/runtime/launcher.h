@@ -32,6 +32,7 @@ class Launcher {
     std::uint32_t shared_limit;
   };
 
+  Status encode(const TensorMapRecipe& recipe, void* data, void* map) const;
   Handle prepare(std::string_view record, const Launch& launch, Handle context);
   [[nodiscard]] Handle load(const Launch& launch) const;
   void check(Status status, const char* action, const Launch& launch) const;

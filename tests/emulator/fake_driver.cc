@@ -2,11 +2,13 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
 #include <list>
 #include <mutex>
 #include <vector>
 
 #include "emulator/grid.h"
+#include "emulator/hopper.h"
 
 namespace jc::emulator {
 namespace {
@@ -26,6 +28,7 @@ struct Function {
   void (*entry)(const void*);
   Handle context;
   unsigned shared_limit;
+  unsigned cluster;
 };
 
 thread_local std::vector<Handle> contexts;
@@ -49,8 +52,11 @@ Status get_function(Handle* function, Handle module, const char* name) {
   static std::list<Function> functions;
   auto* entry = reinterpret_cast<void (*)(const void*)>(dlsym(module, name));
   if (entry == nullptr) return fail(kNotFound, dlerror());
+  const auto* cluster =
+      static_cast<unsigned*>(dlsym(module, (std::string(name) + "_cluster").c_str()));
   const std::scoped_lock lock(mutex);
-  *function = &functions.emplace_back(Function{entry, contexts.back(), kDefaultSharedLimit});
+  *function = &functions.emplace_back(
+      Function{entry, contexts.back(), kDefaultSharedLimit, cluster != nullptr ? *cluster : 1});
   return 0;
 }
 
@@ -71,7 +77,7 @@ Status launch_kernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned g
   if (function.context != stream) return fail(kInvalidHandle, "function of another device");
   if (shared_bytes > function.shared_limit) return fail(kInvalidValue, "too much shared memory");
   if (grid_x - 1 >= 0x7fffffffU || grid_y - 1 >= 0xffffU || grid_z - 1 >= 0xffffU ||
-      threads - 1 >= 1024) {
+      threads - 1 >= 1024 || grid_x % function.cluster != 0) {
     return fail(kInvalidValue, "grid or block out of range");
   }
   ++instruments().launches;
@@ -79,6 +85,7 @@ Status launch_kernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned g
     run_grid({function.entry,
               params[0],
               {grid_x, grid_y, grid_z},
+              function.cluster,
               threads,
               shared_bytes,
               global_memory,
@@ -86,6 +93,32 @@ Status launch_kernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned g
   } catch (const std::runtime_error& error) {
     return fail(kLaunchFailed, error.what());
   }
+  return 0;
+}
+
+// With the real driver's limits, and only the types and boxes that are emulated.
+Status encode_tensor_map(void* map, int element_type, std::uint32_t rank, void* data,
+                         const std::uint64_t* extents, const std::uint64_t* strides,
+                         const std::uint32_t* box, const std::uint32_t* /*steps*/,
+                         int /*interleave*/, int swizzle, int /*l2_promotion*/, int /*fill*/) {
+  constexpr int kUint16 = 1;
+  constexpr int kTf32 = 11;
+  constexpr int kSwizzle128 = 3;
+  MappedTensor tensor{
+      static_cast<const char*>(data), {}, {element_type == kTf32 ? 4U : 2U}, box[1]};
+  bool valid = (element_type == kUint16 || element_type == kTf32) &&
+               reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
+               reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && rank == tensor.extents.size() &&
+               swizzle == kSwizzle128 && box[0] * tensor.strides[0] == kLineBytes &&
+               box[1] - 1 < 256;
+  for (std::uint32_t axis = 0; valid && axis < rank; ++axis) {
+    tensor.extents[axis] = extents[axis];
+    if (axis > 0) tensor.strides[axis] = strides[axis - 1];
+    valid = (axis < 2 || box[axis] == 1) && extents[axis] - 1 < std::uint64_t{1} << 32 &&
+            (axis == 0 || (strides[axis - 1] % 16 == 0 && strides[axis - 1] >> 40 == 0));
+  }
+  if (!valid) return fail(kInvalidValue, "invalid tensor map");
+  std::memcpy(map, &tensor, sizeof(tensor));
   return 0;
 }
 
@@ -128,6 +161,7 @@ const runtime::Driver& fake_driver() {
       get_function,
       set_function_attribute,
       launch_kernel,
+      encode_tensor_map,
   };
   return driver;
 }

@@ -14,6 +14,7 @@ struct Grid {
   void (*kernel)(const void* params);
   const void* params;
   std::array<unsigned, 3> blocks;
+  unsigned cluster;  // Blocks along x that run together.
   unsigned threads;
   unsigned shared_bytes;
   GlobalMemory* global;

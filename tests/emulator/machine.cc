@@ -1,167 +1,179 @@
-// Each CUDA thread is a fiber, which runs alone from one barrier to the next.
+// Each CUDA thread is a fiber, which runs alone until it has to wait. One cluster runs at a time.
 #include "emulator/machine.h"
 
-#include <ucontext.h>
-
 #include <cstring>
-#include <deque>
-#include <exception>
 #include <memory>
-#include <vector>
 
-#include "emulator/grid.h"
-#include "emulator/shared_memory.h"
+#include "emulator/block.h"
 
 namespace jc::emulator {
 namespace {
 
 constexpr std::size_t kStackBytes = std::size_t{64} * 1024;
+constexpr unsigned kWarpSize = 32;
 
-// An asynchronous copy lands as late as it may: when its thread waits for it.
-struct Copy {
-  std::size_t first_word;
-  const void* source;
-  std::size_t bytes;
-};
+thread_local Cluster* running_cluster = nullptr;
 
-struct Thread {
-  ucontext_t context;
-  bool finished;
-  Site barrier;
-  std::vector<Copy> uncommitted;
-  std::deque<std::vector<Copy>> groups;
-};
+Block& block() { return *cluster().block; }
 
-struct Block {
-  const Grid& grid;
-  std::array<unsigned, 3> index;
-  SharedMemory shared;
-  std::vector<Thread> threads;
-  BankCounter banks;
-  ucontext_t scheduler;
-  int running;
-  std::exception_ptr failure;
+std::size_t touch(const void* address, std::size_t bytes, Site site) {
+  const std::size_t first = block().shared.locate(address, bytes, site);
+  if (cluster().grid.bank_uses != nullptr) block().banks.note(thread_index(), first, bytes, site);
+  return first;
+}
 
-  Thread& thread() { return threads[running]; }
+void count_banks(Block& counted) {
+  if (cluster().grid.bank_uses != nullptr) counted.banks.add_to(*cluster().grid.bank_uses);
+}
 
-  std::size_t touch(const void* address, std::size_t bytes, Site site) {
-    const std::size_t first = shared.locate(address, bytes, site);
-    if (grid.bank_uses != nullptr) banks.note(running, first, bytes, site);
-    return first;
+// The last thread to come runs `complete`.
+template <class Complete>
+void meet(Meeting& meeting, std::size_t threads, Site site, Complete complete) {
+  if (meeting.arrived > 0 && (site.line != meeting.site.line || site.file != meeting.site.file)) {
+    fault("deadlock: threads wait at different barriers", site);
   }
-};
-
-thread_local Block* block = nullptr;
+  const unsigned held = meeting.held;
+  meeting.site = site;
+  if (++meeting.arrived == threads) {
+    complete();
+    meeting = {0, held + 1, site};
+  }
+  wait_until([&meeting, held] { return meeting.held != held; }, site);
+}
 
 void run_thread() {
   try {
-    block->grid.kernel(block->grid.params);
+    cluster().grid.kernel(cluster().grid.params);
   } catch (...) {
-    block->failure = std::current_exception();
+    cluster().failure = std::current_exception();
   }
-  block->thread().finished = true;
+  cluster().thread().finished = true;
+  if (--block().unfinished == 0) count_banks(block());
 }
 
-// Whether the threads have all finished, rather than all come to one barrier.
-bool have_finished(const std::vector<Thread>& threads) {
-  const Thread& first = threads.front();
-  for (const Thread& thread : threads) {
-    if (thread.finished != first.finished ||
-        (!first.finished && (thread.barrier.line != first.barrier.line ||
-                             thread.barrier.file != first.barrier.file))) {
-      fault("deadlock: some threads never come to the barrier",
-            (first.finished ? thread : first).barrier);
+// Gives each thread that can run one turn. Returns whether any is left.
+bool run_round(Cluster& current) {
+  const Thread* waiting = nullptr;
+  bool ran = false;
+  for (Block& member : current.blocks) {
+    current.block = &member;
+    for (current.running = 0; current.running < static_cast<int>(member.threads.size());
+         ++current.running) {
+      Thread& thread = current.thread();
+      if (!thread.finished && (!thread.ready || thread.ready())) {
+        swapcontext(&current.scheduler, &thread.context);
+        if (current.failure) std::rethrow_exception(current.failure);
+        ran = true;
+      }
+      if (!thread.finished) waiting = &thread;
     }
   }
-  return first.finished;
+  if (waiting != nullptr && !ran) fault("deadlock: a thread waits for ever", waiting->waiting_at);
+  return waiting != nullptr;
 }
 
-void run_block(const Grid& grid, std::array<unsigned, 3> index, char* stacks) {
-  Block current{
-      grid, index, SharedMemory(grid.shared_bytes), std::vector<Thread>(grid.threads), {}, {},
-      0,    {}};
-  block = &current;
-  for (Thread& thread : current.threads) {
-    getcontext(&thread.context);
-    thread.context.uc_stack = {stacks, 0, kStackBytes};
-    thread.context.uc_link = &current.scheduler;
-    makecontext(&thread.context, run_thread, 0);
-    stacks += kStackBytes;
-  }
-  do {
-    for (current.running = 0; current.running < static_cast<int>(grid.threads); ++current.running) {
-      swapcontext(&current.scheduler, &current.thread().context);
-      if (current.failure) std::rethrow_exception(current.failure);
+void run_cluster(const Grid& grid, std::array<unsigned, 3> index, char* stacks) {
+  Cluster current{grid};
+  running_cluster = &current;
+  for (unsigned rank = 0; rank < grid.cluster; ++rank, ++index[0]) {
+    current.blocks.push_back({index, SharedMemory(grid.shared_bytes),
+                              std::vector<Thread>(grid.threads),
+                              std::vector<Meeting>(grid.threads / kWarpSize),
+                              std::vector<Line>(grid.shared_bytes / kLineBytes), grid.threads});
+    for (Thread& thread : current.blocks.back().threads) {
+      getcontext(&thread.context);
+      thread.context.uc_stack = {stacks, 0, kStackBytes};
+      thread.context.uc_link = &current.scheduler;
+      makecontext(&thread.context, run_thread, 0);
+      stacks += kStackBytes;
     }
-    if (grid.bank_uses != nullptr) current.banks.add_to(*grid.bank_uses);
-    current.shared.pass_barrier();
-  } while (!have_finished(current.threads));
-  block = nullptr;
+  }
+  while (run_round(current)) {
+  }
+  running_cluster = nullptr;
 }
 
 }  // namespace
 
+Cluster& cluster() { return *running_cluster; }
+
+void wait_until(std::function<bool()> ready, Site site) {
+  Thread& thread = cluster().thread();
+  thread.ready = std::move(ready);
+  thread.waiting_at = site;
+  swapcontext(&thread.context, &cluster().scheduler);
+}
+
 void run_grid(const Grid& grid) {
-  const std::unique_ptr<char[]> stacks(new char[grid.threads * kStackBytes]);
+  const std::unique_ptr<char[]> stacks(new char[grid.cluster * grid.threads * kStackBytes]);
   for (unsigned z = 0; z < grid.blocks[2]; ++z) {
     for (unsigned y = 0; y < grid.blocks[1]; ++y) {
-      for (unsigned x = 0; x < grid.blocks[0]; ++x) run_block(grid, {x, y, z}, stacks.get());
+      for (unsigned x = 0; x < grid.blocks[0]; x += grid.cluster)
+        run_cluster(grid, {x, y, z}, stacks.get());
     }
   }
 }
 
-int thread_index() { return block->running; }
+int thread_index() { return cluster().running; }
 
-unsigned block_index(int axis) { return block->index[axis]; }
+unsigned block_index(int axis) { return block().index[axis]; }
 
-void sync_block(Site site) {
-  block->thread().barrier = site;
-  swapcontext(&block->thread().context, &block->scheduler);
+void sync_warp(Site site) {
+  const int warp = thread_index() / static_cast<int>(kWarpSize);
+  meet(block().warps[warp], kWarpSize, site, [&] { block().shared.pass_warp_barrier(warp); });
 }
 
-float* shared_memory() { return block->shared.data(); }
+void sync_block(Site site) {
+  meet(block().meeting, block().threads.size(), site, [] {
+    count_banks(block());
+    block().shared.pass_barrier();
+  });
+}
+
+void sync_cluster(Site site) {
+  meet(cluster().meeting, cluster().blocks.size() * block().threads.size(), site, [] {
+    for (Block& member : cluster().blocks) member.shared.pass_barrier();
+  });
+}
+
+float* shared_memory() { return block().shared.data(); }
 
 void load_shared(void* target, const void* source, std::size_t bytes, Site site) {
-  block->shared.note_load(block->touch(source, bytes, site), bytes, block->running, site);
+  block().shared.note_load(touch(source, bytes, site), bytes, thread_index(), site);
   std::memcpy(target, source, bytes);
 }
 
 void store_shared(void* target, const void* source, std::size_t bytes, Site site) {
-  block->shared.note_store(block->touch(target, bytes, site), bytes, block->running, false, site);
+  block().shared.note_store(touch(target, bytes, site), bytes, thread_index(), false, site);
   std::memcpy(target, source, bytes);
 }
 
 void load_global(void* target, const void* source, std::size_t bytes, Site site) {
-  block->grid.global->check_load(source, bytes, site);
+  cluster().grid.global->check_load(source, bytes, site);
   std::memcpy(target, source, bytes);
 }
 
 void store_global(void* target, const void* source, std::size_t bytes, Site site) {
-  block->grid.global->check_store(target, bytes, site);
+  cluster().grid.global->check_store(target, bytes, site);
   std::memcpy(target, source, bytes);
 }
 
 void copy_async(void* target, const void* source, std::size_t bytes, Site site) {
   static constexpr std::array<float, 4> kZeros{};
-  if (source != nullptr) block->grid.global->check_load(source, bytes, site);
-  const std::size_t first = block->touch(target, bytes, site);
-  block->shared.note_store(first, bytes, block->running, true, site);
-  block->thread().uncommitted.push_back({first, source != nullptr ? source : kZeros.data(), bytes});
+  if (source != nullptr) cluster().grid.global->check_load(source, bytes, site);
+  const std::size_t first = touch(target, bytes, site);
+  block().shared.note_store(first, bytes, thread_index(), true, site);
+  cluster().thread().copies.open.push_back(
+      {first, source != nullptr ? source : kZeros.data(), bytes});
 }
 
-void commit_copies() {
-  Thread& thread = block->thread();
-  thread.groups.emplace_back().swap(thread.uncommitted);
-}
+void commit_copies() { cluster().thread().copies.commit(); }
 
 void wait_for_copies(int pending) {
-  for (auto& groups = block->thread().groups; static_cast<int>(groups.size()) > pending;
-       groups.pop_front()) {
-    for (const Copy& copy : groups.front()) {
-      std::memcpy(block->shared.data() + copy.first_word, copy.source, copy.bytes);
-      block->shared.note_arrival(copy.first_word, copy.bytes, block->running);
-    }
-  }
+  cluster().thread().copies.finish_all_but(pending, [](const Copy& copy) {
+    std::memcpy(block().shared.data() + copy.first_word, copy.source, copy.bytes);
+    block().shared.note_arrival(copy.first_word, copy.bytes, thread_index());
+  });
 }
 
 }  // namespace jc::emulator

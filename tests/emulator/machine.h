@@ -17,7 +17,9 @@ struct Site {
 
 int thread_index();
 unsigned block_index(int axis);
+void sync_warp(Site site);
 void sync_block(Site site);
+void sync_cluster(Site site);
 
 float* shared_memory();
 void load_shared(void* target, const void* source, std::size_t bytes, Site site);

@@ -1,6 +1,7 @@
 // A block's shared memory. It starts out as NaN, and reports any two accesses that could race.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <vector>
@@ -17,8 +18,9 @@ class SharedMemory {
 
   float* data() { return values_.data(); }
 
-  // Accesses in different epochs are ordered.
+  // Accesses in different epochs are ordered, and so are one warp's in different epochs of its own.
   void pass_barrier() { ++epoch_; }
+  void pass_warp_barrier(int warp) { ++warp_epochs_.at(warp); }
 
   // The index of the access's first word.
   std::size_t locate(const void* address, std::size_t bytes, Site site) const {
@@ -36,7 +38,7 @@ class SharedMemory {
       Word& word = words_[i];
       if (word.in_flight) fault("race: load from shared memory that a copy is filling", site);
       if (races(word.store, thread)) fault("race: load after another thread's store", site);
-      word.load = {races(word.load, thread) ? kSeveral : thread, epoch_};
+      word.load = {races(word.load, thread) ? kSeveral : thread, epoch_, warp_epoch(thread)};
     }
   }
 
@@ -46,24 +48,25 @@ class SharedMemory {
       if (word.in_flight) fault("race: store to shared memory that a copy is filling", site);
       if (races(word.store, thread)) fault("race: store after another thread's store", site);
       if (races(word.load, thread)) fault("race: store after another thread's load", site);
-      word.store = {thread, epoch_};
+      word.store = {thread, epoch_, warp_epoch(thread)};
       word.in_flight = in_flight;
     }
   }
 
   void note_arrival(std::size_t first, std::size_t bytes, int thread) {
     for (std::size_t i = first; i < first + bytes / sizeof(float); ++i) {
-      words_[i].store = {thread, epoch_};
+      words_[i].store = {thread, epoch_, warp_epoch(thread)};
       words_[i].in_flight = false;
     }
   }
 
  private:
-  static constexpr int kSeveral = -1;
+  static constexpr int kSeveral = -32;
 
   struct Access {
     int thread = 0;
     int epoch = -1;
+    int warp_epoch = 0;
   };
 
   struct Word {
@@ -73,12 +76,17 @@ class SharedMemory {
   };
 
   [[nodiscard]] bool races(Access earlier, int thread) const {
-    return earlier.epoch == epoch_ && earlier.thread != thread;
+    const bool ordered =
+        earlier.thread / 32 == thread / 32 && earlier.warp_epoch != warp_epoch(thread);
+    return earlier.epoch == epoch_ && earlier.thread != thread && !ordered;
   }
+
+  [[nodiscard]] int warp_epoch(int thread) const { return warp_epochs_[thread / 32]; }
 
   std::vector<float> values_;
   std::vector<Word> words_;
   int epoch_ = 0;
+  std::array<int, 32> warp_epochs_{};
 };
 
 }  // namespace jc::emulator

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_cutlass._src.fusion.graph import Graph, Step
+from jax_cutlass._src.fusion.relaxation import relaxed
 from jax_cutlass._src.fusion.translation import Builder, is_cheap, is_elementwise
 from jax_cutlass._src.model.function import (
     ACCUMULATOR,
@@ -83,6 +84,7 @@ def partition(graph: Graph, accumulators: int) -> Partition:
             excess = f"more than {_LIMITS[name]} {name}, which cannot be fused"
             return Partition(identity(accumulators), (), (), first, excess)
     function = Function(accumulators, tuple(builder.nodes), tuple(map(kernel.node, results)))
+    function = relaxed(function, builder.constants)
     return Partition(function, tuple(kernel.operands), tuple(builder.constants), results, obstacle)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jax_cutlass._src.kernels.files import headers_digest
 from jax_cutlass._src.kernels.output_op import CXX_TYPES, output_op_source
 from jax_cutlass._src.model.function import Output
-from jax_cutlass._src.model.spec import GemmSpec, KernelSpec, ReduceSpec, TinySpec
+from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, KernelSpec, ReduceSpec, TinySpec
 
 # Without contraction, an expression rounds the same way in every kernel and under every compiler.
 COMPILER_FLAGS = ("--std=c++17", "--fmad=false")
@@ -31,6 +31,8 @@ def kernel_source(spec: KernelSpec) -> Source:
     match spec:
         case GemmSpec():
             return _gemm(spec)
+        case HopperSpec():
+            return _hopper(spec)
         case ReduceSpec():
             name = f"jc_split_k_reduce_{_type_names(spec.out)}"
             return _source(name, "split_k_reduce", "SplitKReduce", spec, {}, kThreads=spec.threads)
@@ -38,7 +40,7 @@ def kernel_source(spec: KernelSpec) -> Source:
             return _tiny(spec)
 
 
-def _signature(spec: GemmSpec | TinySpec) -> str:
+def _signature(spec: GemmSpec | HopperSpec | TinySpec) -> str:
     layouts = ("n" if spec.a_k_contiguous else "t") + ("t" if spec.b_k_contiguous else "n")
     return f"{_type_names(spec.a, spec.b, spec.out)}_{layouts}"
 
@@ -82,6 +84,25 @@ def _gemm(spec: GemmSpec) -> Source:
     )
 
 
+def _hopper(spec: HopperSpec) -> Source:
+    tile = spec.tile
+    form = "pingpong" if tile.ping_pong else "cooperative"
+    return _source(
+        f"jc_hopper_{_signature(spec)}_{tile.rows}x{tile.columns}_{form}_{tile.cluster}",
+        "hopper_gemm",
+        "HopperGemm",
+        spec,
+        {"Element": spec.a},
+        kRows=tile.rows,
+        kColumns=tile.columns,
+        kStages=spec.stages,
+        kCluster=tile.cluster,
+        kPingPong=tile.ping_pong,
+        kKContiguousA=spec.a_k_contiguous,
+        kKContiguousB=spec.b_k_contiguous,
+    )
+
+
 def _type_names(*dtypes: Output) -> str:
     names = [SHORT_TYPES[dtype] if isinstance(dtype, str) else "fused" for dtype in dtypes]
     return "_".join(names if len(set(names)) > 1 else names[:1])
@@ -90,7 +111,8 @@ def _type_names(*dtypes: Output) -> str:
 def _source(
     name: str, header: str, template: str, spec: KernelSpec, elements: dict[str, str], **values: int
 ) -> Source:
-    shared_floats = spec.shared_floats if isinstance(spec, GemmSpec) else 0
+    shared_floats = spec.shared_floats if isinstance(spec, GemmSpec | HopperSpec) else 0
+    clustered = isinstance(spec, HopperSpec) and spec.tile.cluster > 1
     out = spec.out
     operator = f"jc::StoreOutput<{CXX_TYPES[out]}>" if isinstance(out, str) else "FusedOutput"
     lines = [
@@ -107,6 +129,6 @@ def _source(
         f"using Kernel = jc::{template}<Config>;",
         f"static_assert(Kernel::kThreads == {spec.threads});",
         f"static_assert(Kernel::kSharedFloats == {shared_floats});",
-        f"JC_DEFINE_KERNEL({name}, Kernel)",
+        f"JC_DEFINE_{'CLUSTER_' * clustered}KERNEL({name}, Kernel)",
     ]
     return Source(name, "\n".join(lines) + "\n")

@@ -4,12 +4,16 @@ import math
 from dataclasses import dataclass
 
 from jax_cutlass._src.launch.output import call_buffers, output_params, padded, tensor_ref
-from jax_cutlass._src.launch.params import Field, divisor
-from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
-from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Problem
-from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
+from jax_cutlass._src.launch.params import Field, Pointer, TensorMap, divisor
+from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
+from jax_cutlass._src.model.problem import BATCH_AXES, ELEMENT_BYTES, Matrices, Operand, Problem
+from jax_cutlass._src.model.spec import LINE_BYTES, KernelSpec, ReduceSpec
 
-_BAND_TILES = 8  # SimtGemm::kBandTiles
+_BAND_TILES = 8  # TileOrder::kBandTiles
+
+# The driver's numbers. 16-bit values move as bits, and float32 is rounded to tf32 on the way.
+_MAPPED_TYPES = {"bfloat16": 1, "float16": 1, "float32": 11}
+_SWIZZLE_128 = 3
 
 _HOT_ELEMENTS = 2**15
 _HOT_READERS = 256  # Fewer, and no SM reads it twice.
@@ -25,7 +29,7 @@ class Launch:
 
 def workspace_floats(problem: Problem, plan: Plan) -> list[int]:
     """The size of each extra result that the call needs."""
-    if isinstance(plan, TiledPlan) and plan.reduce:
+    if not isinstance(plan, TinyPlan) and plan.reduce:
         return [plan.splits * problem.matrices * problem.m * problem.n] * problem.accumulators
     return []
 
@@ -33,17 +37,31 @@ def workspace_floats(problem: Problem, plan: Plan) -> list[int]:
 def launches(problem: Problem, plan: Plan) -> list[Launch]:
     if isinstance(plan, TinyPlan):
         return [_tiny(problem, plan)]
+
+    def product(output: Field) -> Launch:
+        return (
+            _tiled(problem, plan, output)
+            if isinstance(plan, TiledPlan)
+            else _hopper(problem, plan, output)
+        )
+
     if plan.reduce is None:
-        return [_tiled(problem, plan, output_params(problem))]
+        return [product(output_params(problem))]
     size = problem.m * problem.n
     strides = tuple(size * math.prod(problem.batch[:axis]) for axis in range(BATCH_AXES))
     dense = Matrices("float32", problem.n, strides)
     partials = tuple(tensor_ref(workspace, dense) for workspace in call_buffers(problem).workspaces)
-    return [_tiled(problem, plan, partials), _reduce(problem, plan.reduce, plan.splits)]
+    return [product(partials), _reduce(problem, plan.reduce, plan.splits)]
 
 
 def _batch_shape(problem: Problem) -> Field:
     return tuple(map(divisor, padded(problem.batch, 1)[:-1]))
+
+
+def _tile_order(rows: int, columns: int) -> Field:
+    return tuple(
+        map(divisor, (rows * columns, _BAND_TILES * columns, rows % _BAND_TILES or _BAND_TILES))
+    )
 
 
 def _is_hot(problem: Problem, operand: Matrices, outer: int, readers: int) -> bool:
@@ -67,12 +85,52 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
         plan.split_depth,
         padded(problem.batch, 1)[-1],
         _batch_shape(problem),
-        divisor(rows * columns),
-        divisor(_BAND_TILES * columns),
-        divisor(rows % _BAND_TILES or _BAND_TILES),
+        _tile_order(rows, columns),
         output,
     )
     grid = (rows * columns * problem.matrices, plan.splits, 1)
+    return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)
+
+
+def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines: int) -> Field:
+    """mainloop/mapped_operand.h. An axis along which the operand is shared has extent 1."""
+    steps = padded(operand.batch_strides, 0)[:-1]
+    batch = (
+        size if step else 1 for size, step in zip(padded(problem.batch, 1), steps, strict=False)
+    )
+    matrix = (problem.k, outer) if operand.k_contiguous else (outer, problem.k)
+    size = ELEMENT_BYTES[operand.dtype]
+    strides = tuple(size * step or 16 for step in (operand.stride, *steps))
+    kind, box = _MAPPED_TYPES[operand.dtype], (LINE_BYTES // size, lines, 1, 1, 1)
+    recipe = TensorMap(data.buffer, kind, _SWIZZLE_128, box, (*matrix, *batch), strides)
+    return recipe, tensor_ref(data, operand), matrix
+
+
+def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
+    tile, depth, buffers = plan.kernel.tile, plan.kernel.depth, call_buffers(problem)
+    rows, columns = tile.count(problem.m, problem.n * problem.accumulators)
+    items = rows * columns * problem.matrices
+    a_rows = min(tile.rows, problem.m) if plan.a.k_contiguous else tile.rows
+    b_lines = tile.columns // problem.accumulators if plan.b.k_contiguous else depth
+    operands = (
+        _mapped(problem, buffers.a, plan.a, problem.m, a_rows if plan.a.k_contiguous else depth),
+        *(_mapped(problem, b, plan.b, problem.n, b_lines // tile.cluster) for b in buffers.b),
+        (a_rows + tile.columns) * LINE_BYTES,
+    )
+    params = (
+        operands,
+        problem.m,
+        problem.n,
+        problem.k,
+        plan.split_depth,
+        items * plan.splits,
+        plan.clusters,
+        divisor(items),
+        _batch_shape(problem),
+        _tile_order(rows, columns),
+        output,
+    )
+    grid = (plan.clusters * tile.cluster, 1, 1)
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)
 
 

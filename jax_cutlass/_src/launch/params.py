@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,28 @@ class Pointer:
     buffer: int
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """TMA's view of one of the call's buffers, which the handler has the driver encode."""
+
+    buffer: int
+    element_type: int  # A CUtensorMapDataType.
+    swizzle: int  # A CUtensorMapSwizzle.
+    box: tuple[int, ...]  # The extents of what one copy takes.
+    extents: tuple[int, ...]  # Five, innermost first.
+    strides: tuple[int, ...]  # In bytes, of all axes but the first.
+
+
+class Packed(NamedTuple):
+    """The handler fills in what the two lists name, each at its offset in `data`."""
+
+    data: bytes
+    slots: list[tuple[int, int]]  # With the buffer.
+    tensor_maps: list[tuple[int, TensorMap]]
+
+
 # A tuple is a struct or an array, and bytes are one number.
-Field: TypeAlias = "int | bytes | Offset | Pointer | tuple[Field, ...]"
+Field: TypeAlias = "int | bytes | Offset | Pointer | TensorMap | tuple[Field, ...]"
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -29,10 +49,9 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, 2 ** (32 + shift) // value + 1 - 2**32, shift
 
 
-def pack(params: Field) -> tuple[bytes, list[tuple[int, int]]]:
-    """The bytes, and for each pointer its offset in them and its buffer."""
+def pack(params: Field) -> Packed:
     packed = bytearray()
-    slots = []
+    slots, tensor_maps = [], []
 
     def add(field: Field) -> None:
         alignment = _alignment(field)
@@ -47,18 +66,23 @@ def pack(params: Field) -> tuple[bytes, list[tuple[int, int]]]:
             case Pointer(buffer):
                 slots.append((len(packed), buffer))
                 packed.extend(bytes(8))
+            case TensorMap():
+                tensor_maps.append((len(packed), field))
+                packed.extend(bytes(128))
             case tuple():
                 for member in field:
                     add(member)
                 packed.extend(bytes(-len(packed) % alignment))
 
     add(params)
-    return bytes(packed), slots
+    return Packed(bytes(packed), slots, tensor_maps)
 
 
 def _alignment(field: Field) -> int:
     if isinstance(field, tuple):
         return max(map(_alignment, field))
+    if isinstance(field, TensorMap):
+        return 64
     if isinstance(field, bytes):
         return len(field)
     return 4 if isinstance(field, int) else 8

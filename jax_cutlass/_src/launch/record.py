@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from jax_cutlass._src.kernels.binary import Binary
 from jax_cutlass._src.kernels.source import Source, kernel_source
 from jax_cutlass._src.launch.launches import Launch
-from jax_cutlass._src.launch.params import pack
+from jax_cutlass._src.launch.params import TensorMap, pack
 
 _MAGIC = b"JCLR"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def launch_record(
@@ -24,7 +24,7 @@ def launch_record(
     for launch in launches:
         source = kernel_source(launch.kernel)
         binary = compile_kernel(source, arch)
-        params, slots = pack(launch.params)
+        params, slots, tensor_maps = pack(launch.params)
         body += [
             binary.digest,
             _blob(source.name.encode()),
@@ -33,11 +33,18 @@ def launch_record(
             _blob(params),
             _words(len(slots)),
             *(_words(*slot) for slot in slots),
+            _words(len(tensor_maps)),
+            *(_tensor_map(*place) for place in tensor_maps),
             _words(binary.size),
             _blob(binary.compressed),
         ]
     rest = b"".join(body)
     return _MAGIC + _words(_FORMAT_VERSION, zlib.crc32(rest)) + rest
+
+
+def _tensor_map(offset: int, recipe: TensorMap) -> bytes:
+    head = _words(offset, recipe.buffer, recipe.element_type, recipe.swizzle, *recipe.box)
+    return head + struct.pack("<9Q", *recipe.extents, *recipe.strides)
 
 
 def _words(*values: int) -> bytes:

@@ -15,8 +15,8 @@ from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction, Labels
-from jax_cutlass._src.model.plan import Plan
-from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, Problem
+from jax_cutlass._src.model.plan import HopperPlan, Plan
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, Problem, Repacking
 from jax_cutlass._src.planning.fusion import Strides, with_function
 from jax_cutlass._src.planning.layout import Arrangement, arrangements
 from jax_cutlass._src.planning.planner import choose
@@ -28,6 +28,14 @@ class KernelRoute:
     arrangement: Arrangement
     plan: Plan
     copies: tuple[bool, ...]  # Whether XLA must copy the left operand, and each right one.
+
+    @property
+    def repackings(self) -> tuple[Repacking | None, ...]:
+        """Of the left operand and the right ones."""
+        if not isinstance(self.plan, HopperPlan):
+            return None, None
+        a, b = self.plan.a.repacking, self.plan.b.repacking
+        return (b, a) if self.arrangement.swapped else (a, b)
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,8 @@ def route(
         return XlaRoute("XLA partitions the program over devices (kernels run inside shard_map)")
     dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
     insists = product.kernel_required or product.batch_invariant
-    if not insists and _may_use_tensor_cores(product, dtypes[:2], card):
+    tensor_cores = _may_use_tensor_cores(product, dtypes[:2], card)
+    if tensor_cores and not insists:
         return XlaRoute("these types at this precision may use tensor cores, and XLA's kernels do")
 
     labels = product.contraction
@@ -76,7 +85,7 @@ def route(
     accumulators = epilogue.accumulators if epilogue else 1
     if epilogue and (dtype := epilogue.partition.function.stores_only()) in ELEMENT_BYTES:
         dtypes, epilogue = (*dtypes[:2], dtype), None
-    options = arrangements(stored, sizes, dtypes, accumulators)
+    options = arrangements(stored, sizes, dtypes, accumulators, tensor_cores)
     if epilogue:
         options = map(_fusing(epilogue, labels.out, sizes, orders[1:]), options)
     chosen = choose(options, card, product.batch_invariant)

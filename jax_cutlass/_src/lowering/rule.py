@@ -4,6 +4,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
@@ -14,6 +18,7 @@ from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.routing import EMPTY, KernelRoute, XlaRoute, route
 from jax_cutlass._src.lowering.stored import stored_value
 from jax_cutlass._src.model.contraction import Labels
+from jax_cutlass._src.model.problem import Repacking
 
 
 def lower(
@@ -35,7 +40,7 @@ def lower(
 
     avals: Sequence[Any] = ctx.avals_in
     given = [Array(source, aval.dtype) for source, aval in zip(sources, avals, strict=True)]
-    matrices = _matrices(product, chosen, values, given)
+    matrices = _matrices(ctx, product, chosen, values, given)
     layout = _layout(product.contraction.out, chosen.arrangement.memory.out)
     call = functools.partial(custom_call, ctx, platform, chosen, layout)
     if epilogue is None:
@@ -78,16 +83,37 @@ def _reference(product: Product, epilogue: Epilogue | None, lhs: Any, *rest: Any
 
 
 def _matrices(
-    product: Product, chosen: KernelRoute, values: Sequence[Any], given: Sequence[Array]
+    ctx: mlir.LoweringRuleContext,
+    product: Product,
+    chosen: KernelRoute,
+    values: Sequence[Any],
+    given: Sequence[Array],
 ) -> list[Array]:
     """In the kernel's order. XLA copies those for which the call names another layout."""
     labels, memory = product.contraction, chosen.arrangement.memory
     layouts = _layout(labels.lhs, memory.lhs), _layout(labels.rhs, memory.rhs)
-    matrices = [
-        Array(values[i], given[i].dtype, layouts[min(i, 1)]) if copied else given[i]
-        for i, copied in enumerate(chosen.copies)
-    ]
+
+    def matrix(i: int) -> Array:
+        layout = layouts[min(i, 1)]
+        if repacking := chosen.repackings[min(i, 1)]:
+            return _repacked(ctx, values[i], given[i].dtype, layout, repacking)
+        return Array(values[i], given[i].dtype, layout) if chosen.copies[i] else given[i]
+
+    matrices = list(map(matrix, range(len(chosen.copies))))
     return matrices[::-1] if chosen.arrangement.swapped else matrices
+
+
+def _repacked(
+    ctx: mlir.LoweringRuleContext, value: Any, dtype: Any, layout: tuple[int, ...], how: Repacking
+) -> Array:
+    def repack(array: jax.Array) -> list[jax.Array]:
+        stored = lax.transpose(array, layout[::-1]).reshape(-1, how.line, how.inner)
+        padding = [(0, 0, 0), (0, how.pitch - how.line, 0)]
+        return [lax.pad(stored.mT.reshape(-1, how.line), np.zeros((), dtype), padding)]
+
+    aval = ShapedArray(tuple(value.type.shape), dtype)
+    packed = ShapedArray((aval.size // how.line, how.pitch), dtype)
+    return Array(_emit(ctx.replace(avals_in=[aval], avals_out=[packed]), repack, [value])[0], dtype)
 
 
 def _layout(labels: Labels, memory: Labels) -> tuple[int, ...]:

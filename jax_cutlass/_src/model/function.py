@@ -16,8 +16,9 @@ lt max min mul multiply_add ne neg round_away round_even select shift_left shift
 shift_right_logical sign sub"""
 _COSTLY = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh div erf erf_inv erfc exp exp2
 expm1 log log1p log2 logistic pow rem rsqrt sin sinh sqrt tan tanh"""
+_RELAXED = "relaxed_erfc relaxed_logistic relaxed_one_plus_tanh"  # See fusion/relaxation.py.
 CHEAP_OPERATIONS = frozenset(_CHEAP.split())
-OPERATIONS = CHEAP_OPERATIONS | frozenset(_COSTLY.split())
+OPERATIONS = CHEAP_OPERATIONS | frozenset(_COSTLY.split() + _RELAXED.split())
 
 # What is not an operation. Its one argument counts things of its kind.
 ACCUMULATOR, OPERAND, CONSTANT = "accumulator", "operand", "constant"
@@ -43,6 +44,15 @@ class Function:
     @property
     def result_dtypes(self) -> list[str]:
         return [self.nodes[result].dtype for result in self.results]
+
+    def operations(self) -> list[str]:
+        """Those that a result depends on, in order."""
+        needed, found = set(self.results), []
+        for index, node in reversed(list(enumerate(self.nodes))):
+            if index in needed and node.operation in OPERATIONS:
+                needed.update(node.arguments)
+                found.append(node.operation)
+        return found[::-1]
 
     def stores_only(self) -> str:
         """The dtype, if it does no more than round one accumulator. Else the empty string."""

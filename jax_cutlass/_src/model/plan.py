@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from jax_cutlass._src.model.spec import GemmSpec, ReduceSpec, TinySpec
+from jax_cutlass._src.model.problem import Operand
+from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, ReduceSpec, TinySpec
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -51,4 +52,17 @@ class TinyPlan:
         return max(self.b.end + round_up(self.kernel.cell, 4), self.out.end)
 
 
-Plan = TiledPlan | TinyPlan
+@dataclass(frozen=True)
+class HopperPlan:
+    """Splits are as in a TiledPlan."""
+
+    kernel: HopperSpec
+    split_depth: int
+    splits: int
+    reduce: ReduceSpec | None
+    a: Operand  # As the kernel gets them, which may be repacked.
+    b: Operand
+    clusters: int  # That are launched. Each works through many tiles.
+
+
+Plan = TiledPlan | TinyPlan | HopperPlan

@@ -24,9 +24,18 @@ class Matrices:
     batch_strides: tuple[int, ...]  # Zero along an axis that shares one matrix.
 
 
+class Repacking(NamedTuple):
+    """XLA views an array as (-1, line, inner), moves `line` last, and pads it to `pitch`."""
+
+    line: int
+    inner: int
+    pitch: int
+
+
 @dataclass(frozen=True)
 class Operand(Matrices):
     k_contiguous: bool
+    repacking: Repacking | None = None  # What made it lie so.
 
 
 class Run(NamedTuple):
@@ -56,6 +65,7 @@ class Problem:
     out: Matrices  # Contiguous along n.
     accumulators: int = 1  # With two there are two arrays `b`, which lie alike.
     fusion: Fusion | None = None  # With it, there are as many arrays `out` as it has results.
+    tensor_cores: bool = False  # Whether its precision allows them.
 
     @property
     def output(self) -> Output:

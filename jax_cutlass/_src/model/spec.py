@@ -1,11 +1,16 @@
 """What identifies a kernel. Sizes are run-time arguments, so they are not here."""
 
+import math
 from dataclasses import dataclass
 
 from jax_cutlass._src.model.function import Output
+from jax_cutlass._src.model.problem import ELEMENT_BYTES
+
+LINE_BYTES = 128  # Of Hopper's swizzled tiles. A stage is one line deep.
 
 _WARP = 32
 _CELL = 4
+_HOPPER_SHARED_FLOATS = 227 * 256  # The most that one block may have.
 
 
 def _registers(resident_threads: int) -> int:
@@ -109,4 +114,60 @@ class TinySpec:
         return _registers(self.threads * self.min_blocks)
 
 
-KernelSpec = GemmSpec | ReduceSpec | TinySpec
+@dataclass(frozen=True)
+class HopperTile:
+    """A block's share of the product. A cluster's tiles lie one below the other."""
+
+    rows: int
+    columns: int
+    ping_pong: bool
+    cluster: int
+
+    def count(self, rows: int, columns: int) -> tuple[int, int]:
+        """How many clusters' tiles cover a matrix, down and across."""
+        return -(-rows // (self.rows * self.cluster)), -(-columns // self.columns)
+
+
+@dataclass(frozen=True)
+class HopperSpec:
+    """The tensor-core kernel, kernel/hopper_gemm.h. It multiplies float32 as tf32."""
+
+    tile: HopperTile
+    a: str
+    b: str
+    out: Output
+    a_k_contiguous: bool
+    b_k_contiguous: bool
+    threads: int = 12 * _WARP
+
+    @property
+    def registers(self) -> int:
+        """At the launch. The loading warps then hand most of theirs to the others."""
+        return _registers(self.threads)
+
+    @property
+    def depth(self) -> int:
+        return LINE_BYTES // ELEMENT_BYTES[self.a]
+
+    @property
+    def stages(self) -> int:
+        """As many as fit."""
+        return (_HOPPER_SHARED_FLOATS - self._other_floats) // self._stage_floats
+
+    @property
+    def shared_floats(self) -> int:
+        """The kernel's source asserts that this is what the templates lay out."""
+        return self.stages * self._stage_floats + self._other_floats
+
+    @property
+    def _stage_floats(self) -> int:
+        """With its two barriers."""
+        return (self.tile.rows + self.tile.columns) * LINE_BYTES // 4 + 4
+
+    @property
+    def _other_floats(self) -> int:
+        """Eight padded rows for each of eight warps, and two more barriers."""
+        return 8 * 8 * (math.gcd(self.tile.columns, 128) + 8) + 4
+
+
+KernelSpec = GemmSpec | HopperSpec | ReduceSpec | TinySpec

@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
+from jax_cutlass._src.model.function import CHEAP_OPERATIONS, OPERAND, Function
+from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, Matrices, Operand, Problem
-from jax_cutlass._src.model.spec import Tile
+from jax_cutlass._src.model.spec import LINE_BYTES, Tile
 from jax_cutlass._src.planning.tiles import TILE_RATES
 
 _WARP = 32
 _SCHEDULERS = 4
+_TENSOR_BYTES = 4096  # The multiply-adds of a Hopper SM in one cycle, times their type's size.
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,30 @@ class CostModel:
     tiny_step_latency: float = 13.4
     tail: float = 1.33  # The steps of the last wave that no load overlaps.
     overlap: float = 1.92  # The exponent of the norm that combines limits which hide each other.
+    hopper_latency: float = 1860.0
+    hopper_cluster: float = 2380.0  # Starting blocks in clusters.
+    hopper_tile: float = 746.0  # Starting one.
+    hopper_product: float = 1.06  # Relative to the tensor cores' peak.
+    hopper_byte: float = 0.011  # One byte into a stage, from L2.
+    hopper_shared_byte: float = 0.779  # Relative to that, one that another block loads.
+    hopper_result: float = 0.0799  # One accumulator, through the epilogue.
+    hopper_scalar_store: float = 0.226  # One result that cannot go in a vector.
+    hopper_instruction: float = 0.0141  # One instruction of a fused function, on one element.
+    hopper_lone_group: float = 0.977  # The slowdown of an epilogue that has one warpgroup.
+    hopper_interference: float = 0.723  # The share of a hidden epilogue that still shows.
     tile_rates: Mapping[Tile, float] = field(default_factory=lambda: TILE_RATES)
 
     def cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
         if isinstance(plan, TinyPlan):
             return self._kernel(problem, card, *self._tiny(problem, plan, card))
-        cycles = self._kernel(problem, card, *self._tiled(problem, plan, card))
+        if isinstance(plan, HopperPlan):
+            cycles = self._kernel(problem, card, *self._hopper(problem, plan))
+            sizes = zip((plan.a, plan.b), array_bytes(problem), strict=False)
+            cycles += sum(
+                self.copy_cycles(size, card) for operand, size in sizes if operand.repacking
+            )
+        else:
+            cycles = self._kernel(problem, card, *self._tiled(problem, plan, card))
         if plan.reduce:
             partial_bytes = 4 * plan.splits * problem.matrices * problem.m * problem.n
             partial_bytes *= problem.accumulators
@@ -57,7 +77,9 @@ class CostModel:
     def least_cycles(self, problem: Problem, card: Card) -> float:
         """No plan takes fewer."""
         products = problem.matrices * problem.m * problem.n * problem.k
-        return self._kernel(problem, card, products / (card.sms * card.lanes), 0)
+        tensor_lanes = _TENSOR_BYTES // ELEMENT_BYTES[problem.a.dtype]
+        lanes = tensor_lanes if problem.tensor_cores else card.lanes
+        return self._kernel(problem, card, products / (card.sms * lanes), 0)
 
     def copy_cycles(self, size_bytes: int, card: Card) -> float:
         """Of a transposing copy by XLA."""
@@ -118,6 +140,33 @@ class CostModel:
             blocks * problem.matrices * plan.splits, resident, work, alone, steps, card
         )
 
+    def _hopper(self, problem: Problem, plan: HopperPlan) -> tuple[float, float]:
+        tile, out, n = plan.kernel.tile, plan.kernel.out, problem.n * problem.accumulators
+        waves = ceil_div(
+            math.prod(tile.count(problem.m, n)) * problem.matrices * plan.splits, plan.clusters
+        )
+        rows, columns = min(tile.rows, problem.m), min(tile.columns, n)
+        lines = (
+            rows + tile.columns * (1 + self.hopper_shared_byte * (tile.cluster - 1)) / tile.cluster
+        )
+        products = tile.rows * tile.columns * LINE_BYTES * self.hopper_product / _TENSOR_BYTES
+        step = self._overlapped(products, self.hopper_byte * LINE_BYTES * lines)
+        multiply = ceil_div(plan.split_depth, plan.kernel.depth) * step
+
+        each = self.hopper_result + (
+            0 if _aligned(problem.out, problem.n) else self.hopper_scalar_store
+        )
+        if not isinstance(out, str):
+            each += self.hopper_instruction * _instructions(out.function) / problem.accumulators
+        # A warp's rows take as long however few the other warps have.
+        finish = self.hopper_tile + min(tile.rows, 4 * rows) * columns * each
+        start = self.hopper_latency + self.hopper_cluster * (tile.cluster - 1)
+        if not tile.ping_pong:
+            return start + waves * (multiply + finish), finish
+        finish *= self.hopper_lone_group
+        period = max(multiply + self.hopper_interference * finish, (multiply + finish) / 2)
+        return start + (waves - 1) * period + multiply + finish, finish
+
     def _tiny(self, problem: Problem, plan: TinyPlan, card: Card) -> tuple[float, float]:
         kernel, count = plan.kernel, min(plan.block_matrices, problem.matrices)
         down, across = ceil_div(problem.m, kernel.cell), ceil_div(problem.n, kernel.cell)
@@ -144,6 +193,15 @@ class CostModel:
         alone = self.tiny_latency + self.tiny_step_latency * kernel.cell * problem.k
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * plan.shared_floats)
         return self._waves(ceil_div(problem.matrices, count), resident, work, alone, 1, card)
+
+
+def _instructions(function: Function) -> int:
+    """Roughly, for one element."""
+    costs = (
+        1 if name in CHEAP_OPERATIONS else 8 if "relaxed" in name else 24
+        for name in function.operations()
+    )
+    return sum(costs) + 4 * len(function.dtypes(OPERAND))
 
 
 def array_bytes(problem: Problem) -> tuple[int, int, int]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass._src.model.contraction import Contraction, Labels
@@ -32,7 +32,11 @@ class _Axis(NamedTuple):
 
 
 def arrangements(
-    stored: Contraction, sizes: Mapping[int, int], dtypes: tuple[str, str, str], accumulators: int
+    stored: Contraction,
+    sizes: Mapping[int, int],
+    dtypes: tuple[str, str, str],
+    accumulators: int,
+    tensor_cores: bool,
 ) -> Iterator[Arrangement]:
     """The ways to run a product whose arrays lie in the orders `stored`, fewest copies first.
 
@@ -52,6 +56,7 @@ def arrangements(
         seen.add(orders)
         if fitted := _fit(Contraction(*orders), wide(stored.rhs), sizes, dtypes, accumulators):
             problem, swapped, coordinates = fitted
+            problem = replace(problem, tensor_cores=tensor_cores)
             changed = (old != new for old, new in zip(map(wide, current), orders, strict=True))
             yield Arrangement(
                 problem,

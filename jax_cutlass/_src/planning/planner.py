@@ -7,6 +7,7 @@ from jax_cutlass._src.model.plan import Plan
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
 from jax_cutlass._src.planning.cost import CostModel, array_bytes
+from jax_cutlass._src.planning.hopper import hopper_plans
 from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
 from jax_cutlass._src.planning.tiled import tiled_kernels, tiled_plans
 from jax_cutlass._src.planning.tiny import tiny_kernels, tiny_plans
@@ -21,10 +22,20 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
     """The plans that can run the problem on the card."""
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return []
+    hopper: list[Plan] = (
+        list(hopper_plans(problem, card, batch_invariant)) if _on_hopper(problem, card) else []
+    )
+    if batch_invariant and _on_hopper(problem, card):
+        return hopper  # The other kernels round differently.
     tiled = [
         p for p in tiled_plans(problem, card, batch_invariant) if card.fits(p.kernel.shared_floats)
     ]
-    return [*tiled, *(plan for plan in tiny_plans(problem, card) if card.fits(plan.shared_floats))]
+    tiny = [plan for plan in tiny_plans(problem, card) if card.fits(plan.shared_floats)]
+    return [*hopper, *tiled, *tiny]
+
+
+def _on_hopper(problem: Problem, card: Card) -> bool:
+    return problem.a.dtype == problem.b.dtype and problem.tensor_cores and card.has_warpgroup_mma
 
 
 def choose(

@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Iterator
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.function import FusedOutput, Output, identity
-from jax_cutlass._src.model.plan import TiledPlan, ceil_div, round_up
+from jax_cutlass._src.model.function import Output
+from jax_cutlass._src.model.plan import TiledPlan, ceil_div
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import GemmSpec, ReduceSpec, Tile
+from jax_cutlass._src.planning.splits import partial_sums, split_depths
 from jax_cutlass._src.planning.tiles import TILE_RATES
 
-# Partial sums should stay in L2 until they are added, and should not surprise anyone's memory.
-_MAX_WORKSPACE_FLOATS = 2**23
 # Half of a narrower row does not cover the banks of shared memory.
 _MIN_PAIR_COLUMNS = 64
 
@@ -21,7 +20,6 @@ def tiled_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator
     dtypes = (problem.a.dtype, problem.b.dtype)
     layouts = (problem.a.k_contiguous, problem.b.k_contiguous)
     pair = problem.accumulators == 2
-    partial_sums: Output = FusedOutput(identity(2), ()) if pair else "float32"
     for tile in TILE_RATES:
         across = ceil_div(problem.n * problem.accumulators, tile.columns)
         tiles = ceil_div(problem.m, tile.rows) * across * problem.matrices
@@ -32,10 +30,12 @@ def tiled_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator
         yield TiledPlan(_kernel(tile, card, (*dtypes, problem.output), layouts), problem.k, 1, None)
         if not batch_invariant:
             partial, reduce = (
-                _kernel(tile, card, (*dtypes, partial_sums), layouts),
+                _kernel(tile, card, (*dtypes, partial_sums(problem)), layouts),
                 ReduceSpec(problem.output),
             )
-            for depth in _split_depths(problem, card, tile, tiles):
+            # These give every SM a whole number of blocks, as nearly as may be.
+            counts = (card.sms * blocks // tiles for blocks in (1, 2, 3, 4, 6, 8, 12))
+            for depth in split_depths(problem, counts, tile.depth):
                 yield TiledPlan(partial, depth, ceil_div(problem.k, depth), reduce)
 
 
@@ -49,13 +49,3 @@ def _kernel(
 ) -> GemmSpec:
     async_copy = card.has_async_copy and dtypes[:2] == ("float32", "float32")
     return GemmSpec(tile, *dtypes, *layouts, async_copy, card.max_blocks)
-
-
-def _split_depths(problem: Problem, card: Card, tile: Tile, tiles: int) -> list[int]:
-    """Those that give every SM a whole number of blocks, as nearly as may be."""
-    most = _MAX_WORKSPACE_FLOATS // (
-        problem.accumulators * problem.matrices * problem.m * problem.n
-    )
-    counts = {min(most, card.sms * blocks // tiles) for blocks in (1, 2, 3, 4, 6, 8, 12)}
-    depths = {round_up(ceil_div(problem.k, count), tile.depth) for count in counts if count > 1}
-    return sorted((depth for depth in depths if depth < problem.k), reverse=True)

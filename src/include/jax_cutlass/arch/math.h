@@ -11,6 +11,17 @@ JC_DEVICE double inverse_erf(double x) { return erfinv(x); }
 JC_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 JC_DEVICE double inverse_sqrt(double x) { return rsqrt(x); }
 
+// One instruction each, good to about two units in the last place. They flush subnormals.
+JC_DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JC_DEVICE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 template <class T>
 JC_DEVICE T negated(T x) {
   return -x;

@@ -13,7 +13,7 @@ inline constexpr bool kHasAsyncCopy = true;
 
 // The block's dynamic shared memory.
 JC_DEVICE float* shared_memory() {
-  extern __shared__ __align__(128) float jc_shared[];
+  extern __shared__ __align__(1024) float jc_shared[];
   return jc_shared;
 }
 

@@ -41,4 +41,11 @@ JC_DEVICE T from_float(float value) {
   return result;
 }
 
+// To the nearest value with ten bits of fraction, ties to even, as TMA does it. Needs sm_90.
+JC_DEVICE float round_to_tf32(float value) {
+  unsigned bits = 0;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
 }  // namespace jc

@@ -16,6 +16,10 @@ JC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 JC_DEVICE unsigned block_index_x() { return blockIdx.x; }
 JC_DEVICE unsigned block_index_y() { return blockIdx.y; }
 
+// The compiler knows that all lanes have the same.
+JC_DEVICE int warp_index() { return __shfl_sync(~0U, thread_index() / kWarpSize, 0); }
+
 JC_DEVICE void sync_block() { __syncthreads(); }
+JC_DEVICE void sync_warp() { __syncwarp(); }
 
 }  // namespace jc

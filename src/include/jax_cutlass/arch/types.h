@@ -42,6 +42,16 @@ struct Float8 {
   unsigned char bits;
 };
 
+// A place in shared memory, in bytes.
+using SharedAddress = unsigned;
+
+// What TMA knows of a tensor. The handler has the driver fill it in.
+struct alignas(64) TensorMap {
+  Uint64 opaque[16];
+};
+inline constexpr int kTensorRank = 5;
+
+inline constexpr int kMmaRows = 64;  // Of one wgmma.
 inline constexpr int kWarpSize = 32;
 inline constexpr int kVectorWidth = 4;  // float32 values in the widest access, 16 bytes.
 

@@ -152,6 +152,29 @@ JC_UNARY(tanh, ::tanh(x))
 #undef JC_UNARY
 #undef JC_BINARY
 
+// The relaxed functions are within 2^-14 of the true value, or give zero where that is subnormal.
+inline constexpr float kLog2E = 1.44269504F;
+
+JC_DEVICE float relaxed_logistic(float x) {
+  return quick_reciprocal(1.0F + quick_exp2(-kLog2E * x));
+}
+
+JC_DEVICE float relaxed_one_plus_tanh(float x) {
+  return quick_reciprocal(::fma(quick_exp2(-2 * kLog2E * x), 0.5F, 0.5F));
+}
+
+// The polynomial is the minimax fit to exp(x^2) erfc(x) up to x = 10, and off by 6e-6 at most.
+JC_DEVICE float relaxed_erfc(float x) {
+  constexpr float kCoefficients[] = {0.350654422F, 0.0407290451F, 0.263587412F, 0.242569271F,
+                                     0.248561045F};
+  const float t = quick_reciprocal(::fma(::fabs(x), 0.44F, 1.0F));
+  float scaled = -0.146106362F;
+  JC_UNROLL
+  for (const float coefficient : kCoefficients) scaled = ::fma(scaled, t, coefficient);
+  const float tail = scaled * t * quick_exp2(-kLog2E * x * x);
+  return x < 0 ? 2 - tail : tail;
+}
+
 template <class T>
 JC_DEVICE T select(bool which, T if_false, T if_true) {
   return which ? if_true : if_false;

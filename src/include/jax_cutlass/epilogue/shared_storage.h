@@ -11,18 +11,21 @@ namespace jc {
 
 // A kTileRows x kTileColumns float32 tile for each K-partition, laid over memory that the mainloop
 // is done with.
-template <int kTileRows, int kTileColumns, int kPartitions>
+//
+// Each kRowsPerSkew rows are followed by kSkewFloats of padding. In the SIMT epilogue, the eight
+// lanes of one 16-byte store write 16 floats to each of two rows that are four apart, and the
+// defaults send the two to different halves of the banks. Rows between two skews stay contiguous,
+// so reading along them cannot conflict either.
+template <int kTileRows, int kTileColumns, int kPartitions, int kRowsPerSkew = 4,
+          int kSkewFloats = 16>
 class EpilogueSharedStorage {
  public:
   static constexpr int kRows = kTileRows;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kSlices = kPartitions;
 
-  // The eight lanes of one 16-byte store write 16 floats to each of two rows that are four apart.
-  // Padding each four rows by 16 floats sends the two to different halves of the banks. The four
-  // rows themselves stay contiguous, so reading along them cannot conflict either.
-  static constexpr int kSkewRows = 4;
-  static constexpr int kSkew = 16;
+  static constexpr int kSkewRows = kRowsPerSkew;
+  static constexpr int kSkew = kSkewFloats;
   static constexpr int kSliceSize = kRows * kColumns + kRows / kSkewRows * kSkew;
   static constexpr int kSharedFloats = kSlices * kSliceSize;
   static_assert(kRows % kSkewRows == 0 && kColumns % 8 == 0);

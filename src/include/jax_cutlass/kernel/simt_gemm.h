@@ -7,6 +7,7 @@
 #include "jax_cutlass/mainloop/simt_warp_op.h"
 #include "jax_cutlass/mainloop/tile_loader.h"
 #include "jax_cutlass/tile/operand_tile.h"
+#include "jax_cutlass/tile/tile_order.h"
 
 namespace jc {
 
@@ -56,10 +57,6 @@ struct SimtGemm {
   using Epilogue = SimtEpilogue<Config, OutputOp>;
   static constexpr int kSharedFloats = max_of(Mainloop::kSharedFloats, Epilogue::kSharedFloats);
 
-  // Blocks that run together take tiles from a band of this many rows of tiles, column by column,
-  // so that they share their operands in L2.
-  static constexpr unsigned kBandTiles = 8;
-
   // The grid's x counts tiles and matrices, and its y the splits of K. Split y is added to the
   // outermost batch coordinate of the output, which then is a workspace of partial sums.
   struct Params {
@@ -73,21 +70,9 @@ struct SimtGemm {
     int split_depth;
     unsigned split_batch_step;
     BatchShape batch;
-    Divisor matrix_tiles;
-    Divisor band_tiles;
-    Divisor last_band_rows;
+    TileOrder order;
     typename OutputOp::Params output;
   };
-
-  static JC_DEVICE OutputWindow locate(const Params& params, unsigned tile) {
-    const Division band = params.band_tiles.divide(tile);
-    const bool last = (band.quotient + 1) * params.band_tiles.value > params.matrix_tiles.value;
-    const Division place = last
-                               ? params.last_band_rows.divide(band.remainder)
-                               : Division{band.remainder / kBandTiles, band.remainder % kBandTiles};
-    return {static_cast<int>(band.quotient * kBandTiles + place.remainder) * Config::kRows,
-            static_cast<int>(place.quotient) * (Config::kColumns / kParts), params.m, params.n};
-  }
 
   template <bool kKContiguous, class T>
   static JC_DEVICE Panel<T> panel(const TensorRef<const T>& operand, const BatchCoord& batch,
@@ -98,8 +83,10 @@ struct SimtGemm {
 
   static JC_DEVICE void run(const Params& params) {
     const int thread = thread_index();
-    const Division block = params.matrix_tiles.divide(block_index_x());
-    const OutputWindow window = locate(params, block.remainder);
+    const Division block = params.order.matrix_tiles.divide(block_index_x());
+    const TileCoord tile = params.order.locate(block.remainder);
+    const OutputWindow window{tile.row * Config::kRows, tile.column * (Config::kColumns / kParts),
+                              params.m, params.n};
     BatchCoord batch = params.batch.unravel(block.quotient);
     const int k = static_cast<int>(block_index_y()) * params.split_depth;
     const int depth = min_of(params.split_depth, params.k - k);

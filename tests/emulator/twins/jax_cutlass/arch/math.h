@@ -26,6 +26,9 @@ T inverse_sqrt(T x) {
   return 1 / sqrt(x);
 }
 
+inline float quick_exp2(float x) { return exp2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+
 template <class T>
 T negated(T x) {
   return -x;

@@ -1,6 +1,8 @@
 // Host twin of arch/memory.h.
 #pragma once
 
+#include <string.h>
+
 #include "emulator/machine.h"
 #include "jax_cutlass/arch/types.h"
 

@@ -1,9 +1,12 @@
 // Host twin of arch/numeric.h.
 #pragma once
 
+#include "emulator/hopper.h"
 #include "jax_cutlass/arch/types.h"
 
 namespace jc {
+
+using emulator::round_to_tf32;
 
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 

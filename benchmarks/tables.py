@@ -1,0 +1,133 @@
+"""The benchmark's rows, by table."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
+
+_GELU = Epilogue("bias and exact GELU", lambda acc, bias: jax.nn.gelu(acc + bias, False), ("n",))
+_GELU_TANH = Epilogue("bias and tanh GELU", lambda acc, bias: jax.nn.gelu(acc + bias), ("n",))
+_SWIGLU = Epilogue("silu(g) * u", lambda gate, up: jax.nn.silu(gate) * up, weights=2)
+_SOFTCAP = Epilogue("30 * tanh(acc / 30)", lambda acc: 30 * jnp.tanh(acc / 30))
+_RESIDUAL = Epilogue(
+    "r + gate * (acc + bias)", lambda acc, r, gate, bias: r + gate * (acc + bias), ("mn", "n", "n")
+)
+
+
+def _rbf(matmul: Matmul, a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
+    gamma, p, q = jnp.abs(scale) / 64, jnp.sum(a * a, 1, keepdims=True), jnp.sum(b * b, 1)
+    return matmul(a, b.T, epilogue=lambda acc: jnp.exp(-gamma * (p + q - 2 * acc)))
+
+
+def _mlp_step(matmul: Matmul, cotangent: jax.Array, *inputs: jax.Array) -> Any:
+    def mlp(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+        return matmul(matmul(x, (gate, up), epilogue=_SWIGLU.function), down)
+
+    result, pull_back = jax.vjp(mlp, *inputs)
+    return result, pull_back(cotangent)
+
+
+TABLES = {
+    "simt": [
+        plain(FLOAT32, "simt-8192", (8192, 8192, 8192), 0.92),
+        plain(FLOAT32, "simt-4096", (4096, 4096, 4096), 0.92),
+        plain(FLOAT32, "simt-2048", (2048, 2048, 2048), 0.90),
+        plain(FLOAT32, "simt-1024", (1024, 1024, 1024), 0.90),
+        plain(FLOAT32, "simt-odd", (4097, 4095, 4093), 0.87),
+        plain(FLOAT32, "simt-long-k", (256, 256, 65536), 0.85),
+        plain(FLOAT32, "simt-short-k", (8192, 8192, 64), 0.95),
+        plain(FLOAT32, "simt-tall", (262144, 32, 32), 0.95),
+        plain(FLOAT32, "simt-rows-16", (16, 4096, 4096), 0.95),
+        plain(FLOAT32, "simt-batch-128", (128, 128, 128), 0.90, batch=256),
+        plain(FLOAT32, "simt-batch-50", (50, 50, 50), 1.00, batch=2048),
+        plain(FLOAT32, "simt-batch-32", (32, 32, 32), 1.00, batch=4096),
+        plain(FLOAT32, "simt-batch-16", (16, 16, 16), 1.10, batch=16384),
+        plain(FLOAT32, "simt-batch-8", (8, 8, 8), 3.00, batch=65536),
+        plain(FLOAT32, "simt-batch-3", (3, 3, 3), 0.90, batch=262144),
+    ],
+    "epilogue": [
+        fused(FLOAT32, "epilogue-gelu", _GELU, (8192, 3072, 256), 1.10),
+        Row(
+            "epilogue-rbf",
+            "RBF matrix with its norms, 8192x8192x32",
+            1.90,
+            FLOAT32,
+            ((8192, 32), (8192, 32), ()),
+            2 * 8192 * 8192 * 32,
+            _rbf,
+        ),
+        fused(FLOAT32, "epilogue-residual", _RESIDUAL, (8192, 3072, 256)),
+        fused(FLOAT32, "epilogue-swiglu", _SWIGLU, (8192, 3072, 256)),
+    ],
+    "dense": [
+        plain(BFLOAT16, "dense-8192", (8192, 8192, 8192), 0.98),
+        plain(BFLOAT16, "dense-4096", (4096, 4096, 4096), 0.98),
+        plain(BFLOAT16, "dense-2048", (2048, 2048, 2048), 0.93),
+        plain(BFLOAT16, "dense-1024", (1024, 1024, 1024), 0.95),
+        plain(BFLOAT16, "dense-up", (8192, 14336, 4096), 0.97),
+        plain(BFLOAT16, "dense-dx", (8192, 4096, 14336), 0.95, transposed="B"),
+        plain(BFLOAT16, "dense-dw", (4096, 14336, 8192), 0.95, transposed="A"),
+        plain(BFLOAT16, "dense-small", (8192, 768, 768), 0.92),
+        plain(BFLOAT16, "dense-long-k", (512, 512, 65536), 0.90),
+        plain(BFLOAT16, "dense-vocab", (8192, 50257, 768), 1.85),
+        plain(BFLOAT16, "dense-odd", (4097, 4095, 4093), 2.60),
+        plain(BFLOAT16, "dense-scores", (2048, 2048, 128), 0.92, batch=64, transposed="B"),
+        plain(BFLOAT16, "dense-batch-64", (64, 64, 64), 0.90, batch=4096),
+        plain(TF32, "dense-tf32", (4096, 4096, 4096), 0.90),
+        plain(TF32, "dense-tf32-dw", (4096, 4096, 4096), 1.00, transposed="A"),
+        plain(BFLOAT16, "dense-rows-1", (1, 4096, 4096), 0.95),
+        plain(BFLOAT16, "dense-rows-16", (16, 14336, 4096), 0.98),
+        plain(BFLOAT16, "dense-rows-64", (64, 4096, 4096), 1.05),
+        plain(BFLOAT16, "dense-rows-128", (128, 4096, 14336), 0.95),
+    ],
+    "fused": [
+        fused(BFLOAT16, "fused-gelu-tanh", _GELU_TANH, (8192, 3072, 768), 1.30),
+        fused(BFLOAT16, "fused-gelu", _GELU, (8192, 3072, 768), 1.50),
+        fused(BFLOAT16, "fused-gelu-large", _GELU, (8192, 14336, 4096), 1.12),
+        fused(BFLOAT16, "fused-swiglu", _SWIGLU, (8192, 3072, 768), 1.20),
+        fused(BFLOAT16, "fused-swiglu-large", _SWIGLU, (8192, 14336, 4096), 1.03),
+        fused(BFLOAT16, "fused-residual", _RESIDUAL, (16384, 1152, 1152), 1.25),
+        fused(BFLOAT16, "fused-softcap", _SOFTCAP, (4096, 32768, 2304), 1.08),
+        Row(
+            "fused-mlp-step",
+            "SwiGLU MLP forward and backward, 16384x2816x1024",
+            1.05,
+            BFLOAT16,
+            ((16384, 1024), (16384, 1024), (1024, 2816), (1024, 2816), (2816, 1024)),
+            18 * 16384 * 2816 * 1024,
+            _mlp_step,
+        ),
+    ],
+    "layouts": [
+        plain(FLOAT32, "layouts-a", (4096, 4096, 4096), transposed="A"),
+        plain(FLOAT32, "layouts-b", (4096, 4096, 4096), transposed="B"),
+    ],
+    "vectors": [
+        plain(FLOAT32, "vectors-row", (1, 4096, 4096)),
+        plain(FLOAT32, "vectors-column", (4096, 1, 4096)),
+        plain(FLOAT32, "vectors-dot", (1, 1, 2**23)),
+        plain(FLOAT32, "vectors-outer", (4096, 4096, 1)),
+        plain(FLOAT32, "vectors-batch-row", (1, 64, 64), batch=4096),
+        plain(FLOAT32, "vectors-batch-column", (64, 1, 64), batch=4096),
+        plain(FLOAT32, "vectors-batch-dot", (1, 1, 128), batch=65536),
+    ],
+}
+
+# Only products that would split K pay for `batch_invariant=True`.
+TABLES["invariant"] = [
+    dataclasses.replace(row, name=f"invariant-{row.name}", floor=None, batch_invariant=True)
+    for row in TABLES["simt"] + TABLES["dense"]
+    if row.name.endswith(("-long-k", "-rows-16"))
+]
+
+
+def select(names: list[str]) -> list[Row]:
+    """Each name is a table's or a row's. No name selects everything."""
+    rows = {row.name: [row] for table in TABLES.values() for row in table}
+    known = TABLES | rows
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"no table or row is named {unknown[0]!r}; choose from {', '.join(known)}")
+    return [row for name in names or TABLES for row in known[name]]

@@ -1,0 +1,22 @@
+"""Split-K: blocks take parts of K and write float32 sums, which a second kernel adds."""
+
+from collections.abc import Iterable
+
+from jax_cutlass._src.model.function import FusedOutput, Output, identity
+from jax_cutlass._src.model.plan import ceil_div, round_up
+from jax_cutlass._src.model.problem import Problem
+
+# Partial sums should stay in L2 until they are added, and should not surprise anyone's memory.
+_MAX_WORKSPACE_FLOATS = 2**23
+
+
+def partial_sums(problem: Problem) -> Output:
+    return FusedOutput(identity(2), ()) if problem.accumulators == 2 else "float32"
+
+
+def split_depths(problem: Problem, counts: Iterable[int], tile_depth: int) -> list[int]:
+    """The depths that come nearest to these numbers of splits."""
+    sums = problem.accumulators * problem.matrices * problem.m * problem.n
+    allowed = {min(count, _MAX_WORKSPACE_FLOATS // sums) for count in counts}
+    depths = {round_up(ceil_div(problem.k, count), tile_depth) for count in allowed if count > 1}
+    return sorted((depth for depth in depths if depth < problem.k), reverse=True)

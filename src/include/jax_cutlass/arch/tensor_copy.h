@@ -1,0 +1,36 @@
+// TMA: copies a box of a tensor to shared memory, as lines of 128 bytes with the 128-byte swizzle.
+#pragma once
+
+#include "jax_cutlass/arch/types.h"
+
+namespace jc {
+
+JC_DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// A thread calls it after plain stores to shared memory that wgmma is to read.
+JC_DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// What lies outside the tensor becomes zero. The box goes to `target` in each of the cluster's
+// first kBlocks blocks, or in this one if that is 1, and its bytes count at `barrier` there.
+template <int kBlocks>
+JC_DEVICE void copy_box(SharedAddress target, const TensorMap& map, const int (&at)[kTensorRank],
+                        SharedAddress barrier) {
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(target),
+        "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(target),
+        "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "h"(static_cast<Uint16>((1 << kBlocks) - 1))
+        : "memory");
+  }
+}
+
+}  // namespace jc

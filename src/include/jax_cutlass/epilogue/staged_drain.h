@@ -1,0 +1,98 @@
+// The second half of an epilogue: shared storage -> sum over K-partitions -> output operator.
+#pragma once
+
+#include "jax_cutlass/epilogue/output_op.h"
+#include "jax_cutlass/epilogue/skewed_tile_reader.h"
+
+namespace jc {
+
+// Where a tile starts in its matrix, and that matrix's size.
+struct OutputWindow {
+  int row;
+  int column;
+  int rows;
+  int columns;
+};
+
+JC_DEVICE Vector<float, kVectorWidth> swap_pairs(const Vector<float, kVectorWidth>& values) {
+  return {{values[1], values[0], values[3], values[2]}};
+}
+
+// The accumulators of a pair of weights lie side by side in the storage. If kSwapped, neighbouring
+// columns were staged exchanged.
+//
+// Where few warps are resident, a branch on each row leaves every latency exposed. With kUnguarded
+// above zero, a tile whose rows are all inside takes that many at a time, and without branches.
+template <class Storage, int kThreads, bool kSwapped, int kUnguarded = 0>
+class StagedDrain {
+ public:
+  template <class OutputOp>
+  static JC_DEVICE void run(const OutputOp& op, const Storage& storage, int thread,
+                            OutputWindow window) {
+    constexpr bool kGuarded = kUnguarded == 0;
+    constexpr int kRows = kGuarded ? OutputOp::kFetchAhead : kUnguarded;
+    if constexpr (!kGuarded) {
+      if (window.rows - window.row < Storage::kRows)
+        return drain<1, 1, true>(op, storage, thread, window);
+    }
+    if (op.takes_vectors(window.columns)) {
+      drain<kVectorWidth, kRows, kGuarded>(op, storage, thread, window);
+    } else {
+      drain<1, kRows, kGuarded>(op, storage, thread, window);
+    }
+  }
+
+ private:
+  template <int kWidth, class Reader>
+  static JC_DEVICE Vector<float, kWidth> total(const Reader& reader, int c, int s, int part) {
+    Vector<float, kWidth> sums = reader.load(0, c, s, part);
+    JC_UNROLL
+    for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum(sums[v]);
+    JC_UNROLL
+    for (int slice = 1; slice < Storage::kSlices; ++slice) {
+      const Vector<float, kWidth> more = reader.load(slice, c, s, part);
+      JC_UNROLL
+      for (int v = 0; v < kWidth; ++v) sums[v] += more[v];
+    }
+    if constexpr (kSwapped && kWidth == kVectorWidth) sums = swap_pairs(sums);
+    return sums;
+  }
+
+  template <int kWidth, int kRows, bool kGuarded, class OutputOp>
+  static JC_DEVICE void drain(const OutputOp& op, const Storage& storage, int thread,
+                              OutputWindow window) {
+    constexpr int kParts = OutputOp::kAccumulators;
+    using Reader = SkewedTileReader<Storage, kThreads, kWidth, kParts>;
+    constexpr int kGroup = min_of(kRows, Reader::Map::kIterationsStrided);
+    if (!Reader::Map::is_active(thread)) return;
+    const Reader reader(storage, thread);
+    JC_UNROLL_BY(1)
+    for (int c = 0; c < Reader::Map::kIterationsContiguous; ++c) {
+      const int column = window.column + (reader.column(c) ^ (kSwapped && kWidth == 1 ? 1 : 0));
+      if (column >= window.columns) continue;
+      const auto row = [&](int s) { return window.row + reader.row(s); };
+      const auto common = op.template fetch_column<kWidth>(column);
+      JC_UNROLL_BY(1)
+      for (int s = 0; s < Reader::Map::kIterationsStrided; s += kGroup) {
+        typename OutputOp::template Fetched<kWidth> fetched[kGroup];
+        JC_UNROLL
+        for (int g = 0; g < kGroup; ++g) {
+          const int inside = kGuarded ? min_of(row(s + g), window.rows - 1) : row(s + g);
+          // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it loses the value of kGroup.
+          fetched[g] = op.template fetch_row<kWidth>(inside, column, common);
+        }
+        JC_UNROLL
+        for (int g = 0; g < kGroup; ++g) {
+          Vector<float, kWidth> sums[kParts];
+          JC_UNROLL
+          for (int part = 0; part < kParts; ++part) {
+            sums[part] = total<kWidth>(reader, c, s + g, part);
+          }
+          if (!kGuarded || row(s + g) < window.rows) op.apply(row(s + g), column, sums, fetched[g]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jc

@@ -1,0 +1,149 @@
+// The tensor-core product for Hopper. Blocks are persistent, and each has a producer warpgroup, of
+// which one thread loads, and two consumer warpgroups.
+//
+// In the cooperative form the consumers split each tile's rows. In the ping-pong form they take
+// whole tiles in turn, so that one's epilogue hides behind the other's multiplying.
+#pragma once
+
+#include "jax_cutlass/epilogue/warp_epilogue.h"
+#include "jax_cutlass/mainloop/warpgroup_mainloop.h"
+#include "jax_cutlass/tile/tile_order.h"
+
+namespace jc {
+
+// Config gives what WarpgroupMainloop needs, kPingPong and OutputOp.
+template <class Config>
+struct HopperGemm {
+  using OutputOp = typename Config::OutputOp;
+  static constexpr int kParts = OutputOp::kAccumulators;
+  using Mainloop = WarpgroupMainloop<Config, kParts>;
+  using Epilogue = WarpEpilogue<Config::kColumns, OutputOp>;
+  using Ring = typename Mainloop::Ring;
+  using Span = typename Mainloop::Span;
+
+  static constexpr int kGroupWarps = 4;
+  static constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+  static constexpr int kConsumers = 2;
+  static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
+  static constexpr int kMinBlocks = 1;
+  static constexpr int kCluster = Config::kCluster;
+  static constexpr int kSharers = Config::kPingPong ? 1 : kConsumers;  // Of one tile.
+  static constexpr int kBands = Config::kRows / kSharers / kMmaRows;
+
+  // Shared memory has the stages, a slice for each consumer warp, and then the barriers.
+  static constexpr int kStageFloats = Config::kStages * Mainloop::kStageBytes / 4;
+  static constexpr int kDataFloats =
+      kStageFloats + kConsumers * kGroupWarps * Epilogue::kSharedFloats;
+  static constexpr int kSharedFloats = kDataFloats + (Ring::kBarrierBytes + kConsumers * 8) / 4;
+
+  // An item of work is one tile for each block of a cluster, in one matrix and one split of K. A
+  // split is added to the outermost batch coordinate of the output, as in SimtGemm.
+  struct Params {
+    typename Mainloop::Operands operands;
+    int m;
+    int n;
+    int k;
+    int split_depth;
+    unsigned items;
+    unsigned clusters;
+    Divisor split_items;
+    BatchShape batch;
+    TileOrder order;
+    typename OutputOp::Params output;
+  };
+
+  struct Item : Span {
+    unsigned split;
+  };
+
+  static JC_DEVICE int rank() { return static_cast<int>(block_index_x() % kCluster); }
+
+  static JC_DEVICE Item locate(const Params& params, unsigned item) {
+    const Division split = params.split_items.divide(item);
+    const Division matrix = params.order.matrix_tiles.divide(split.remainder);
+    const TileCoord tile = params.order.locate(matrix.remainder);
+    const int k = static_cast<int>(split.quotient) * params.split_depth;
+    const int depth = min_of(params.split_depth, params.k - k);
+    return {{params.batch.unravel(matrix.quotient), (tile.row * kCluster + rank()) * Config::kRows,
+             tile.column * (Config::kColumns / kParts), k,
+             (depth + Mainloop::kDepth - 1) / Mainloop::kDepth},
+            split.quotient};
+  }
+
+  template <bool kMapped>
+  static JC_DEVICE void produce(const Params& params, Ring ring) {
+    for (unsigned item = block_index_x() / kCluster; item < params.items; item += params.clusters) {
+      if constexpr (kMapped) {
+        Mainloop::load(params.operands, locate(params, item), rank(), ring);
+      } else {
+        Mainloop::template gather<kGroupThreads>(params.operands, locate(params, item),
+                                                 thread_index(), ring);
+      }
+    }
+    if constexpr (kCluster > 1) {
+      // The block must stay until the others have arrived at its barriers for the last time.
+      for (int i = 0; i < Config::kStages; ++i, ring.advance()) ring.wait_until_empty();
+    }
+  }
+
+  static JC_DEVICE void consume(const Params& params, Ring ring, SharedAddress turns, int warp) {
+    const int lane = thread_index() % kWarpSize;
+    const int group = warp / kGroupWarps;
+    const int row = Config::kPingPong ? 0 : group * kBands * kMmaRows;
+    float* slice = shared_memory() + kStageFloats + warp * Epilogue::kSharedFloats;
+    float sums[kBands][Config::kColumns / 2] = {};
+
+    unsigned count = 0;
+    for (unsigned index = block_index_x() / kCluster; index < params.items;
+         index += params.clusters, ++count) {
+      Item item = locate(params, index);
+      if constexpr (Config::kPingPong) {
+        if (static_cast<int>(count % 2) != group) {
+          ring.skip(item.steps);
+          continue;
+        }
+        // A barrier tells only two phases apart, so the other's stages must have come first.
+        wait_for_phase(turns + 8 * group, (count / 2 + 1 - group) % 2);
+      }
+      Mainloop::multiply(item.steps, row, lane, ring, sums, [&] {
+        if (Config::kPingPong && lane == 0) arrive(turns + 8 * (1 - group));
+      });
+
+      item.batch.index[kBatchAxes - 1] += item.split;
+      const int first_row = item.row + row + warp % kGroupWarps * (kMmaRows / kGroupWarps);
+      Epilogue::write(OutputOp(params.output, item.batch),
+                      {first_row, item.column, params.m, params.n}, slice, lane, sums);
+    }
+  }
+
+  static JC_DEVICE void run(const Params& params) {
+    const SharedAddress barriers = shared_address(shared_memory() + kDataFloats);
+    const SharedAddress turns = barriers + Ring::kBarrierBytes;
+    const Ring ring(shared_address(shared_memory()), barriers);
+    const bool mapped = params.operands.are_mapped();
+    if (thread_index() == 0) {
+      if (mapped) {
+        prefetch_tensor_map(params.operands.a.map);
+        for (const auto& b : params.operands.b) prefetch_tensor_map(b.map);
+      }
+      ring.initialize(mapped ? 1 : kGroupThreads, kSharers * kGroupWarps);
+      for (int group = 0; group < kConsumers; ++group) init_barrier(turns + 8 * group, kGroupWarps);
+    }
+    publish_barriers<kCluster>();
+
+    const int warp = warp_index();
+    if (warp < kGroupWarps) {
+      shrink_registers<40>();
+      if (!mapped) {
+        produce<false>(params, ring);
+      } else if (thread_index() == 0) {
+        produce<true>(params, ring);
+      }
+    } else {
+      grow_registers<232>();  // All that the SM has left.
+      consume(params, ring, turns, warp - kGroupWarps);
+    }
+  }
+};
+
+}  // namespace jc

@@ -1,0 +1,77 @@
+// The two ways from global memory to a swizzled stage. Whatever lies outside a matrix becomes zero.
+#pragma once
+
+#include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/arch/tensor_copy.h"
+#include "jax_cutlass/tile/swizzled_tile.h"
+#include "jax_cutlass/tile/tensor_ref.h"
+#include "jax_cutlass/tile/thread_map.h"
+
+namespace jc {
+
+// Batches of matrices whose lines are whole multiples of 16 bytes. Either way of loading rounds
+// float32 to tf32, where wgmma itself would truncate.
+template <class Element>
+struct MappedOperand {
+  static constexpr int kUnitBytes = 16;
+  static constexpr int kUnit = kUnitBytes / sizeof(Element);
+
+  TensorMap map;  // The contiguous axis, the strided one, then three batch axes.
+  TensorRef<const Element> matrices;
+  PitchLinear extent;
+
+  // XLA may pass a slice that starts anywhere in a buffer. The handler then leaves `map` empty.
+  JC_DEVICE bool is_mapped() const {
+    return reinterpret_cast<Address>(matrices.data) % kUnitBytes == 0;
+  }
+
+  template <class Tile>
+  static JC_DEVICE PitchLinear corner(int outer, int k, int chunk) {
+    return Tile::kKContiguous ? PitchLinear{k, outer} : PitchLinear{outer + chunk * Tile::kLine, k};
+  }
+
+  // By TMA. With several kBlocks, block `rank` loads its share of each chunk's lines for all.
+  template <class Tile, int kBlocks>
+  JC_DEVICE void load(SharedAddress target, SharedAddress barrier, const BatchCoord& batch,
+                      int outer, int k, int rank) const {
+    const int line = rank * (Tile::kChunkLines / kBlocks);
+    const auto index = [&](int axis) {
+      return matrices.batch_strides[axis] != 0 ? static_cast<int>(batch.index[axis]) : 0;
+    };
+    JC_UNROLL
+    for (int chunk = 0; chunk < Tile::kOuter / Tile::kChunkLines; ++chunk) {
+      const PitchLinear at = corner<Tile>(outer, k, chunk);
+      copy_box<kBlocks>(target + chunk * Tile::kChunkBytes + line * Tile::kLineBytes, map,
+                        {at.contiguous, at.strided + line, index(0), index(1), index(2)}, barrier);
+    }
+  }
+
+  // The same stage by kThreads threads, one element at a time. It is slow, but gives the same bits.
+  template <class Tile, int kThreads>
+  JC_DEVICE void gather(float* target, const BatchCoord& batch, int outer, int k,
+                        int thread) const {
+    constexpr int kLineUnits = Tile::kLineBytes / kUnitBytes;
+    const int unit = thread % kLineUnits;
+    JC_UNROLL_BY(1)
+    for (int line = thread / kLineUnits; line < Tile::kOuter; line += kThreads / kLineUnits) {
+      const PitchLinear at = corner<Tile>(outer, k, line / Tile::kChunkLines);
+      const int along = at.contiguous + unit * kUnit;
+      const int across = at.strided + line % Tile::kChunkLines;
+      Vector<Element, kUnit> values{};
+      if (along < extent.contiguous && across < extent.strided) {
+        const Element* source = matrices.matrix(batch) + across * matrices.stride + along;
+        JC_UNROLL
+        for (int i = 0; i < kUnit; ++i) {
+          values[i] = load_global<1>(source + i)[0];
+          if constexpr (kIsSame<Element, float>) values[i] = round_to_tf32(values[i]);
+        }
+      }
+      Vector<float, kVectorWidth> words;
+      memcpy(&words, &values, kUnitBytes);
+      store_shared(target + (line * kLineUnits + (unit ^ line % kLineUnits)) * kVectorWidth, words);
+    }
+  }
+};
+
+}  // namespace jc

@@ -1,0 +1,73 @@
+// The ring of stages between the thread that loads and the warps that multiply.
+#pragma once
+
+#include "jax_cutlass/arch/barrier.h"
+
+namespace jc {
+
+// One thread's place in the ring. Each stage has a barrier that says it is full, and one that says
+// every consumer in the cluster is done with it: a block's loads also fill the others' stages.
+template <int kStages, int kStageBytes, int kCluster>
+class StageRing {
+ public:
+  static constexpr int kBarrierBytes = 2 * kStages * 8;
+
+  JC_DEVICE StageRing(SharedAddress stages, SharedAddress barriers)
+      : stages_(stages), barriers_(barriers) {}
+
+  // One thread calls it. `producers` threads fill every stage, and `warps` in each block consume
+  // it.
+  JC_DEVICE void initialize(int producers, int warps) const {
+    for (unsigned stage = 0; stage < kStages; ++stage) {
+      init_barrier(full(stage), producers);
+      init_barrier(empty(stage), warps * kCluster);
+    }
+  }
+
+  JC_DEVICE unsigned stage() const { return stage_; }
+  JC_DEVICE SharedAddress data() const { return stages_ + stage_ * kStageBytes; }
+
+  JC_DEVICE void advance() {
+    if (++stage_ == kStages) {
+      stage_ = 0;
+      parity_ ^= 1U;
+    }
+  }
+
+  JC_DEVICE void skip(unsigned stages) {
+    parity_ ^= (stage_ + stages) / kStages % 2;
+    stage_ = (stage_ + stages) % kStages;
+  }
+
+  JC_DEVICE void wait_until_empty() const { wait_for_phase(empty(stage_), parity_ ^ 1U); }
+
+  // Returns the barrier for the copies that fill the stage.
+  JC_DEVICE SharedAddress expect_copies(int bytes) const {
+    arrive_and_expect(full(stage_), bytes);
+    return full(stage_);
+  }
+
+  JC_DEVICE void fill() const { arrive(full(stage_)); }
+
+  JC_DEVICE void wait_until_full() const { wait_for_phase(full(stage_), parity_); }
+
+  // Every lane of a consuming warp calls it.
+  JC_DEVICE void release(unsigned stage, unsigned lane) const {
+    if constexpr (kCluster == 1) {
+      if (lane == 0) arrive(empty(stage));
+    } else {
+      if (lane < kCluster) arrive_in_block(empty(stage), lane);
+    }
+  }
+
+ private:
+  JC_DEVICE SharedAddress full(unsigned stage) const { return barriers_ + 8 * stage; }
+  JC_DEVICE SharedAddress empty(unsigned stage) const { return full(kStages + stage); }
+
+  SharedAddress stages_;
+  SharedAddress barriers_;
+  unsigned stage_ = 0;
+  unsigned parity_ = 0;
+};
+
+}  // namespace jc

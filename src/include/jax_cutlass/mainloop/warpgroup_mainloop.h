@@ -1,0 +1,112 @@
+// Hopper's mainloop: one thread loads stages with TMA, and warpgroups multiply them with wgmma.
+#pragma once
+
+#include "jax_cutlass/arch/warpgroup_mma.h"
+#include "jax_cutlass/mainloop/mapped_operand.h"
+#include "jax_cutlass/mainloop/stage_ring.h"
+
+namespace jc {
+
+// Config gives Element, the tile (kRows, kColumns), kKContiguousA, kKContiguousB, kStages and
+// kCluster. A cluster's blocks lie one below the other, and share B. B is kParts operands side by
+// side.
+template <class Config, int kParts>
+struct WarpgroupMainloop {
+  using Element = typename Config::Element;
+  using TileA = SwizzledTile<Element, Config::kRows, Config::kKContiguousA>;
+  using TileB = SwizzledTile<Element, Config::kColumns, Config::kKContiguousB>;
+  using PartB = SwizzledTile<Element, Config::kColumns / kParts, Config::kKContiguousB>;
+  static constexpr int kDepth = TileA::kDepth;
+  static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
+  using Ring = StageRing<Config::kStages, kStageBytes, Config::kCluster>;
+
+  struct Operands {
+    MappedOperand<Element> a;
+    MappedOperand<Element> b[kParts];
+    // TMA is slow at filling lines with zeros, so A's box ends where a short matrix does. The rest
+    // of the stage keeps stale values, which reach only rows that are not stored.
+    int copied_bytes;
+
+    JC_DEVICE bool are_mapped() const {
+      return a.is_mapped() && b[0].is_mapped() && b[kParts - 1].is_mapped();
+    }
+  };
+
+  // The stages of one tile.
+  struct Span {
+    BatchCoord batch;
+    int row;
+    int column;
+    int k;
+    int steps;
+  };
+
+  static JC_DEVICE void load(const Operands& operands, const Span& span, int rank, Ring& ring) {
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < span.steps; ++step, ring.advance()) {
+      const int k = span.k + step * kDepth;
+      ring.wait_until_empty();
+      const SharedAddress barrier = ring.expect_copies(operands.copied_bytes);
+      operands.a.template load<TileA, 1>(ring.data(), barrier, span.batch, span.row, k, 0);
+      JC_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const SharedAddress target = ring.data() + TileA::kBytes + part * PartB::kBytes;
+        operands.b[part].template load<PartB, Config::kCluster>(target, barrier, span.batch,
+                                                                span.column, k, rank);
+      }
+    }
+  }
+
+  // In place of `load`, by kThreads threads that each arrive at the ring.
+  template <int kThreads>
+  static JC_DEVICE void gather(const Operands& operands, const Span& span, int thread, Ring& ring) {
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < span.steps; ++step, ring.advance()) {
+      const int k = span.k + step * kDepth;
+      float* stage = shared_memory() + ring.stage() * (kStageBytes / 4);
+      ring.wait_until_empty();
+      operands.a.template gather<TileA, kThreads>(stage, span.batch, span.row, k, thread);
+      JC_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        float* target = stage + (TileA::kBytes + part * PartB::kBytes) / 4;
+        operands.b[part].template gather<PartB, kThreads>(target, span.batch, span.column, k,
+                                                          thread);
+      }
+      publish_stores();
+      ring.fill();
+    }
+  }
+
+  // A warpgroup multiplies kBands times 64 rows, from `row` in the tile. It calls `issued` when it
+  // has started its last instruction.
+  template <int kBands, int kCount, class Issued>
+  static JC_DEVICE void multiply(int steps, int row, unsigned lane, Ring& ring,
+                                 float (&sums)[kBands][kCount], Issued issued) {
+    unsigned previous = 0;
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      open_mma_group();
+      JC_UNROLL
+      for (int i = 0; i < kDepth / TileA::kStepDepth; ++i) {
+        JC_UNROLL
+        for (int band = 0; band < kBands; ++band) {
+          start_mma<Element, !TileA::kKContiguous, !TileB::kKContiguous>(
+              sums[band], TileA::descriptor(ring.data(), row + band * kMmaRows, i),
+              TileB::descriptor(ring.data() + TileA::kBytes, 0, i), step > 0 || i > 0);
+        }
+      }
+      commit_mma_group();
+      wait_for_mma<1>();  // The step before this one is done, and its stage is free.
+      if (step > 0) ring.release(previous, lane);
+      previous = ring.stage();
+    }
+    issued();
+    wait_for_mma<0>();
+    ring.release(previous, lane);
+    JC_UNROLL
+    for (auto& band : sums) pin_sums(band);
+  }
+};
+
+}  // namespace jc

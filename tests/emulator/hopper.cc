@@ -1,0 +1,187 @@
+// A box lands when a thread waits for its barrier, and wgmma reads when a thread waits for it. So a
+// stage that is read or refilled too early is caught.
+#include "emulator/hopper.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "emulator/block.h"
+
+namespace jc::emulator {
+namespace {
+
+constexpr unsigned kMmaBytes = 32;  // Along K.
+
+unsigned swizzled(unsigned address) { return address ^ (address / kLineBytes % 8 * 16); }
+
+char* bytes_of(Block& block) { return reinterpret_cast<char*>(block.shared.data()); }
+
+Block& block_of(int rank, Site site) {
+  Block& block = rank < 0 ? *cluster().block : cluster().blocks.at(rank);
+  if (block.unfinished == 0) fault("access to a block that has exited", site);
+  return block;
+}
+
+PhaseBarrier& barrier_at(Block& block, unsigned address, Site site) {
+  const auto found = block.barriers.find(address);
+  if (found == block.barriers.end()) fault("use of a barrier that is not initialised", site);
+  return found->second;
+}
+
+Line& line_at(Block& block, unsigned address, Site site) {
+  if (address / kLineBytes >= block.lines.size())
+    fault("access to shared memory out of bounds", site);
+  return block.lines[address / kLineBytes];
+}
+
+void complete_if_due(PhaseBarrier& barrier) {
+  if (barrier.missing == 0 && barrier.bytes == 0) {
+    barrier.missing = barrier.arrivals;
+    ++barrier.phase;
+  }
+}
+
+void land_copies(Block& block, PhaseBarrier& barrier) {
+  for (const BoxCopy& copy : barrier.copies) {
+    for (unsigned i = 0; i < copy.bytes.size(); i += 16) {
+      std::memcpy(bytes_of(block) + swizzled(copy.target + i), &copy.bytes[i], 16);
+      block.lines[(copy.target + i) / kLineBytes].filling = false;
+    }
+    barrier.bytes -= static_cast<long long>(copy.bytes.size());
+  }
+  barrier.copies.clear();
+  complete_if_due(barrier);
+}
+
+std::vector<char> read_box(const MappedTensor& tensor, const int* at, Site site) {
+  const std::size_t size = tensor.strides[0];
+  std::vector<char> box(std::size_t{tensor.box_lines} * kLineBytes);
+  for (std::size_t byte = 0; byte < box.size(); byte += size) {
+    const std::array<std::size_t, 5> within{byte % kLineBytes / size, byte / kLineBytes, 0, 0, 0};
+    const char* source = tensor.data;
+    bool inside = true;
+    for (std::size_t axis = 0; inside && axis < within.size(); ++axis) {
+      const std::uint64_t index = at[axis] + within[axis];
+      inside = index < tensor.extents[axis];
+      if (inside) source += index * tensor.strides[axis];
+    }
+    if (!inside) continue;
+    float value = 0;
+    load_global(&value, source, size, site);
+    if (size == sizeof(float)) value = round_to_tf32(value);
+    std::memcpy(&box[byte], &value, size);
+  }
+  return box;
+}
+
+// Operand 0 is A, and `outer` a row of it. Operand 1 is B, and `outer` a column.
+unsigned address_of(const Mma& mma, int operand, unsigned outer, unsigned k) {
+  const auto field = [&](unsigned shift) {
+    return static_cast<unsigned>(mma.descriptors[operand] >> shift & 0x3fffU) * 16;
+  };
+  const unsigned start = field(0);
+  const unsigned leading = field(16);
+  const unsigned stride = field(32);
+  return swizzled(
+      mma.transposed[operand]
+          ? start + outer / 64 * leading + k / 8 * stride + k % 8 * kLineBytes + outer % 64 * 2
+          : start + outer / 8 * stride + outer % 8 * kLineBytes + k * mma.element_bytes);
+}
+
+// Calls visit(operand, index, k, address) for the two rows and all the columns that this thread
+// has.
+template <class Visit>
+void for_each_input(const Mma& mma, Visit visit) {
+  const unsigned lane = thread_index() % 32;
+  const unsigned warp = thread_index() / 32 % 4;
+  for (unsigned k = 0; k < kMmaBytes / mma.element_bytes; ++k) {
+    for (int i = 0; i < 2; ++i) visit(0, i, k, address_of(mma, 0, 16 * warp + lane / 4 + 8 * i, k));
+    for (int i = 0; i < mma.columns / 4; ++i)
+      visit(1, i, k, address_of(mma, 1, i / 2 * 8 + lane % 4 * 2 + i % 2, k));
+  }
+}
+
+void finish_mma(const Mma& mma) {
+  Block& block = *cluster().block;
+  float values[2][64][kMmaBytes / 2] = {};
+  for_each_input(mma, [&](int operand, int index, unsigned k, unsigned address) {
+    values[operand][index][k] = mma.to_float(bytes_of(block) + address);
+    --block.lines[address / kLineBytes].readers;
+  });
+  for (int i = 0; i < mma.columns / 2; ++i) {
+    float sum = mma.accumulate ? mma.sums[i] : 0.0F;
+    for (unsigned k = 0; k < kMmaBytes / mma.element_bytes; ++k)
+      sum += values[0][i / 2 % 2][k] * values[1][i / 4 * 2 + i % 2][k];
+    mma.sums[i] = sum;
+  }
+}
+
+}  // namespace
+
+float round_to_tf32(float value) {
+  if (std::isnan(value)) return NAN;
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(bits));
+  bits = (bits + 0xfffU + (bits >> 13 & 1U)) & ~0x1fffU;
+  std::memcpy(&value, &bits, sizeof(bits));
+  return value;
+}
+
+void init_barrier(unsigned barrier, int arrivals) {
+  cluster().block->barriers[barrier] = {arrivals, arrivals, 0, 0, {}};
+}
+
+void wait_for_phase(unsigned barrier, unsigned parity, Site site) {
+  Block& block = *cluster().block;
+  PhaseBarrier& state = barrier_at(block, barrier, site);
+  const auto ready = [&block, &state, parity] {
+    if (state.phase % 2 == parity && state.missing == 0) land_copies(block, state);
+    return state.phase % 2 != parity;
+  };
+  if (!ready()) wait_until(ready, site);
+}
+
+void arrive(unsigned barrier, int rank, int expected_bytes, Site site) {
+  PhaseBarrier& state = barrier_at(block_of(rank, site), barrier, site);
+  if (state.missing-- == 0) fault("race: one arrival too many at a barrier", site);
+  state.bytes += expected_bytes;
+  complete_if_due(state);
+  wait_until([] { return true; }, site);  // Whoever waits for this goes first.
+}
+
+void copy_box(unsigned target, const MappedTensor& tensor, const int* at, unsigned barrier,
+              int blocks, Site site) {
+  if (target % (8 * kLineBytes) != 0) fault("misaligned access to shared memory", site);
+  const std::vector<char> box = read_box(tensor, at, site);
+  for (int rank = 0; rank < blocks; ++rank) {
+    Block& block = block_of(blocks > 1 ? rank : -1, site);
+    for (unsigned byte = 0; byte < box.size(); byte += kLineBytes) {
+      Line& line = line_at(block, target + byte, site);
+      if (line.filling || line.readers > 0)
+        fault("race: copy to a stage that is still in use", site);
+      line.filling = true;
+    }
+    barrier_at(block, barrier, site).copies.push_back({target, box});
+  }
+}
+
+void start_mma(const Mma& mma) {
+  for (const std::uint64_t descriptor : mma.descriptors) {
+    if (descriptor >> 62 != 1) fault("only the 128-byte swizzle is emulated", mma.site);
+  }
+  for_each_input(mma, [&](int, int, unsigned, unsigned address) {
+    Line& line = line_at(*cluster().block, address, mma.site);
+    if (line.filling) fault("race: wgmma reads a stage that a copy is filling", mma.site);
+    ++line.readers;
+  });
+  cluster().thread().products.open.push_back(mma);
+}
+
+void commit_mma_group() { cluster().thread().products.commit(); }
+
+void wait_for_mma(int pending, Site site) {
+  cluster().thread().products.finish_all_but(pending, finish_mma);
+  sync_warp(site);
+}
+
+}  // namespace jc::emulator

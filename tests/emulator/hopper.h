@@ -1,0 +1,49 @@
+// What an emulated kernel calls for Hopper's mbarriers, TMA and wgmma. Addresses in shared memory
+// count bytes from the start of the block's.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "emulator/machine.h"
+
+namespace jc::emulator {
+
+inline constexpr unsigned kLineBytes = 128;
+
+void init_barrier(unsigned barrier, int arrivals);
+void wait_for_phase(unsigned barrier, unsigned parity, Site site);
+// A negative rank is this block.
+void arrive(unsigned barrier, int rank, int expected_bytes, Site site);
+
+// What the fake driver puts into a tensor map. A box's lines are kLineBytes long.
+struct MappedTensor {
+  const char* data;
+  std::array<std::uint64_t, 5> extents;
+  std::array<std::uint64_t, 5> strides;  // The first is the size of an element.
+  unsigned box_lines;
+};
+
+// As TMA rounds every 4-byte element that it loads.
+float round_to_tf32(float value);
+
+void copy_box(unsigned target, const MappedTensor& tensor, const int* at, unsigned barrier,
+              int blocks, Site site);
+
+// One thread's part in one wgmma.
+struct Mma {
+  float* sums;
+  int columns;
+  std::array<std::uint64_t, 2> descriptors;
+  std::array<bool, 2> transposed;
+  bool accumulate;
+  unsigned element_bytes;
+  float (*to_float)(const char* element);
+  Site site;
+};
+
+void start_mma(const Mma& mma);
+void commit_mma_group();
+void wait_for_mma(int pending, Site site);
+
+}  // namespace jc::emulator

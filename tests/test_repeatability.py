@@ -1,0 +1,81 @@
+"""The same call gives the same bits, and with `batch_invariant` so does the same row."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jax_cutlass as jc
+from tests.support import ON_GPU, integers, matmul, normal, only_plans, tiled
+
+
+def test_the_same_call_gives_the_same_bits():
+    a, b = normal(40, 3000), normal(3000, 24)
+    with only_plans(tiled(split=True)):
+        product = jax.jit(lambda a, b: matmul(a, b))
+        results = {np.asarray(product(a, b)).tobytes() for _ in range(200 if ON_GPU else 2)}
+    assert len(results) == 1
+
+
+@pytest.mark.gpu
+def test_ten_thousand_launches_of_mixed_shapes_keep_their_bits():
+    shapes = [
+        (1, 2048, 2048),
+        (100, 999, 777),
+        (4096, 4096, 512),
+        (3000, 1152, 64),
+        (256, 256, 9000),
+    ]
+    kinds = [("bfloat16", None), ("float16", jax.nn.gelu), ("float32", None), ("bfloat16", abs)]
+    calls = [
+        (normal(m, k, dtype=dtype), normal(k, n, dtype=dtype, seed=1), epilogue)
+        for m, n, k in shapes
+        for dtype, epilogue in kinds
+    ]
+
+    @jax.jit
+    def products(pairs):
+        return [
+            matmul(*pair, precision=None, epilogue=call[2])
+            for pair, call in zip(pairs, calls, strict=True)
+        ]
+
+    @jax.jit
+    def count_changes(count, results, first):
+        return count + sum((new != old).sum() for new, old in zip(results, first, strict=True))
+
+    pairs = [call[:2] for call in calls]
+    changes, first = np.int32(0), products(pairs)
+    for _ in range(10_000 // len(calls)):
+        changes = count_changes(changes, products(pairs), first).block_until_ready()
+    assert changes == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("float32", "highest"), ("float32", None), ("bfloat16", None)]
+)
+def test_batch_invariant_rows_keep_their_bits_in_any_company(dtype, precision):
+    rows, columns, depth = (4096, 1024, 2000) if ON_GPU else (300, 12, 200)
+    a, b = normal(rows, depth, dtype=dtype), normal(depth, columns, dtype=dtype, seed=1)
+    product = functools.partial(
+        jc.matmul, b=b, precision=precision, preferred_element_type="float32", batch_invariant=True
+    )
+
+    def kernel(count):
+        like = jax.ShapeDtypeStruct((count, depth), dtype)
+        return re.search("kernel .* splits 1,", str(jc.explain(product, like)))[0]
+
+    # One number of rows for each kernel that the planner chooses.
+    counts = {kernel(count): count for count in (*range(1, rows, 16), rows)}
+    firsts = [product(a[:count])[0] for count in {1, 2, *counts.values()}]
+    firsts += [product(a[0]), jax.vmap(product)(a[:60].reshape(20, 3, -1))[0, 0]]
+    assert len({np.asarray(row).tobytes() for row in firsts}) == 1
+
+
+def test_batch_invariant_warns_once_where_xla_runs():
+    a = integers(3, 3, dtype="int32")
+    with pytest.warns(UserWarning, match="batch_invariant=True is not guaranteed") as caught:
+        [jc.matmul(a[:rows], a, batch_invariant=True) for rows in (1, 2)]
+    assert len(caught) == 1
