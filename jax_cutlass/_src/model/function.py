@@ -18,7 +18,8 @@ _COSTLY = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh div erf erf_in
 expm1 log log1p log2 logistic pow rem rsqrt sin sinh sqrt tan tanh"""
 _RELAXED = "relaxed_erfc relaxed_logistic relaxed_one_plus_tanh"  # See fusion/relaxation.py.
 CHEAP_OPERATIONS = frozenset(_CHEAP.split())
-OPERATIONS = CHEAP_OPERATIONS | frozenset(_COSTLY.split() + _RELAXED.split())
+RELAXED_OPERATIONS = frozenset(_RELAXED.split())
+OPERATIONS = CHEAP_OPERATIONS | RELAXED_OPERATIONS | frozenset(_COSTLY.split())
 
 # What is not an operation. Its one argument counts things of its kind.
 ACCUMULATOR, OPERAND, CONSTANT = "accumulator", "operand", "constant"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.function import CHEAP_OPERATIONS, OPERAND, Function
+from jax_cutlass._src.model.function import CHEAP_OPERATIONS, OPERAND, RELAXED_OPERATIONS, Function
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, Matrices, Operand, Problem
 from jax_cutlass._src.model.spec import LINE_BYTES, Tile
@@ -198,7 +198,7 @@ class CostModel:
 def _instructions(function: Function) -> int:
     """Roughly, for one element."""
     costs = (
-        1 if name in CHEAP_OPERATIONS else 8 if "relaxed" in name else 24
+        1 if name in CHEAP_OPERATIONS else 8 if name in RELAXED_OPERATIONS else 24
         for name in function.operations()
     )
     return sum(costs) + 4 * len(function.dtypes(OPERAND))

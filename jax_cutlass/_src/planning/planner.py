@@ -22,20 +22,16 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
     """The plans that can run the problem on the card."""
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return []
-    hopper: list[Plan] = (
-        list(hopper_plans(problem, card, batch_invariant)) if _on_hopper(problem, card) else []
-    )
-    if batch_invariant and _on_hopper(problem, card):
-        return hopper  # The other kernels round differently.
+    hopper: list[Plan] = []
+    if problem.a.dtype == problem.b.dtype and problem.tensor_cores and card.has_warpgroup_mma:
+        hopper += hopper_plans(problem, card, batch_invariant)
+        if batch_invariant:
+            return hopper  # The other kernels round differently.
     tiled = [
         p for p in tiled_plans(problem, card, batch_invariant) if card.fits(p.kernel.shared_floats)
     ]
     tiny = [plan for plan in tiny_plans(problem, card) if card.fits(plan.shared_floats)]
     return [*hopper, *tiled, *tiny]
-
-
-def _on_hopper(problem: Problem, card: Card) -> bool:
-    return problem.a.dtype == problem.b.dtype and problem.tensor_cores and card.has_warpgroup_mma
 
 
 def choose(
