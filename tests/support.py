@@ -1,6 +1,7 @@
 """Inputs, oracles and probes that the tests share."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import re
@@ -94,6 +95,12 @@ def card():
     return BACKENDS["cuda" if ON_GPU else "cpu"].card()
 
 
+def with_two_sms(backend):
+    """So that a block works through several tiles of a small product."""
+    small = dataclasses.replace(backend.card(), sms=2)
+    return dataclasses.replace(backend, card=lambda: small)
+
+
 @contextlib.contextmanager
 def only_plans(wanted):
     """Narrows the planner's choice. Call the product through a new `jax.jit(lambda ...)`."""
@@ -104,6 +111,17 @@ def only_plans(wanted):
 
     with mock.patch.object(planner, "candidates", narrowed):
         yield
+
+
+def run_stored(wanted, a, b, layout, **options):
+    """The product by a wanted plan. An operand whose letter is "t" is stored transposed."""
+
+    def turned(a, b):
+        b = jax.tree.map(lambda w: w.mT, b) if layout[1] == "t" else b
+        return a.mT if layout[0] == "t" else a, b
+
+    with only_plans(wanted):
+        return jax.jit(lambda *stored: matmul(*turned(*stored), **options))(*turned(a, b))
 
 
 def _with_tile(kind, tile=None, split=False):

@@ -1,6 +1,5 @@
 """The emulator must fail a faulty kernel, or its passes would mean nothing."""
 
-import dataclasses
 import shutil
 
 import jax
@@ -12,7 +11,7 @@ from jax_cutlass._src.model.spec import HopperTile
 from tests import emulator
 from tests.emulator.build import INCLUDE
 from tests.probe import probe
-from tests.support import hopper, integers, matmul, only_plans
+from tests.support import hopper, integers, matmul, only_plans, with_two_sms
 
 pytestmark = pytest.mark.emulator
 
@@ -75,9 +74,7 @@ def test_it_catches_a_removed_barrier_or_predicate(
     ],
 )
 def test_it_catches_a_removed_wait_on_hopper(tmp_path, monkeypatch, header, right, wrong, report):
-    backend = mutated(tmp_path, header, right, wrong)
-    two_sms = dataclasses.replace(backend.card(), sms=2)
-    monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(backend, card=lambda: two_sms))
+    monkeypatch.setitem(BACKENDS, "cpu", with_two_sms(mutated(tmp_path, header, right, wrong)))
     a, b = integers(2, 24, 64 * 9, dtype="bfloat16"), integers(2, 64 * 9, 8, dtype="bfloat16")
     tile = HopperTile(128, 128, ping_pong=True, cluster=2)
     with only_plans(hopper(tile)), pytest.raises(jax.errors.JaxRuntimeError, match=report):

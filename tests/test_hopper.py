@@ -29,6 +29,8 @@ from tests.support import (
     matmul,
     normal,
     only_plans,
+    run_stored,
+    with_two_sms,
 )
 
 pytestmark = pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs a Hopper card")
@@ -45,11 +47,8 @@ def each(tiles):
 
 @pytest.fixture
 def two_sms(monkeypatch):
-    """So that a block works through several tiles of a small product."""
-    platform, small = "cuda" if ON_GPU else "cpu", dataclasses.replace(card(), sms=2)
-    monkeypatch.setitem(
-        BACKENDS, platform, dataclasses.replace(BACKENDS[platform], card=lambda: small)
-    )
+    platform = "cuda" if ON_GPU else "cpu"
+    monkeypatch.setitem(BACKENDS, platform, with_two_sms(BACKENDS[platform]))
 
 
 def narrow(*shape, dtype="bfloat16", seed=0):
@@ -57,13 +56,8 @@ def narrow(*shape, dtype="bfloat16", seed=0):
 
 
 def run(wanted, a, b, layout="nn", **options):
-    def turned(a, b):
-        b = jax.tree.map(jnp.matrix_transpose, b) if layout[1] == "t" else b
-        return a.mT if layout[0] == "t" else a, b
-
     options = {"preferred_element_type": "float32", "precision": None} | options
-    with only_plans(wanted):
-        return jax.jit(lambda *stored: matmul(*turned(*stored), **options))(*turned(a, b))
+    return run_stored(wanted, a, b, layout, **options)
 
 
 @each(HOPPER_TILES)

@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax
 import jax.numpy as jnp
 import pytest
 from hypothesis import given, settings
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.planning.tiles import TILE_RATES
 from tests import emulator
-from tests.support import assert_product, integers, matmul, only_plans, tiled, tiny
+from tests.support import assert_product, integers, run_stored, tiled, tiny
 
 LAYOUTS = ["nn", "nt", "tn", "tt"]
 every_tile = pytest.mark.parametrize(
@@ -20,15 +19,11 @@ every_tile = pytest.mark.parametrize(
 
 
 def run(wanted, a, b, layout="nn", **options):
-    def turned(a, b):
-        return a.mT if layout[0] == "t" else a, b.mT if layout[1] == "t" else b
-
     def in_layout(plan):
         along_k = plan.kernel.a_k_contiguous, plan.kernel.b_k_contiguous
         return along_k == (layout[0] == "n", layout[1] == "t") and wanted(plan)
 
-    with only_plans(in_layout):
-        return jax.jit(lambda *stored: matmul(*turned(*stored), **options))(*turned(a, b))
+    return run_stored(in_layout, a, b, layout, **options)
 
 
 def check(wanted, m, n, k, layout="nn", batch=(), dtype=jnp.float32):
