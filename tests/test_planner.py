@@ -5,7 +5,7 @@ import dataclasses
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.calibrate import dense_problem
+from benchmarks.shapes import dense_problem
 from jax_cutlass._src.launch.launches import launches, workspace_floats
 from jax_cutlass._src.launch.params import Offset, Pointer, pack
 from jax_cutlass._src.model.card import CARDS
