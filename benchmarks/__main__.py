@@ -4,11 +4,9 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
-
 from benchmarks.report import HEADER, table_line, write_report
 from benchmarks.tables import TABLES, select
-from benchmarks.timing import compile_row, measure
+from benchmarks.timing import compile_row, describe_machine, measure
 
 
 def main() -> None:
@@ -17,16 +15,13 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     args = parser.parse_args()
     try:
-        rows = select(args.names)
+        rows, machine = select(args.names), describe_machine()
     except ValueError as error:
         parser.error(str(error))
-    if jax.default_backend() != "gpu":
-        parser.error("JAX finds no GPU; install the cuda12 or cuda13 extra on a machine with one")
 
     # All compiling ends before any timing starts.
     with ThreadPoolExecutor(8) as pool:
         programs = list(pool.map(compile_row, rows))
-    machine = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
     print(machine, HEADER, sep="\n")
     results = []
     for result in map(measure, rows, programs):

@@ -2,11 +2,9 @@
 
 import math
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,10 +12,11 @@ import jax.numpy as jnp
 from jax.stages import Compiled
 
 from benchmarks.rows import Row
+from benchmarks.timeline import busy_seconds, record
 
-_WORKING_BYTES = 400e6  # Several times any card's L2.
+WORKING_BYTES = 400e6  # Several times any card's L2.
+SAMPLES = 5
 _SAMPLE_SECONDS = 0.06
-_SAMPLES = 5
 # Under this, the host cannot keep the card busy, and its clock would measure the host.
 _PROFILE_SECONDS = 30e-6
 
@@ -44,13 +43,21 @@ class Result:
         return self.baseline.microseconds / self.ours.microseconds
 
 
+def describe_machine() -> str:
+    if jax.default_backend() != "gpu":
+        raise ValueError(
+            "JAX finds no GPU; install the cuda12 or cuda13 extra on a machine with one"
+        )
+    return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
+
+
 def _moved_bytes(row: Row) -> int:
     arrays = (*row.operands, *jax.tree.leaves(jax.eval_shape(row.baseline, *row.operands)))
     return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
 def _set_count(row: Row) -> int:
-    return math.ceil(_WORKING_BYTES / _moved_bytes(row))
+    return math.ceil(WORKING_BYTES / _moved_bytes(row))
 
 
 def compile_row(row: Row) -> list[Compiled]:
@@ -76,7 +83,7 @@ def measure(row: Row, programs: list[Compiled]) -> Result:
     calls = [math.ceil(_SAMPLE_SECONDS / seconds) for seconds in first]
 
     def medians(clock: Callable[[Compiled, Any, int], float]) -> list[float]:
-        samples = [list(map(clock, programs, [sets] * 2, calls)) for _ in range(_SAMPLES)]
+        samples = [list(map(clock, programs, [sets] * 2, calls)) for _ in range(SAMPLES)]
         return [statistics.median(column) / count for column in zip(*samples, strict=True)]
 
     clock, times = "wall", medians(_wall_seconds)
@@ -92,7 +99,7 @@ def measure(row: Row, programs: list[Compiled]) -> Result:
 
 
 @jax.jit
-def _worst_error(ours: jax.Array, baseline: jax.Array) -> jax.Array:
+def worst_error(ours: jax.Array, baseline: jax.Array) -> jax.Array:
     ours, size = ours.astype(jnp.float32), jnp.abs(baseline.astype(jnp.float32))
     errors = jnp.abs(ours - baseline) / (size + size.mean())
     return jnp.max(jnp.nan_to_num(errors, nan=jnp.inf))
@@ -100,7 +107,7 @@ def _worst_error(ours: jax.Array, baseline: jax.Array) -> jax.Array:
 
 def check(row: Row, ours: Any, baseline: Any) -> None:
     for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(baseline), strict=True):
-        if (error := float(_worst_error(*pair))) > row.numerics.tolerance:
+        if (error := float(worst_error(*pair))) > row.numerics.tolerance:
             raise RuntimeError(f"{row.name}: an element differs from the baseline's by {error:.2g}")
 
 
@@ -113,27 +120,4 @@ def _wall_seconds(program: Compiled, sets: Any, calls: int) -> float:
 
 
 def _device_seconds(program: Compiled, sets: Any, calls: int) -> float:
-    """The time in which the card ran anything at all."""
-    options = jax.profiler.ProfileOptions()
-    options.host_tracer_level = options.python_tracer_level = 0
-    options.enable_hlo_proto = False
-    with tempfile.TemporaryDirectory() as directory:
-        with jax.profiler.trace(directory, profiler_options=options):
-            _wall_seconds(program, sets, calls)
-        (path,) = Path(directory).rglob("*.xplane.pb")
-        profile = jax.profiler.ProfileData.from_file(str(path))
-    spans = sorted(
-        (event.start_ns, event.end_ns)
-        for plane in profile.planes
-        if plane.name.startswith("/device:GPU")
-        for line in plane.lines
-        if line.name.startswith("Stream")
-        for event in line.events
-    )
-    if not spans:
-        raise RuntimeError("the profiler saw no kernel; check that CUPTI is installed")
-    busy = reached = 0.0
-    for start, end in spans:
-        busy += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return busy / 1e9 / calls
+    return busy_seconds(record(lambda: _wall_seconds(program, sets, calls))) / calls

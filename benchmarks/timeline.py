@@ -1,0 +1,63 @@
+"""What the card ran and when, from the profiler."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+
+class Span(NamedTuple):
+    """A kernel, a copy or a memset, in nanoseconds."""
+
+    start: float
+    end: float
+    launch: str  # With its grid, since XLA gives one name to unrelated kernels.
+
+
+def record(work: Callable[[], object]) -> list[Span]:
+    """Everything that `work` runs on the card, in the order of starting."""
+    options = jax.profiler.ProfileOptions()
+    options.host_tracer_level = options.python_tracer_level = 0
+    options.enable_hlo_proto = False
+    with tempfile.TemporaryDirectory() as directory:
+        with jax.profiler.trace(directory, profiler_options=options):
+            jax.block_until_ready(work())
+        (path,) = Path(directory).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+    spans = sorted(
+        Span(
+            event.start_ns, event.end_ns, f"{event.name} {dict(event.stats).get('kernel_details')}"
+        )
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    )
+    if not spans:
+        raise RuntimeError("the profiler saw no kernel; check that CUPTI is installed")
+    return spans
+
+
+def busy_seconds(spans: Iterable[Span], since: float = 0.0) -> float:
+    """The time in which the card ran anything at all."""
+    busy, reached = 0.0, since
+    for start, end, _ in spans:
+        busy += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return busy / 1e9
+
+
+def seconds_between(spans: Iterable[Span], separators: Collection[str]) -> list[float]:
+    """The busy time of each run of spans whose launches are not among `separators`."""
+    times, since = [], 0.0
+    for separates, run in itertools.groupby(spans, lambda span: span.launch in separators):
+        if separates:
+            # A kernel may start early and wait for the one before it, which is not its own time.
+            since = max(span.end for span in run)
+        else:
+            times.append(busy_seconds(run, since))
+    return times
