@@ -86,8 +86,8 @@ def _cold_microseconds(calls: Sequence[tuple[Compiled, list[jax.Array]]]) -> Any
         return last
 
     rounds(1).block_until_ready()
-    separators = {span.launch for span in record(lambda: rounds(0))}
-    times = seconds_between(record(lambda: rounds(SAMPLES)), separators)
+    separators = {span.launch for span in record(lambda: rounds(0), grids=True)}
+    times = seconds_between(record(lambda: rounds(SAMPLES), grids=True), separators)
     if len(times) != SAMPLES * len(calls):
         raise RuntimeError(
             f"the profiler shows {len(times)} of {SAMPLES * len(calls)} calls "

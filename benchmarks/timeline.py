@@ -4,7 +4,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,11 +14,19 @@ class Span(NamedTuple):
 
     start: float
     end: float
-    launch: str  # With its grid, since XLA gives one name to unrelated kernels.
+    launch: str
 
 
-def record(work: Callable[[], object]) -> list[Span]:
-    """Everything that `work` runs on the card, in the order of starting."""
+def record(work: Callable[[], object], *, grids: bool = False) -> list[Span]:
+    """Everything that `work` runs on the card, in the order of starting.
+
+    XLA gives one name to unrelated kernels. `grids` tells them apart, but is slower to read.
+    """
+
+    def span(event: Any) -> Span:
+        details = f" {dict(event.stats).get('kernel_details')}" if grids else ""
+        return Span(event.start_ns, event.end_ns, event.name + details)
+
     options = jax.profiler.ProfileOptions()
     options.host_tracer_level = options.python_tracer_level = 0
     options.enable_hlo_proto = False
@@ -28,9 +36,7 @@ def record(work: Callable[[], object]) -> list[Span]:
         (path,) = Path(directory).rglob("*.xplane.pb")
         profile = jax.profiler.ProfileData.from_file(str(path))
     spans = sorted(
-        Span(
-            event.start_ns, event.end_ns, f"{event.name} {dict(event.stats).get('kernel_details')}"
-        )
+        span(event)
         for plane in profile.planes
         if plane.name.startswith("/device:GPU")
         for line in plane.lines

@@ -64,7 +64,7 @@ def script_profiler(monkeypatch):
             spans.append(Span(i * 1e6 + 1, i * 1e6 + 1 + length * 1e3, "product"))
             spans.append(Span((i + 1) * 1e6, (i + 1) * 1e6 + 1, "flush"))
         sessions = iter([spans[:1], spans])
-        monkeypatch.setattr(sweep, "record", lambda work: next(sessions))
+        monkeypatch.setattr(sweep, "record", lambda work, grids: next(sessions))
 
     monkeypatch.setattr(sweep, "WORKING_BYTES", 1e5)
     return script
