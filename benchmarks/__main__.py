@@ -4,9 +4,9 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.report import HEADER, table_line, write_report
+from benchmarks.report import HEADER, alternatives_table, table_line, write_report
 from benchmarks.tables import TABLES, select
-from benchmarks.timing import compile_row, describe_machine, measure
+from benchmarks.timing import compile_alternatives, compile_row, describe_machine, measure
 
 
 def main() -> None:
@@ -21,12 +21,16 @@ def main() -> None:
 
     # All compiling ends before any timing starts.
     with ThreadPoolExecutor(8) as pool:
-        programs = list(pool.map(compile_row, rows))
+        pairs = pool.map(compile_row, rows)
+        # In one thread, since they import packages that may be seen half made from a second.
+        alternatives = list(map(compile_alternatives, rows))
+        programs = list(pairs)
     print(machine, HEADER, sep="\n")
     results = []
-    for result in map(measure, rows, programs):
+    for result in map(measure, rows, programs, alternatives):
         print(table_line(result), flush=True)
         results.append(result)
+    print(alternatives_table(results), end="")
     write_report(args.output, machine, results)
     if missed := [r.name for r in results if r.floor and r.speed < r.floor]:
         raise SystemExit(f"under their floors: {', '.join(missed)}")

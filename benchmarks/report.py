@@ -12,6 +12,9 @@ HEADER = (
     "| Row | Work | Ours, µs | XLA, µs | Speed | Floor | TFLOP/s | TB/s | Temporaries, MB (XLA) |\n"
     "|---|---|--:|--:|--:|--:|--:|--:|--:|"
 )
+_ALTERNATIVES_HEADER = (
+    "\n| Row | Best alternative | Ours, µs | Alternative, µs | Speed |\n|---|---|--:|--:|--:|\n"
+)
 
 
 def table_line(result: Result) -> str:
@@ -31,13 +34,25 @@ def table_line(result: Result) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def alternatives_table(results: list[Result]) -> str:
+    """Each row's fastest alternative, as text to follow the main table. Empty if there is none."""
+    lines = []
+    for result in results:
+        if times := [(other.microseconds, name) for name, other in result.alternatives.items()]:
+            (time, name), ours = min(times), result.ours.microseconds
+            lines.append(
+                f"| {result.name} | {name} | {ours:.1f} | {time:.1f} | **{time / ours:.2f}** |\n"
+            )
+    return "".join([_ALTERNATIVES_HEADER, *lines]) if lines else ""
+
+
 def write_report(directory: Path, machine: str, results: list[Result]) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     rows = [dataclasses.asdict(result) | {"speed": result.speed} for result in results]
     text = json.dumps({"machine": machine, "rows": rows}, indent=1)
     (directory / "speed.json").write_text(text + "\n", encoding="utf-8")
-    table = "\n".join([HEADER, *map(table_line, results)])
-    (directory / "speed.md").write_text(table + "\n", encoding="utf-8")
+    table = "\n".join([HEADER, *map(table_line, results), alternatives_table(results)])
+    (directory / "speed.md").write_text(table, encoding="utf-8")
     _chart(machine, results).savefig(directory / "speed.png", dpi=120)
 
 

@@ -27,6 +27,16 @@ BFLOAT16 = Numerics("bfloat16", None, 0.1)
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """Another way that JAX offers to do a row's work, which may beat the baseline."""
+
+    name: str
+    function: Callable[..., Any]
+    # Turns the row's operands into the function's, outside the timing.
+    store: Callable[..., tuple[Any, ...]] = lambda *operands: operands
+
+
+@dataclass(frozen=True)
 class Row:
     name: str
     work: str
@@ -36,6 +46,8 @@ class Row:
     flops: int
     program: Callable[..., Any]  # Takes a function like `jc.matmul`, then the operands.
     batch_invariant: bool = False
+    scales: tuple[float, ...] = ()  # Each operand's standard deviation, unless all are 1.
+    alternatives: tuple[Alternative, ...] = ()
 
     @property
     def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -66,6 +78,7 @@ def plain(
     *,
     batch: int = 1,
     transposed: str = "",
+    alternatives: tuple[Alternative, ...] = (),
 ) -> Row:
     m, n, k = sizes
     outer = (batch,) * (batch > 1)
@@ -81,7 +94,8 @@ def plain(
     work = f"{batch} of " * (batch > 1) + "x".join(map(str, sizes))
     work += f", {transposed} transposed" if transposed else ""
     shapes = (outer + a_shape, outer + b_shape)
-    return Row(name, work, floor, numerics, shapes, 2 * batch * math.prod(sizes), program)
+    flops = 2 * batch * math.prod(sizes)
+    return Row(name, work, floor, numerics, shapes, flops, program, alternatives=alternatives)
 
 
 @dataclass(frozen=True)

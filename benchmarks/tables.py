@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from benchmarks.alternatives import PADDED, PALLAS, TRANSPOSED
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
 
 _GELU = Epilogue("bias and exact GELU", lambda acc, bias: jax.nn.gelu(acc + bias, False), ("n",))
@@ -27,6 +28,20 @@ def _mlp_step(matmul: Matmul, cotangent: jax.Array, *inputs: jax.Array) -> Any:
         return matmul(matmul(x, (gate, up), epilogue=_SWIGLU.function), down)
 
     result, pull_back = jax.vjp(mlp, *inputs)
+    return result, pull_back(cotangent)
+
+
+def _scan(matmul: Matmul, x: jax.Array, weights: jax.Array) -> jax.Array:
+    return jax.lax.scan(lambda x, weight: (matmul(x, weight), None), x, weights)[0]
+
+
+def _scan_step(matmul: Matmul, cotangent: jax.Array, *inputs: jax.Array) -> Any:
+    def layer(x: jax.Array, parameters: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        up, up_bias, down, down_bias = parameters
+        hidden = matmul(x, up, epilogue=lambda acc: jax.nn.gelu(acc + up_bias))
+        return matmul(hidden, down, epilogue=lambda acc: x + (acc + down_bias)), None
+
+    result, pull_back = jax.vjp(lambda x, *stacks: jax.lax.scan(layer, x, stacks)[0], *inputs)
     return result, pull_back(cotangent)
 
 
@@ -63,8 +78,8 @@ TABLES = {
         fused(FLOAT32, "epilogue-swiglu", _SWIGLU, (8192, 3072, 256)),
     ],
     "dense": [
-        plain(BFLOAT16, "dense-8192", (8192, 8192, 8192), 0.98),
-        plain(BFLOAT16, "dense-4096", (4096, 4096, 4096), 0.98),
+        plain(BFLOAT16, "dense-8192", (8192, 8192, 8192), 0.98, alternatives=PALLAS),
+        plain(BFLOAT16, "dense-4096", (4096, 4096, 4096), 0.98, alternatives=PALLAS),
         plain(BFLOAT16, "dense-2048", (2048, 2048, 2048), 0.93),
         plain(BFLOAT16, "dense-1024", (1024, 1024, 1024), 0.95),
         plain(BFLOAT16, "dense-up", (8192, 14336, 4096), 0.97),
@@ -72,8 +87,8 @@ TABLES = {
         plain(BFLOAT16, "dense-dw", (4096, 14336, 8192), 0.95, transposed="A"),
         plain(BFLOAT16, "dense-small", (8192, 768, 768), 0.92),
         plain(BFLOAT16, "dense-long-k", (512, 512, 65536), 0.90),
-        plain(BFLOAT16, "dense-vocab", (8192, 50257, 768), 1.85),
-        plain(BFLOAT16, "dense-odd", (4097, 4095, 4093), 2.60),
+        plain(BFLOAT16, "dense-vocab", (8192, 50257, 768), 1.85, alternatives=TRANSPOSED),
+        plain(BFLOAT16, "dense-odd", (4097, 4095, 4093), 2.60, alternatives=PADDED),
         plain(BFLOAT16, "dense-scores", (2048, 2048, 128), 0.92, batch=64, transposed="B"),
         plain(BFLOAT16, "dense-batch-64", (64, 64, 64), 0.90, batch=4096),
         plain(TF32, "dense-tf32", (4096, 4096, 4096), 0.90),
@@ -82,6 +97,16 @@ TABLES = {
         plain(BFLOAT16, "dense-rows-16", (16, 14336, 4096), 0.98),
         plain(BFLOAT16, "dense-rows-64", (64, 4096, 4096), 1.05),
         plain(BFLOAT16, "dense-rows-128", (128, 4096, 14336), 0.95),
+        Row(
+            "dense-scan",
+            "scan over 8 stacked weights, 256x4096x4096",
+            1.0,
+            BFLOAT16,
+            ((256, 4096), (8, 4096, 4096)),
+            8 * 2 * 256 * 4096 * 4096,
+            _scan,
+            scales=(1, 4096**-0.5),
+        ),
     ],
     "fused": [
         fused(BFLOAT16, "fused-gelu-tanh", _GELU_TANH, (8192, 3072, 768), 1.30),
@@ -99,6 +124,17 @@ TABLES = {
             ((16384, 1024), (16384, 1024), (1024, 2816), (1024, 2816), (2816, 1024)),
             18 * 16384 * 2816 * 1024,
             _mlp_step,
+        ),
+        Row(
+            "fused-scan-step",
+            "scan over 4 residual GELU MLPs, forward and backward, 8192x3072x768",
+            1.0,
+            # Roundings add up through the layers, and XLA may sum a bias's gradient in bfloat16.
+            dataclasses.replace(BFLOAT16, tolerance=0.2),
+            ((8192, 768), (8192, 768), (4, 768, 3072), (4, 3072), (4, 3072, 768), (4, 768)),
+            4 * 12 * 8192 * 3072 * 768,
+            _scan_step,
+            scales=(1, 1, 768**-0.5, 0.1, 0.5 * 3072**-0.5, 0.1),
         ),
     ],
     "layouts": [

@@ -1,17 +1,19 @@
 """Times one row. docs/performance.md describes the method."""
 
+import contextlib
 import math
 import statistics
+import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.stages import Compiled
 
-from benchmarks.rows import Row
+from benchmarks.rows import Alternative, Row
 from benchmarks.timeline import busy_seconds, record
 
 WORKING_BYTES = 400e6  # Several times any card's L2.
@@ -37,6 +39,7 @@ class Result:
     clock: str
     ours: Figures
     baseline: Figures
+    alternatives: dict[str, Figures] = field(default_factory=dict)
 
     @property
     def speed(self) -> float:
@@ -60,30 +63,62 @@ def _set_count(row: Row) -> int:
     return math.ceil(WORKING_BYTES / _moved_bytes(row))
 
 
+def _compiled(row: Row, fn: Callable[..., Any], operands: Sequence[Any]) -> Compiled:
+    """One program that works through all the operand sets."""
+    program = jax.jit(lambda sets: [fn(*operands) for operands in sets])
+    return program.lower([operands] * _set_count(row)).compile()
+
+
 def compile_row(row: Row) -> list[Compiled]:
-    """Ours and the baseline, each as one program that works through all the operand sets."""
-
-    def compiled(fn: Callable[..., Any]) -> Compiled:
-        program = jax.jit(lambda sets: [fn(*operands) for operands in sets])
-        return program.lower([row.operands] * _set_count(row)).compile()
-
-    return [compiled(row.ours), compiled(row.baseline)]
+    return [_compiled(row, fn, row.operands) for fn in (row.ours, row.baseline)]
 
 
-def measure(row: Row, programs: list[Compiled]) -> Result:
+@contextlib.contextmanager
+def _optional(row: Row, alternative: Alternative) -> Iterator[None]:
+    """An alternative may need another card or another JAX, and each says so in its own way."""
+    try:
+        yield
+    except Exception as error:
+        print(f"{row.name}: left out {alternative.name!r}: {error!r:.500}", file=sys.stderr)
+
+
+def compile_alternatives(row: Row) -> dict[Alternative, Compiled]:
+    programs = {}
+    for alternative in row.alternatives:
+        with _optional(row, alternative):
+            stored = jax.eval_shape(alternative.store, *row.operands)
+            programs[alternative] = _compiled(row, alternative.function, stored)
+    return programs
+
+
+def random_set(row: Row, seed: int) -> tuple[jax.Array, ...]:
+    keys = jax.random.split(jax.random.key(seed), len(row.operands))
+    operands = (
+        jax.random.normal(key, like.shape, like.dtype)
+        for key, like in zip(keys, row.operands, strict=True)
+    )
+    return tuple(map(jnp.multiply, operands, row.scales) if row.scales else operands)
+
+
+def measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Compiled]) -> Result:
     count = _set_count(row)
-    keys = iter(jax.random.split(jax.random.key(0), count * len(row.operands)))
-    sets = [
-        tuple(jax.random.normal(next(keys), like.shape, like.dtype) for like in row.operands)
-        for _ in range(count)
-    ]
-    check(row, *(program(sets)[-1] for program in programs))
+    sets = [random_set(row, seed) for seed in range(count)]
+    expected = pair[1](sets)[-1]
+    check(row, pair[0](sets)[-1], expected)
+    programs, inputs, names = list(pair), [sets, sets], []
+    for alternative, program in alternatives.items():
+        with _optional(row, alternative):
+            stored = [alternative.store(*operands) for operands in sets]
+            check(row, program(stored)[-1], expected)
+            programs.append(program)
+            inputs.append(stored)
+            names.append(alternative.name)
 
-    first = [_wall_seconds(program, sets, 3) for program in programs]
+    first = map(_wall_seconds, programs, inputs, [3] * len(programs))
     calls = [math.ceil(_SAMPLE_SECONDS / seconds) for seconds in first]
 
     def medians(clock: Callable[[Compiled, Any, int], float]) -> list[float]:
-        samples = [list(map(clock, programs, [sets] * 2, calls)) for _ in range(SAMPLES)]
+        samples = [list(map(clock, programs, inputs, calls)) for _ in range(SAMPLES)]
         return [statistics.median(column) / count for column in zip(*samples, strict=True)]
 
     clock, times = "wall", medians(_wall_seconds)
@@ -95,7 +130,9 @@ def measure(row: Row, programs: list[Compiled]) -> Result:
         rates = (amount / seconds / 1e12 for amount in (row.flops, _moved_bytes(row)))
         return Figures(seconds * 1e6, next(rates), next(rates), memory.temp_size_in_bytes)
 
-    return Result(row.name, row.work, row.floor, clock, *map(figures, programs, times))
+    ours, baseline, *others = map(figures, programs, times)
+    named = dict(zip(names, others, strict=True))
+    return Result(row.name, row.work, row.floor, clock, ours, baseline, named)
 
 
 @jax.jit

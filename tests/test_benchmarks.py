@@ -1,5 +1,6 @@
 """The benchmark measures what it says it does."""
 
+import dataclasses
 import json
 
 import jax
@@ -7,7 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import timing
+from benchmarks.alternatives import PADDED, TRANSPOSED
 from benchmarks.report import write_report
+from benchmarks.rows import FLOAT32, Alternative, plain
 from benchmarks.tables import TABLES, select
 from tests.support import kernel_calls
 
@@ -39,3 +42,43 @@ def test_a_report_is_json_a_table_and_a_chart(tmp_path):
     assert json.loads((tmp_path / "speed.json").read_text())["rows"][0]["speed"] == 2.5
     assert "| row | 1x2x3 | 10.0 | 25.0 | **2.50** | 0.90 |" in (tmp_path / "speed.md").read_text()
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+    assert "alternative" not in (tmp_path / "speed.md").read_text()
+
+
+def test_a_report_shows_the_fastest_alternative(tmp_path):
+    ours, slow, fast = (timing.Figures(time, 1, 1, 0) for time in (10, 25, 8))
+    result = timing.Result("row", "", None, "wall", ours, slow, {"slow": slow, "fast": fast})
+    write_report(tmp_path, "card", [result])
+    (row,) = json.loads((tmp_path / "speed.json").read_text())["rows"]
+    assert row["alternatives"]["slow"]["microseconds"] == 25
+    _, second = (tmp_path / "speed.md").read_text().split("\n\n")
+    assert second.splitlines()[2:] == ["| row | fast | 10.0 | 8.0 | **0.80** |"]
+
+
+def test_alternatives_are_timed_unless_they_fail_or_are_wrong(monkeypatch, capsys):
+    wrong, broken = Alternative("wrong", lambda a, b: -a @ b), Alternative("broken", jnp.add)
+    row = plain(FLOAT32, "row", (9, 13, 70), alternatives=(broken, wrong, *PADDED, *TRANSPOSED))
+    monkeypatch.setattr(timing, "WORKING_BYTES", 1)
+    with jax.default_matmul_precision("highest"):
+        pair, alternatives = timing.compile_row(row), timing.compile_alternatives(row)
+    seconds = dict(zip([*pair, *alternatives.values()], range(1, 7), strict=True))
+    monkeypatch.setattr(timing, "_wall_seconds", lambda program, sets, calls: seconds[program])
+    result = timing.measure(row, pair, alternatives)
+    assert result.speed == 2
+    assert {name: figures.microseconds for name, figures in result.alternatives.items()} == {
+        "padded by hand to multiples of 8": 4e6,
+        "padded by hand to multiples of 64": 5e6,
+        "weight stored transposed": 6e6,
+    }
+    notes = capsys.readouterr().err
+    assert "left out 'broken'" in notes
+    assert "left out 'wrong'" in notes
+
+
+@pytest.mark.parametrize("row", select(["dense-scan", "fused-scan-step"]), ids=lambda row: row.name)
+def test_a_scan_keeps_its_values_near_one(row):
+    # Two layers and eight rows are enough to show growth.
+    shapes = tuple((8 if shape[0] > 8 else 2, *shape[1:]) for shape in row.shapes)
+    operands = timing.random_set(dataclasses.replace(row, shapes=shapes), 0)
+    result = jax.tree.leaves(jax.jit(row.baseline)(*operands))[0]
+    assert 0.7 < result.astype(jnp.float32).std() < 1.5
