@@ -1,27 +1,29 @@
 """Trains a small byte-level transformer twice, on jax_cutlass and on stock JAX, and compares them.
 
-The only difference between the two models is the `dot_general=` of their layers.
+In float32, the only difference between the two models is the `dot_general=` of their layers. In
+bfloat16, ours also fuses each bias, GELU and residual into the product before it.
 """
 
 import argparse
 import collections
-import statistics
+import functools
 import sysconfig
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.stages import Compiled
 from tqdm import tqdm
 
 import jax_cutlass as jc
-
-DotGeneral = Callable[..., jax.Array]
 
 
 @dataclass(frozen=True)
@@ -32,42 +34,73 @@ class Size:
     context: int
     batch: int
     steps: int
+    vocabulary: int = 256
 
 
 SIZES = {
     "tiny": Size(layers=2, width=64, heads=2, context=64, batch=8, steps=100),
     "small": Size(layers=4, width=512, heads=8, context=256, batch=32, steps=300),
+    "gpt2": Size(layers=12, width=768, heads=12, context=1024, batch=8, steps=40, vocabulary=50257),
 }
+
+
+class Dense(nn.Dense):
+    """`nn.Dense`, and then an elementwise function. If `fused`, one kernel does both."""
+
+    fused: bool = False
+
+    @nn.compact
+    def __call__(self, x: Any, then: Callable[[jax.Array], jax.Array] = lambda y: y) -> jax.Array:
+        if not self.fused:
+            return then(super().__call__(x))
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        bias = self.param("bias", self.bias_init, (self.features,))
+        kernel, bias = kernel.astype(self.dtype), bias.astype(self.dtype)
+        return jc.matmul(x, kernel, epilogue=lambda acc: then(acc + bias))
+
+
+def attention(heads: jax.Array) -> jax.Array:
+    """Causal, and by cuDNN's flash attention where that can run."""
+    capability = float(getattr(jax.devices()[0], "compute_capability", 0))
+    flash = heads.dtype == jnp.bfloat16 and capability >= 8
+    query, key, value = jnp.unstack(heads, axis=2)
+    return jax.nn.dot_product_attention(
+        query, key, value, is_causal=True, implementation="cudnn" if flash else None
+    )
 
 
 class Block(nn.Module):
     heads: int
-    dot_general: DotGeneral
+    dense: Callable[[int], Dense]
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        def dense(features: int) -> nn.Dense:
-            return nn.Dense(features, dot_general=self.dot_general)
-
-        width = x.shape[-1]
-        heads = dense(3 * width)(nn.LayerNorm()(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        mixed = jax.nn.dot_product_attention(*(heads[:, :, i] for i in range(3)), is_causal=True)
-        x = x + dense(width)(mixed.reshape(x.shape))
-        return x + dense(width)(nn.gelu(dense(4 * width)(nn.LayerNorm()(x))))
+        width, norm = x.shape[-1], functools.partial(nn.LayerNorm, dtype=x.dtype)
+        qkv, out, down, up = map(self.dense, (3 * width, width, width, 4 * width))
+        mixed = attention(qkv(norm()(x)).reshape(*x.shape[:2], 3, self.heads, -1))
+        middle = out(mixed.reshape(x.shape), then=lambda y: x + y)
+        return down(up(norm()(middle), then=nn.gelu), then=lambda y: middle + y)
 
 
 class Transformer(nn.Module):
     size: Size
-    dot_general: DotGeneral
+    dtype: str  # Of the activations and the products. The parameters are float32.
+    ours: bool
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         size = self.size
+        dense = functools.partial(
+            Dense,
+            dtype=self.dtype,
+            dot_general=jc.dot_general if self.ours else jax.lax.dot_general,
+            fused=self.ours and self.dtype == "bfloat16",
+        )
         places = self.param("places", nn.initializers.normal(0.02), (size.context, size.width))
-        x = nn.Embed(256, size.width)(tokens) + places
+        x = (nn.Embed(size.vocabulary, size.width)(tokens) + places).astype(self.dtype)
         for _ in range(size.layers):
-            x = Block(size.heads, self.dot_general)(x)
-        return nn.Dense(256, dot_general=self.dot_general)(nn.LayerNorm()(x))
+            x = Block(size.heads, dense)(x)
+        return dense(size.vocabulary)(nn.LayerNorm(dtype=self.dtype)(x))
 
 
 def read_text(path: Path | None) -> bytes:
@@ -87,7 +120,7 @@ def draw_batches(text: bytes, size: Size) -> np.ndarray:
 
 def make_step(model: Transformer, optimizer: Any) -> Callable[..., Any]:
     def loss_of(params: Any, batch: jax.Array) -> Any:
-        logits = model.apply(params, batch[:, :-1])
+        logits = jnp.asarray(model.apply(params, batch[:, :-1]), jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
     def step(params: Any, state: Any, batch: jax.Array) -> Any:
@@ -99,62 +132,95 @@ def make_step(model: Transformer, optimizer: Any) -> Callable[..., Any]:
 
 
 def train(
-    name: str, step: Callable[..., Any], params: Any, state: Any, batches: np.ndarray
+    name: str, step: Compiled, params: Any, state: Any, batches: list[jax.Array]
 ) -> tuple[list[float], float]:
     """The loss at each step, and the median step's time in seconds."""
-    step = jax.jit(step)
-    losses, times = [], []
-    for batch in (progress := tqdm(batches, desc=name, mininterval=1)):
-        start = time.perf_counter()
-        params, state, loss = jax.block_until_ready(step(params, state, batch))
-        times.append(time.perf_counter() - start)
-        losses.append(float(loss))
+    losses, ends = [], [time.perf_counter()]
+    params, state, loss = step(params, state, batches[0])
+    for following in (progress := tqdm([*batches[1:], None], desc=name, mininterval=1)):
+        # The next step is queued before this one is awaited, so the card never waits for Python.
+        awaited = loss
+        if following is not None:
+            params, state, loss = step(params, state, following)
+        losses.append(float(awaited))
+        ends.append(time.perf_counter())
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-    return losses, statistics.median(times)
+    return losses, float(np.median(np.diff(ends)))
 
 
-def parse_arguments() -> tuple[bytes, Size]:
+def parse_arguments() -> tuple[bytes, Size, str]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: the sources of Python's own library")
-    parser.add_argument("--size", choices=SIZES, help="default: small on a GPU, else tiny")
+    parser.add_argument(
+        "--size",
+        choices=SIZES,
+        help="default: small on a GPU, else tiny. gpt2 has the dimensions of GPT-2 small",
+    )
     parser.add_argument("--steps", type=int)
+    parser.add_argument(
+        "--vocabulary",
+        type=int,
+        help="default: 50257 for gpt2, else 256. The text stays bytes, so only 256 entries are "
+        "used, and the rest just give the products their size",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="of the activations and the products; the parameters stay float32",
+    )
     args = parser.parse_args()
 
     size = SIZES[args.size or ("small" if jax.default_backend() == "gpu" else "tiny")]
-    if args.steps is not None:
-        if args.steps < 1:
-            parser.error("--steps must be at least 1")
-        size = Size(**vars(size) | {"steps": args.steps})
+    for name, least in (("steps", 1), ("vocabulary", 256)):
+        if (value := getattr(args, name)) is not None:
+            if value < least:
+                parser.error(f"--{name} must be at least {least}")
+            size = replace(size, **{name: value})
     try:
         text = read_text(args.text)
     except OSError as error:
         parser.error(f"cannot read --text: {error}")
     if len(text) <= size.context:
         parser.error(f"the text has {len(text)} bytes, and the model needs over {size.context}")
-    return text, size
+    return text, size, args.dtype
 
 
 def main() -> None:
-    text, size = parse_arguments()
-    jax.config.update("jax_default_matmul_precision", "highest")
+    text, size, dtype = parse_arguments()
+    if dtype == "float32":
+        jax.config.update("jax_default_matmul_precision", "highest")
     if jax.default_backend() != "gpu":
-        print("JAX finds no GPU, so XLA runs every product and the two runs are the same.")
-    print(f"Training {size} on {len(text):,} bytes, in float32.")
+        outcome = "are the same" if dtype == "float32" else "differ only in rounding"
+        print(f"JAX finds no GPU, so XLA runs every product and the two runs {outcome}.")
+    print(f"Training {size} on {len(text):,} bytes, in {dtype}.")
 
-    batches = draw_batches(text, size)
-    ours, stock = Transformer(size, jc.dot_general), Transformer(size, jax.lax.dot_general)
-    params = jax.jit(ours.init)(jax.random.key(0), batches[0, :, :-1])
+    batches = jax.device_put(list(draw_batches(text, size)))
+    ours, stock = Transformer(size, dtype, ours=True), Transformer(size, dtype, ours=False)
     schedule = optax.linear_schedule(0, 5e-4, size.steps // 10 + 1)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-    start = (params, jax.jit(optimizer.init)(params))
+    steps = [make_step(model, optimizer) for model in (ours, stock)]
 
+    @jax.jit
+    def start(key: jax.Array) -> tuple[Any, Any]:
+        params = stock.init(key, jnp.zeros((1, size.context), jnp.int32))
+        return params, optimizer.init(params)
+
+    key = jax.random.key(0)
+    arguments = (*jax.eval_shape(start, key), batches[0])
     print("The products of one step:")
-    report = jc.explain(make_step(ours, optimizer), *start, batches[0])
+    report = jc.explain(steps[0], *arguments)
     for line, count in collections.Counter(str(report).splitlines()).items():
         print(f"{count:4} x {line}")
 
-    our_losses, our_time = train("jax_cutlass", make_step(ours, optimizer), *start, batches)
-    losses, stock_time = train("stock JAX", make_step(stock, optimizer), *start, batches)
+    with ThreadPoolExecutor() as pool:
+        lowered = (jax.jit(step, donate_argnums=(0, 1)).lower(*arguments) for step in steps)
+        compiling = pool.map(lambda step: step.compile(), lowered)
+        params, state = start(key)
+        our_step, stock_step = compiling
+    our_losses, our_time = train("jax_cutlass", our_step, params, state, batches)
+    params, state = start(key)  # The first run consumed its arrays.
+    losses, stock_time = train("stock JAX", stock_step, params, state, batches)
     print(f"{'step':>8} {'jax_cutlass':>12} {'stock JAX':>12}")
     for i in np.unique(np.linspace(0, size.steps - 1, 11, dtype=int)):
         print(f"{i + 1:8} {our_losses[i]:12.5f} {losses[i]:12.5f}")

@@ -18,11 +18,11 @@ def run(name, *arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def output(name, *arguments):
+def output(name, *arguments, tolerance=1e-3):
     finished = run(name, *arguments)
     assert finished.returncode == 0, finished.stderr
     assert ("kernel jc_" if ON_GPU else "XLA, because the platform is cpu") in finished.stdout
-    assert float(re.search(r"by at most (\S+)\.$", finished.stdout, re.MULTILINE)[1]) < 1e-3
+    assert float(re.search(r"by at most (\S+)\.$", finished.stdout, re.MULTILINE)[1]) < tolerance
     return finished.stdout
 
 
@@ -31,9 +31,19 @@ def test_short_examples(name):
     output(name)
 
 
-def test_the_transformer_learns_any_bytes(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "tolerance", "product"),
+    [
+        ([], 1e-3, "f32[8,64,64] x f32[64,256]"),
+        (["--dtype=bfloat16", "--vocabulary=301"], 3e-2, "bf16[8,64,64] x bf16[64,301]"),
+    ],
+    ids=["float32", "bfloat16"],
+)
+def test_the_transformer_learns_any_bytes(tmp_path, options, tolerance, product):
     (tmp_path / "text").write_bytes(bytes(range(250, 256)) * 100)
-    text = output("train_transformer", "--size=tiny", "--steps=30", "--text", tmp_path / "text")
+    options = ["--size=tiny", "--steps=30", "--text", tmp_path / "text", *options]
+    text = output("train_transformer", *options, tolerance=tolerance)
+    assert product in text
     losses = [float(loss) for loss in re.findall(r"^ +\d+ +(\d\.\d+) ", text, re.MULTILINE)]
     assert losses[-1] < losses[0] / 2
     assert ("JAX finds no GPU" in text) != ON_GPU
@@ -45,3 +55,9 @@ def test_the_transformer_refuses_a_text_that_it_cannot_use(tmp_path, name, repor
     finished = run("train_transformer", "--text", tmp_path / name)
     assert finished.returncode == 2
     assert report in finished.stderr
+
+
+def test_the_transformer_needs_a_token_for_every_byte():
+    finished = run("train_transformer", "--vocabulary=255")
+    assert finished.returncode == 2
+    assert "--vocabulary must be at least 256" in finished.stderr
