@@ -1,6 +1,5 @@
 """`matmul` and `dot_general`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from jax_cutlass._src.epilogue_call import with_epilogue
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.model.contraction import DimensionNumbers
 from jax_cutlass._src.primitive import multiply
+from jax_cutlass._src.scaled_sum import is_scaled_sum
 
 Weights = ArrayLike | tuple[ArrayLike, ArrayLike]
 
@@ -75,15 +75,14 @@ def dot_general(
 def _product(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None) -> jax.Array:
     if epilogue is None and isinstance(rhs, tuple) and all(hasattr(x, "ndim") for x in rhs):
         raise TypeError("a pair of weights needs an epilogue that combines the two accumulators")
+    # JAX differentiates even an inlined jit apart, which would hide a scaled sum from the product.
+    plain = _plain if any(is_scaled_sum(compat.tangent(x)) for x in (lhs, rhs)) else _jitted_plain
     result: jax.Array = (
-        _plain(lhs, rhs, call) if epilogue is None else with_epilogue(lhs, rhs, call, epilogue)
+        plain(lhs, rhs, call) if epilogue is None else with_epilogue(lhs, rhs, call, epilogue)
     )
     return result
 
 
-# jit's cache spares eager calls the tracing, and its key holds every setting of JAX's that matters
-# here. Inlined, it hides no transpose from the lowering.
-@functools.partial(jax.jit, static_argnums=2, inline=compat.INLINE_WHILE_TRACING)
 def _plain(lhs: Any, rhs: Any, call: Call) -> jax.Array:
     resolved = call.resolve(lhs, [rhs])
     if isinstance(resolved, Handoff):
@@ -92,3 +91,8 @@ def _plain(lhs: Any, rhs: Any, call: Call) -> jax.Array:
             return call.in_jax()(lhs, rhs)
     (lhs, rhs), product = resolved
     return multiply(lhs, rhs, product)
+
+
+# jit's cache spares eager calls the tracing, and its key holds every setting of JAX's that matters
+# here. Inlined, it hides no transpose from the lowering.
+_jitted_plain = jax.jit(_plain, static_argnums=2, inline=compat.INLINE_WHILE_TRACING)

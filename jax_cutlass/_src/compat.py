@@ -33,6 +33,21 @@ def producing_view(value: Any) -> tuple[Any, list[int] | None] | None:
     return operation.operands[0], list(operation.attributes["permutation"]) if transposes else None
 
 
+def producer(value: Any, primitive: core.Primitive) -> tuple[Sequence[Any], dict[str, Any]] | None:
+    """If the jaxpr being traced makes this value with that primitive: its operands and params."""
+    equation = value.parent if isinstance(value, partial_eval.DynamicJaxprTracer) else None
+    if equation is None or equation.primitive is not primitive:
+        return None
+    return equation.in_tracers, equation.params
+
+
+def tangent(value: Any) -> Any:
+    """None unless the innermost transformation other than `vmap` differentiates it."""
+    while hasattr(value, "batch_dim"):
+        value = value.val
+    return getattr(value, "tangent", None) if isinstance(value, jax.core.Tracer) else None
+
+
 def result_aval(operand: Any, shape: tuple[int, ...], dtype: Any, weak_type: bool) -> Any:
     """Unsharded, and like `operand` in its mesh, its memory and its varying axes."""
     sharding = operand.sharding.update(spec=PartitionSpec())
@@ -67,6 +82,15 @@ def called_jaxpr(equation: core.JaxprEqn) -> tuple[core.Jaxpr, Sequence[Any]] | 
         return None
     body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
     return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+
+
+def calls_only_jit(jaxpr: core.Jaxpr) -> bool:
+    """Whether pasting in its calls loses no custom rule and no checkpoint."""
+    return all(
+        equation.primitive.name == "jit" and calls_only_jit(inner)
+        for equation in jaxpr.eqns
+        for inner in inner_jaxprs(equation)
+    )
 
 
 def bind_again(equation: core.JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -17,11 +17,13 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_cutlass._src import compat
+from jax_cutlass._src.factors import find_factoring
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.rule import lower
-from jax_cutlass._src.primitive import multiply, product_aval
+from jax_cutlass._src.primitive import multiply, product_aval, product_p
+from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, partners, scaled, scaled_sum_p, summed_to
 
 fused_p = Primitive("jax_cutlass_fused_product")
 fused_p.multiple_results = True
@@ -122,7 +124,7 @@ def _jvp(
 
         return jax.linearize(of_moving, *(inputs[i] for i in moving))
 
-    outputs, linear = _forward(linearize, matrices, captured, product, epilogue)
+    outputs, linear = _forward(linearize, moving, matrices, captured, product, epilogue)
     output_dots = linear(*(dots[i] for i in moving))
     return outputs, [
         ad.Zero(jax.typeof(dot)) if dot.dtype == jax.dtypes.float0 else dot for dot in output_dots
@@ -131,6 +133,7 @@ def _jvp(
 
 def _forward(
     linearize: Callable[[Sequence[Any]], tuple[list[Any], Any]],
+    moving: Sequence[int],
     matrices: Sequence[jax.Array],
     captured: Sequence[Any],
     product: Product,
@@ -138,8 +141,9 @@ def _forward(
 ) -> tuple[list[Any], Callable[..., Any]]:
     """The results and the epilogue's derivative, from one kernel.
 
-    That kernel also writes either the residuals that plain JAX would save, such as ReLU's mask, or
-    the accumulators, from which the derivative recomputes them: whichever is smaller.
+    That kernel also writes the smallest of three things: the residuals that plain JAX would save,
+    such as ReLU's mask; the accumulators, from which the derivative recomputes them; or the partial
+    derivatives, rounded to bfloat16.
     """
     count, trees = len(epilogue.jaxpr.outvars), []
 
@@ -150,8 +154,16 @@ def _forward(
         return [*outputs, *residuals]
 
     saving = trace_fused(with_residuals, matrices, product)
-    smaller = _bytes(saving.epilogue.jaxpr.outvars[count:]) <= _bytes(epilogue.jaxpr.invars)
-    if smaller or saving.epilogue.jaxpr.effects:
+    residual_bytes = _bytes(saving.epilogue.jaxpr.outvars[count:])
+    input_bytes = _bytes(epilogue.jaxpr.invars)
+    dots = [epilogue.jaxpr.invars[i].aval.to_tangent_aval() for i in moving]
+    if count == 1 and (found := _with_factors(saving, trees[0], dots)):
+        factored, tangent = found
+        if _bytes(factored.epilogue.jaxpr.outvars[1:]) < min(residual_bytes, input_bytes):
+            result, *saved = factored.bind()
+            return [result], functools.partial(tangent, saved)
+
+    if residual_bytes <= input_bytes or saving.epilogue.jaxpr.effects:
         results = saving.bind()
         return results[:count], jax.tree.unflatten(trees[0], results[count:])
 
@@ -165,6 +177,28 @@ def _forward(
 
     results = trace_fused(with_accumulators, matrices, product).bind()
     return results[:count], functools.partial(recomputing, [*results[count:], *captured])
+
+
+def _with_factors(
+    saving: Fused, tree: Any, dots: Sequence[Any]
+) -> tuple[Fused, Callable[..., Any]] | None:
+    """Turns a product that saves residuals into one that saves factors, and gives its tangent."""
+    epilogue = saving.epilogue
+    avals: list[Any] = [var.aval for var in epilogue.jaxpr.outvars]
+    result, *residuals = avals
+    if {saving.product.cotangent_dtype, result.dtype} != {FACTOR_DTYPE} or epilogue.jaxpr.effects:
+        return None
+    linear = jax.make_jaxpr(lambda saved, dots: jax.tree.unflatten(tree, saved)(*dots))
+    from_accumulators = [epilogue.depends(1 + i) for i in range(len(residuals))]
+    factoring = find_factoring(linear(residuals, dots), from_accumulators)
+    if factoring is None:
+        return None
+
+    def finish(*accumulators: jax.Array) -> list[Any]:
+        result, *residuals = epilogue(*accumulators, *saving.captured)
+        return [result, *factoring.save(residuals)]
+
+    return trace_fused(finish, saving.matrices, saving.product), factoring.tangent
 
 
 def _is_zero(tangent: Any) -> bool:
@@ -191,6 +225,34 @@ def _transpose(
         return Fused(product, epilogue, *_split(filled, epilogue)).unfused()
 
     (found,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _transpose_scaled_sum(cotangent: Any, *operands: Any) -> list[Any]:
+    """If a product makes the cotangent for this sum alone, the factors become its epilogue."""
+    if _is_zero(cotangent):
+        return [None] * len(operands)
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    factors = [partners(operands)[i] for i in linear]
+
+    def finish(accumulator: jax.Array) -> list[jax.Array]:
+        return [scaled(accumulator, factor).astype(FACTOR_DTYPE) for factor in factors]
+
+    matrices, params = compat.producer(cotangent, product_p) or ((), {})
+    if matrices and "out" in params["product"].scaled:
+        # That leaves the plain product dead, for JAX or XLA to remove.
+        narrow = all(matrix.dtype == FACTOR_DTYPE for matrix in matrices)
+        product = dataclasses.replace(
+            params["product"],
+            dtype=jnp.dtype(jnp.float32),
+            preferred_dtype=jnp.dtype(jnp.float32),
+            cotangent_dtype=FACTOR_DTYPE if narrow else None,
+            scaled=frozenset(),
+        )
+        results = trace_fused(finish, matrices, product).bind()
+    else:
+        results = finish(cotangent)
+    found = dict(zip(linear, map(summed_to, results, linear.values()), strict=True))
     return [found.get(i) for i in range(len(operands))]
 
 
@@ -235,6 +297,7 @@ fused_p.def_impl(_run_eagerly)
 fused_p.def_abstract_eval(lambda *_, product, epilogue: [v.aval for v in epilogue.jaxpr.outvars])
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
+ad.primitive_transposes[scaled_sum_p] = _transpose_scaled_sum
 batching.primitive_batchers[fused_p] = _batch
 compat.set_dce_rule(fused_p, _prune)
 mlir.register_lowering(fused_p, lower, cacheable=False)

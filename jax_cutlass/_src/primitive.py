@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,24 @@ from jax_cutlass._src import compat
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.rule import lower
 from jax_cutlass._src.model.contraction import Contraction
+from jax_cutlass._src.scaled_sum import is_scaled_sum
 
-product_p = Primitive("jax_cutlass_product")
+
+class _ProductPrimitive(Primitive):
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        """Notes which operands are scaled sums, since no later rule can see where they came from.
+
+        The cotangent of such an operand goes to that sum alone, which may therefore take over the
+        backward product without its being computed twice.
+        """
+        product = params["product"]
+        sides = itertools.compress(("lhs", "rhs"), map(is_scaled_sum, operands))
+        if (scaled := product.scaled.union(sides)) != product.scaled:
+            product = dataclasses.replace(product, scaled=scaled)
+        return super().bind(*operands, product=product)
+
+
+product_p = _ProductPrimitive("jax_cutlass_product")
 
 
 def multiply(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
@@ -42,10 +59,12 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[
     labels = product.contraction
     for_lhs = ad.is_undefined_primal(lhs)
     target = (lhs if for_lhs else rhs).aval
+    scaled = frozenset(["out"] if ("lhs" if for_lhs else "rhs") in product.scaled else [])
+    backward = dataclasses.replace(product, cotangent_dtype=None, scaled=scaled)
 
     def gradient(left: jax.Array, right: jax.Array, contraction: Contraction) -> jax.Array:
         changes = {"contraction": contraction, "dtype": target.dtype, "weak_type": target.weak_type}
-        return multiply(left, right, dataclasses.replace(product, cotangent_dtype=None, **changes))
+        return multiply(left, right, dataclasses.replace(backward, **changes))
 
     if isinstance(cotangent, ad.Zero):
         return [None, None]

@@ -23,6 +23,8 @@ class Product:
     kernel_required: bool
     # An epilogue's accumulator is wide. Its cotangent must not make the backward products wide too.
     cotangent_dtype: np.dtype[Any] | None = None
+    # Has "lhs" or "rhs" if that is a scaled sum, and "out" if the result is the cotangent of one.
+    scaled: frozenset[str] = frozenset()
 
     def reference(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         numbers, permutation = self.contraction.dimension_numbers()

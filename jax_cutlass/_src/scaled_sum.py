@@ -1,0 +1,87 @@
+"""The primitive for `sum(dot * factor)`, which is an epilogue's tangent once its factors are saved.
+
+It is a primitive so that its transpose rule gets the cotangent and all the factors at once, and can
+hand them to the product that makes the cotangent. That rule is in `fused_primitive.py`.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_cutlass._src import compat
+
+# Not float16, in which a factor could overflow where the gradient does not.
+FACTOR_DTYPE = jnp.dtype(jnp.bfloat16)
+
+# Its operands are the dots and then the factors, all of one rank.
+scaled_sum_p = Primitive("jax_cutlass_scaled_sum")
+
+
+def scaled_sum(terms: Iterable[tuple[Any, Any]]) -> jax.Array:
+    """Each term is a dot and its factor. They broadcast, and the sum is rounded once."""
+    dots, factors = zip(*terms, strict=True)
+    rank = max(map(jnp.ndim, dots))
+    operands = [lax.broadcast_to_rank(operand, rank) for operand in (*dots, *factors)]
+    result: jax.Array = scaled_sum_p.bind(*compat.vary_together(*operands))
+    return result
+
+
+def is_scaled_sum(value: Any) -> bool:
+    return compat.producer(value, scaled_sum_p) is not None
+
+
+def partners(operands: Sequence[Any]) -> list[Any]:
+    """For each of the primitive's operands, the one that multiplies it."""
+    count = len(operands) // 2
+    return [*operands[count:], *operands[:count]]
+
+
+def scaled(value: jax.Array, factor: jax.Array) -> jax.Array:
+    return value.astype(jnp.float32) * factor.astype(jnp.float32)
+
+
+def summed_to(cotangent: jax.Array, aval: Any) -> jax.Array:
+    """As the cotangent of an operand with that type, which may have been broadcast."""
+    axes = [axis for axis, size in enumerate(aval.shape) if size != cotangent.shape[axis]]
+    wide = cotangent.astype(aval.dtype)
+    return wide.sum(axes, keepdims=True) if axes else wide
+
+
+def _evaluate(*operands: jax.Array) -> jax.Array:
+    products = map(scaled, operands[: len(operands) // 2], partners(operands))
+    return functools.reduce(lax.add, products).astype(FACTOR_DTYPE)
+
+
+def _aval(*operands: Any) -> Any:
+    shape = lax.broadcast_shapes(*(operand.shape for operand in operands))
+    return compat.result_aval(operands[0], shape, FACTOR_DTYPE, weak_type=False)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    result = scaled_sum_p.bind(*primals)
+    return result, scaled_sum(
+        (jnp.broadcast_to(tangent, result.shape), partner)
+        for tangent, partner in zip(tangents, partners(primals), strict=True)
+        if not isinstance(tangent, ad.Zero)
+    )
+
+
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple[jax.Array, int]:
+    leading = [
+        operand[None] if axis is None else jnp.moveaxis(operand, axis, 0)
+        for operand, axis in zip(operands, axes, strict=True)
+    ]
+    return scaled_sum_p.bind(*leading), 0
+
+
+scaled_sum_p.def_impl(_evaluate)
+scaled_sum_p.def_abstract_eval(_aval)
+ad.primitive_jvps[scaled_sum_p] = _jvp
+batching.primitive_batchers[scaled_sum_p] = _batch
+mlir.register_lowering(scaled_sum_p, mlir.lower_fun(_evaluate, multiple_results=False))
