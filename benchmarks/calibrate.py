@@ -23,7 +23,7 @@ from benchmarks.shapes import Shape, dense_problem, random_shapes
 from jax_cutlass._src.launch.launches import launches
 from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan
+from jax_cutlass._src.model.plan import Plan, TinyPlan
 from jax_cutlass._src.model.problem import Problem
 from jax_cutlass._src.planning.cost import CostModel
 from jax_cutlass._src.planning.planner import candidates
@@ -40,10 +40,8 @@ def _key(plan: Plan) -> str:
 
 
 def _plans(shape: Shape, dtype: str, card: Card) -> tuple[Problem, list[Plan]]:
-    """Those whose constants timings in this type are for."""
-    hopper = dtype != "float32"
-    problem = dense_problem(shape, dtype, hopper)
-    return problem, [p for p in candidates(problem, card) if isinstance(p, HopperPlan) == hopper]
+    problem = dense_problem(shape, dtype, tensor_cores=dtype != "float32")
+    return problem, candidates(problem, card)
 
 
 def measure(count: int, seed: int, dtype: str) -> dict[str, Any]:
@@ -65,7 +63,7 @@ def measure(count: int, seed: int, dtype: str) -> dict[str, Any]:
         calls = max(1, min(6, round(2e5 / least)))
         # Plans that are hopeless teach the model nothing.
         hopeful = sorted(
-            (p for p in estimates if estimates[p] < 2 * least), key=estimates.__getitem__
+            (p for p in estimates if estimates[p] < 3 * least), key=estimates.__getitem__
         )[:48]
         times = {_key(plan): timer.microseconds(problem, plan, calls) for plan in hopeful}
         rows.append({"shape": shape, "microseconds": times})

@@ -17,7 +17,7 @@ jax.config.update("jax_enable_compilation_cache", False)
 
 from jax_cutlass._src.lowering.backend import BACKENDS
 from tests import emulator
-from tests.support import ON_GPU
+from tests.support import ON_GPU, with_two_sms
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -54,6 +54,12 @@ def pytest_runtest_setup(item):
 def pytest_terminal_summary(terminalreporter):
     back_end = jax.devices()[0].device_kind if ON_GPU else "the CPU emulator"
     terminalreporter.write_line(f"Kernels ran on {back_end}, with JAX {jax.__version__}.")
+
+
+@pytest.fixture
+def two_sms(monkeypatch):
+    platform = "cuda" if ON_GPU else "cpu"
+    monkeypatch.setitem(BACKENDS, platform, with_two_sms(BACKENDS[platform]))
 
 
 @pytest.fixture

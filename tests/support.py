@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_cutlass as jc
 from jax_cutlass._src.launch.handler import TARGET
@@ -33,6 +34,10 @@ def integers(*shape, dtype=jnp.float32, seed=0, limit=4):
     """Small whole numbers, whose products are exact in any order and so compare bit for bit."""
     values = np.random.default_rng([seed, *shape]).integers(-limit, limit + 1, shape)
     return jnp.asarray(np.asarray(values, np.float32).astype(dtype))
+
+
+def narrow(*shape, dtype="bfloat16", seed=0):
+    return integers(*shape, dtype=dtype, seed=seed)
 
 
 def normal(*shape, dtype=jnp.float32, seed=0):
@@ -122,6 +127,12 @@ def run_stored(wanted, a, b, layout, **options):
 
     with only_plans(wanted):
         return jax.jit(lambda *stored: matmul(*turned(*stored), **options))(*turned(a, b))
+
+
+def each(tiles):
+    return pytest.mark.parametrize(
+        "tile", tiles, ids=lambda t: "-".join(map(str, dataclasses.astuple(t)))
+    )
 
 
 def _with_tile(kind, tile=None, split=False):

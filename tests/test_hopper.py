@@ -1,6 +1,5 @@
 """The tensor-core kernel, in every form, whether or not the planner would choose it."""
 
-import dataclasses
 import re
 
 import jax
@@ -12,7 +11,6 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_cutlass as jc
-from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.planning.hopper import HOPPER_TILES
 from tests import emulator
 from tests.strategies import dot_cases, sizes
@@ -23,36 +21,21 @@ from tests.support import (
     card,
     copies,
     dot_general,
+    each,
     exact,
     hopper,
     integers,
     matmul,
+    narrow,
     normal,
     only_plans,
     run_stored,
-    with_two_sms,
 )
 
 pytestmark = pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs a Hopper card")
 
 
 both_widths = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-
-
-def each(tiles):
-    return pytest.mark.parametrize(
-        "tile", tiles, ids=lambda t: "-".join(map(str, dataclasses.astuple(t)))
-    )
-
-
-@pytest.fixture
-def two_sms(monkeypatch):
-    platform = "cuda" if ON_GPU else "cpu"
-    monkeypatch.setitem(BACKENDS, platform, with_two_sms(BACKENDS[platform]))
-
-
-def narrow(*shape, dtype="bfloat16", seed=0):
-    return integers(*shape, dtype=dtype, seed=seed)
 
 
 def run(wanted, a, b, layout="nn", **options):

@@ -27,6 +27,12 @@ struct BoxCopy {
   std::vector<char> bytes;
 };
 
+struct BoxStore {
+  unsigned source;
+  std::vector<char> bytes;
+  Site site;
+};
+
 // Operations that a thread has started, in the groups that it has committed.
 template <class Operation>
 struct Groups {
@@ -49,6 +55,7 @@ struct Thread {
   std::function<bool()> ready;  // Empty until it first waits.
   Site waiting_at;
   Groups<Copy> copies;
+  Groups<BoxStore> box_stores;
   Groups<Mma> products;
 };
 
@@ -57,6 +64,12 @@ struct Meeting {
   unsigned arrived;
   unsigned held;
   Site site;
+};
+
+struct Warp {
+  Meeting meeting;
+  std::array<unsigned, 32> offered;
+  std::array<unsigned, 32> words;
 };
 
 struct PhaseBarrier {
@@ -77,7 +90,7 @@ struct Block {
   std::array<unsigned, 3> index;
   SharedMemory shared;
   std::vector<Thread> threads;
-  std::vector<Meeting> warps;
+  std::vector<Warp> warps;
   std::vector<Line> lines;
   unsigned unfinished;
   Meeting meeting{};

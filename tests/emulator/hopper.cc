@@ -53,23 +53,43 @@ void land_copies(Block& block, PhaseBarrier& barrier) {
   complete_if_due(barrier);
 }
 
-std::vector<char> read_box(const MappedTensor& tensor, const int* at, Site site) {
+// Calls visit(offset in the box, address) for each element that lies inside the tensor.
+template <class Visit>
+void for_each_element(const MappedTensor& tensor, const int* at, Visit visit) {
   const std::size_t size = tensor.strides[0];
-  std::vector<char> box(std::size_t{tensor.box_lines} * kLineBytes);
-  for (std::size_t byte = 0; byte < box.size(); byte += size) {
+  for (std::size_t byte = 0; byte < std::size_t{tensor.box_lines} * kLineBytes; byte += size) {
     const std::array<std::size_t, 5> within{byte % kLineBytes / size, byte / kLineBytes, 0, 0, 0};
-    const char* source = tensor.data;
+    char* element = tensor.data;
     bool inside = true;
     for (std::size_t axis = 0; inside && axis < within.size(); ++axis) {
       const std::uint64_t index = at[axis] + within[axis];
       inside = index < tensor.extents[axis];
-      if (inside) source += index * tensor.strides[axis];
+      if (inside) element += index * tensor.strides[axis];
     }
-    if (!inside) continue;
+    if (inside) visit(byte, element);
+  }
+}
+
+std::vector<char> read_box(const MappedTensor& tensor, const int* at, Site site) {
+  const std::size_t size = tensor.strides[0];
+  std::vector<char> box(std::size_t{tensor.box_lines} * kLineBytes);
+  for_each_element(tensor, at, [&](std::size_t byte, const char* source) {
     float value = 0;
     load_global(&value, source, size, site);
     if (size == sizeof(float)) value = round_to_tf32(value);
     std::memcpy(&box[byte], &value, size);
+  });
+  return box;
+}
+
+// As loads by this thread, so that they race with what other threads store.
+std::vector<char> read_lines(unsigned source, std::size_t bytes, Site site) {
+  Block& block = *cluster().block;
+  std::vector<char> box(bytes);
+  for (unsigned i = 0; i < bytes; i += 16) {
+    const char* unit = bytes_of(block) + swizzled(source + i);
+    block.shared.note_load(block.shared.locate(unit, 16, site), 16, thread_index(), site);
+    std::memcpy(&box[i], unit, 16);
   }
   return box;
 }
@@ -163,6 +183,25 @@ void copy_box(unsigned target, const MappedTensor& tensor, const int* at, unsign
     }
     barrier_at(block, barrier, site).copies.push_back({target, box});
   }
+}
+
+void store_box(const MappedTensor& tensor, const int* at, unsigned source, Site site) {
+  if (source % (8 * kLineBytes) != 0) fault("misaligned access to shared memory", site);
+  if (tensor.data == nullptr) fault("use of an empty tensor map", site);
+  const auto box = read_lines(source, std::size_t{tensor.box_lines} * kLineBytes, site);
+  for_each_element(tensor, at, [&](std::size_t byte, char* target) {
+    store_global(target, &box[byte], tensor.strides[0], site);
+  });
+  cluster().thread().box_stores.open.push_back({source, box, site});
+}
+
+void commit_box_stores() { cluster().thread().box_stores.commit(); }
+
+void wait_for_box_stores(int pending) {
+  cluster().thread().box_stores.finish_all_but(pending, [](const BoxStore& store) {
+    if (read_lines(store.source, store.bytes.size(), store.site) != store.bytes)
+      fault("race: store to a box that TMA is still reading", store.site);
+  });
 }
 
 void start_mma(const Mma& mma) {

@@ -18,7 +18,7 @@ void arrive(unsigned barrier, int rank, int expected_bytes, Site site);
 
 // What the fake driver puts into a tensor map. A box's lines are kLineBytes long.
 struct MappedTensor {
-  const char* data;
+  char* data;
   std::array<std::uint64_t, 5> extents;
   std::array<std::uint64_t, 5> strides;  // The first is the size of an element.
   unsigned box_lines;
@@ -29,6 +29,9 @@ float round_to_tf32(float value);
 
 void copy_box(unsigned target, const MappedTensor& tensor, const int* at, unsigned barrier,
               int blocks, Site site);
+void store_box(const MappedTensor& tensor, const int* at, unsigned source, Site site);
+void commit_box_stores();
+void wait_for_box_stores(int pending);
 
 // One thread's part in one wgmma.
 struct Mma {

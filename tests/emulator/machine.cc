@@ -44,6 +44,9 @@ void meet(Meeting& meeting, std::size_t threads, Site site, Complete complete) {
 void run_thread() {
   try {
     cluster().grid.kernel(cluster().grid.params);
+    for (const auto& group : cluster().thread().box_stores.committed) {
+      if (!group.empty()) fault("race: a thread exits before its box is stored", group[0].site);
+    }
   } catch (...) {
     cluster().failure = std::current_exception();
   }
@@ -78,7 +81,7 @@ void run_cluster(const Grid& grid, std::array<unsigned, 3> index, char* stacks) 
   for (unsigned rank = 0; rank < grid.cluster; ++rank, ++index[0]) {
     current.blocks.push_back({index, SharedMemory(grid.shared_bytes),
                               std::vector<Thread>(grid.threads),
-                              std::vector<Meeting>(grid.threads / kWarpSize),
+                              std::vector<Warp>(grid.threads / kWarpSize),
                               std::vector<Line>(grid.shared_bytes / kLineBytes), grid.threads});
     for (Thread& thread : current.blocks.back().threads) {
       getcontext(&thread.context);
@@ -120,7 +123,14 @@ unsigned block_index(int axis) { return block().index[axis]; }
 
 void sync_warp(Site site) {
   const int warp = thread_index() / static_cast<int>(kWarpSize);
-  meet(block().warps[warp], kWarpSize, site, [&] { block().shared.pass_warp_barrier(warp); });
+  meet(block().warps[warp].meeting, kWarpSize, site, [&] { block().shared.pass_warp_barrier(warp); });
+}
+
+const unsigned* words_of_warp(unsigned word, Site site) {
+  Warp& warp = block().warps[thread_index() / kWarpSize];
+  warp.offered.at(thread_index() % kWarpSize) = word;
+  meet(warp.meeting, kWarpSize, site, [&] { warp.words = warp.offered; });
+  return warp.words.data();
 }
 
 void sync_block(Site site) {

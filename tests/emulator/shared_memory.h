@@ -34,11 +34,13 @@ class SharedMemory {
   }
 
   void note_load(std::size_t first, std::size_t bytes, int thread, Site site) {
-    for (std::size_t i = first; i < first + bytes / sizeof(float); ++i) {
+    for (std::size_t i = first; (i - first) * sizeof(float) < bytes; ++i) {
       Word& word = words_[i];
       if (word.in_flight) fault("race: load from shared memory that a copy is filling", site);
       if (races(word.store, thread)) fault("race: load after another thread's store", site);
-      word.load = {races(word.load, thread) ? kSeveral : thread, epoch_, warp_epoch(thread)};
+      const bool shared = races(word.load, thread);
+      const bool one_warp = !shared || word.load.thread / 32 == thread / 32;
+      word.load = {one_warp ? thread : kSeveralWarps, epoch_, warp_epoch(thread), shared};
     }
   }
 
@@ -61,12 +63,13 @@ class SharedMemory {
   }
 
  private:
-  static constexpr int kSeveral = -32;
+  static constexpr int kSeveralWarps = -32;
 
   struct Access {
     int thread = 0;
     int epoch = -1;
     int warp_epoch = 0;
+    bool shared = false;  // With other threads.
   };
 
   struct Word {
@@ -78,7 +81,7 @@ class SharedMemory {
   [[nodiscard]] bool races(Access earlier, int thread) const {
     const bool ordered =
         earlier.thread / 32 == thread / 32 && earlier.warp_epoch != warp_epoch(thread);
-    return earlier.epoch == epoch_ && earlier.thread != thread && !ordered;
+    return earlier.epoch == epoch_ && (earlier.thread != thread || earlier.shared) && !ordered;
   }
 
   [[nodiscard]] int warp_epoch(int thread) const { return warp_epochs_[thread / 32]; }

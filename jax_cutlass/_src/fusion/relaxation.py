@@ -8,7 +8,7 @@ times. That keeps the error under half a unit in the last place of a float16.
 from collections.abc import Sequence
 from typing import Any
 
-from jax_cutlass._src.model.function import CONSTANT, OPERATIONS, Function, Node
+from jax_cutlass._src.model.function import CONSTANT, NARROW_TYPES, OPERATIONS, Function, Node
 
 _MAX_FACTORS = 4
 _NEVER = _MAX_FACTORS + 1
@@ -43,7 +43,7 @@ def _factor_counts(function: Function) -> list[int]:
     """How often each node is a factor of a 16-bit result. Any other use makes that too often."""
     counts = [0] * len(function.nodes)
     for result, dtype in zip(function.results, function.result_dtypes, strict=True):
-        counts[result] += 1 if dtype in ("float16", "bfloat16") else _NEVER
+        counts[result] += 1 if dtype in NARROW_TYPES else _NEVER
     for index, node in reversed(list(enumerate(function.nodes))):
         if node.operation in OPERATIONS:
             rounds_result = node.operation == "convert" and index in function.results

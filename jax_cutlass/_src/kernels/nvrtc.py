@@ -38,6 +38,7 @@ def compile_cubin(source: Source, arch: str, *extra_flags: str) -> tuple[bytes, 
         *COMPILER_FLAGS,
         f"--gpu-architecture={arch}",
         f"-I{include_directory()}",
+        "--device-as-default-execution-space",  # As nvcc does for a generic lambda.
         *extra_flags,
     ]
     _, program = nvrtc.nvrtcCreateProgram(

@@ -7,9 +7,11 @@ from jax_cutlass._src.model.function import (
     ACCUMULATOR,
     CONSTANT,
     INTEGER_TYPES,
+    NARROW_TYPES,
     OPERAND,
     OPERATIONS,
     Access,
+    Function,
     FusedOutput,
     Node,
 )
@@ -30,11 +32,14 @@ _TEMPLATE = """\
 #include "jax_cutlass/epilogue/fused_operand.h"
 struct FusedOutput {{
   static constexpr int kAccumulators = {accumulators};
+  static constexpr int kResults = {result_count};
+  static constexpr int kMatrices = {matrices};
   static constexpr int kFetchAhead = {fetch_ahead};
   static constexpr bool kTakesRuns = false;
   {aliases}
   struct Params {{ {params} }};
   template <int kWidth> struct Fetched {{ {fetched} }};
+  template <int kWidth> struct Results {{ {results} }};
   const Params& params;
   {members}
   JC_DEVICE FusedOutput(const Params& given, const jc::BatchCoord& batch)
@@ -52,15 +57,25 @@ struct FusedOutput {{
     return fetched;
   }}
   template <int kWidth>
-  JC_DEVICE void apply(int row, int column, const jc::Vector<float, kWidth> (&sums)[kAccumulators],
-                       const Fetched<kWidth>& fetched) const {{
-    {results}
+  JC_DEVICE Results<kWidth> compute(const jc::Vector<float, kWidth> (&sums)[kAccumulators],
+                                    const Fetched<kWidth>& fetched) const {{
+    {held}
     JC_UNROLL
     for (int i = 0; i < kWidth; ++i) {{
       {body}
     }}
+    return {{{narrowed}}};
+  }}
+  template <int kWidth>
+  JC_DEVICE void apply(int row, int column, const jc::Vector<float, kWidth> (&sums)[kAccumulators],
+                       const Fetched<kWidth>& fetched) const {{
+    const Results<kWidth> results = compute(sums, fetched);
     {stores}
   }}
+  template <class Visit, class... Lists>
+  JC_DEVICE void for_each_operand(Visit visit, Lists&... lists) const {{ {operand_visits} }}
+  template <class Visit, class... Lists>
+  JC_DEVICE void for_each_result(Visit visit, Lists&... lists) const {{ {result_visits} }}
 }};"""
 
 
@@ -77,13 +92,19 @@ def output_op_source(output: FusedOutput) -> str:
         names = [name for name, access in named if bool(access.rows.runs) == by_row]
         return " ".join(f"fetched.{name} = {name}.load<kWidth>({row}, column);" for name in names)
 
-    body = [f"const auto v{i} = {_expression(node)};" for i, node in enumerate(function.nodes)]
-    for (name, dtype), result in zip(outs.items(), function.results, strict=True):
-        body.append(f"{name}_values[i] = jc::op::narrow<{dtype}>(v{result});")
+    body = [
+        f"[[maybe_unused]] const auto v{i} = {_expression(node)};" for i, node in enumerate(function.nodes)]
+    held = []
+    for name, result in zip(outs, function.results, strict=True):
+        value, dtype = _before_rounding(function, result)
+        held.append(f"jc::Vector<{CXX_TYPES[dtype]}, kWidth> {name}_values;")
+        body.append(f"{name}_values[i] = v{value};")
     params = [f"{name}_t::Params {name};" for name in types]
     params += [f"{dtype} constant{i};" for i, dtype in enumerate(constants)]
     return _TEMPLATE.format(
         accumulators=function.accumulators,
+        result_count=len(outs),
+        matrices=len(output.matrix_operands),
         fetch_ahead=_fetch_ahead(output),
         aliases="\n  ".join(f"using {name}_t = {text};" for name, text in types.items()),
         params=" ".join(params),
@@ -93,10 +114,23 @@ def output_op_source(output: FusedOutput) -> str:
         takes_vectors=" && ".join(f"{name}.takes_vectors(columns)" for name in types),
         column_fetches=fetches("0", by_row=False),
         row_fetches=fetches("row", by_row=True),
-        results=" ".join(f"jc::Vector<{t}, kWidth> {name}_values;" for name, t in outs.items()),
+        results=" ".join(f"jc::Vector<{t}, kWidth> {name};" for name, t in outs.items()),
+        held=" ".join(held),
         body="\n      ".join(body),
-        stores=" ".join(f"{name}.store(row, column, {name}_values);" for name in outs),
+        narrowed=", ".join(f"jc::narrowed<{t}>({name}_values)" for name, t in outs.items()),
+        stores=" ".join(f"{name}.store(row, column, results.{name});" for name in outs),
+        operand_visits=" ".join(f"visit({name}, lists.{name}...);" for name in ins),
+        result_visits=" ".join(f"visit({name}, lists.{name}...);" for name in outs),
     )
+
+
+def _before_rounding(function: Function, result: int) -> tuple[int, str]:
+    """A result's node and the type that holds it. 16-bit ones are rounded later, two at a time."""
+    node = function.nodes[result]
+    if node.dtype not in NARROW_TYPES:
+        return result, node.dtype
+    rounds = node.operation == "convert" and function.nodes[node.arguments[0]].dtype == "float32"
+    return node.arguments[0] if rounds else result, "float32"
 
 
 def _fetch_ahead(output: FusedOutput) -> int:

@@ -35,7 +35,7 @@ def kernel_source(spec: KernelSpec) -> Source:
             return _hopper(spec)
         case ReduceSpec():
             name = f"jc_split_k_reduce_{_type_names(spec.out)}"
-            return _source(name, "split_k_reduce", "SplitKReduce", spec, {}, kThreads=spec.threads)
+            return _source(name, "split_k_reduce", "SplitKReduce<Config>", spec, {}, kThreads=spec.threads)
         case TinySpec():
             return _tiny(spec)
 
@@ -49,7 +49,7 @@ def _tiny(spec: TinySpec) -> Source:
     return _source(
         f"jc_tiny_{_signature(spec)}_{spec.cell}x{spec.cell}",
         "tiny_gemm",
-        "TinyGemm",
+        "TinyGemm<Config>",
         spec,
         {"ElementA": spec.a, "ElementB": spec.b},
         kCell=spec.cell,
@@ -65,7 +65,7 @@ def _gemm(spec: GemmSpec) -> Source:
     return _source(
         f"jc_simt_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
         "simt_gemm",
-        "SimtGemm",
+        "SimtGemm<Config>",
         spec,
         {"ElementA": spec.a, "ElementB": spec.b},
         kRows=tile.rows,
@@ -90,12 +90,15 @@ def _hopper(spec: HopperSpec) -> Source:
     return _source(
         f"jc_hopper_{_signature(spec)}_{tile.rows}x{tile.columns}_{form}_{tile.cluster}",
         "hopper_gemm",
-        "HopperGemm",
+        f"HopperGemm<Config, jc::{'Register' if spec.warp_tiles else 'Warp'}Epilogue>",
         spec,
         {"Element": spec.a},
         kRows=tile.rows,
         kColumns=tile.columns,
         kStages=spec.stages,
+        kBuffers=spec.buffers,
+        kGroup=dict(spec.tune).get("group", 2),
+        kUnrolled=dict(spec.tune).get("unrolled", isinstance(spec.out, str)),
         kCluster=tile.cluster,
         kPingPong=tile.ping_pong,
         kKContiguousA=spec.a_k_contiguous,
@@ -126,7 +129,7 @@ def _source(
             for key, value in values.items()
         ),
         "};",
-        f"using Kernel = jc::{template}<Config>;",
+        f"using Kernel = jc::{template};",
         f"static_assert(Kernel::kThreads == {spec.threads});",
         f"static_assert(Kernel::kSharedFloats == {shared_floats});",
         f"JC_DEFINE_{'CLUSTER_' * clustered}KERNEL({name}, Kernel)",

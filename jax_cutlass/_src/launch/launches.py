@@ -1,5 +1,6 @@
 """The grid and the parameters of each kernel in a plan. Each mirrors its header's Params."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from jax_cutlass._src.launch.output import call_buffers, output_params, padded, 
 from jax_cutlass._src.launch.params import Field, Pointer, TensorMap, divisor
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import BATCH_AXES, ELEMENT_BYTES, Matrices, Operand, Problem
-from jax_cutlass._src.model.spec import LINE_BYTES, KernelSpec, ReduceSpec
+from jax_cutlass._src.model.spec import LINE_BYTES, WARP_TILE_ROWS, KernelSpec, ReduceSpec
 
 _BAND_TILES = 8  # TileOrder::kBandTiles
 
@@ -92,18 +93,35 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)
 
 
-def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines: int) -> Field:
-    """mainloop/mapped_operand.h. An axis along which the operand is shared has extent 1."""
-    steps = padded(operand.batch_strides, 0)[:-1]
+def _tensor_map(
+    problem: Problem, data: Pointer, matrices: Matrices, matrix: tuple[int, int], lines: int
+) -> TensorMap:
+    """An axis along which the matrix is shared has extent 1."""
+    steps = padded(matrices.batch_strides, 0)[:-1]
     batch = (
         size if step else 1 for size, step in zip(padded(problem.batch, 1), steps, strict=False)
     )
+    size = ELEMENT_BYTES[matrices.dtype]
+    strides = tuple(size * step or 16 for step in (matrices.stride, *steps))
+    kind, box = _MAPPED_TYPES[matrices.dtype], (LINE_BYTES // size, lines, 1, 1, 1)
+    return TensorMap(data.buffer, kind, _SWIZZLE_128, box, (*matrix, *batch), strides)
+
+
+def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines: int) -> Field:
+    """mainloop/mapped_operand.h."""
     matrix = (problem.k, outer) if operand.k_contiguous else (outer, problem.k)
-    size = ELEMENT_BYTES[operand.dtype]
-    strides = tuple(size * step or 16 for step in (operand.stride, *steps))
-    kind, box = _MAPPED_TYPES[operand.dtype], (LINE_BYTES // size, lines, 1, 1, 1)
-    recipe = TensorMap(data.buffer, kind, _SWIZZLE_128, box, (*matrix, *batch), strides)
-    return recipe, tensor_ref(data, operand), matrix
+    return _tensor_map(problem, data, operand, matrix, lines), tensor_ref(data, operand), matrix
+
+
+def _result_maps(problem: Problem) -> Field:
+    """epilogue/register_epilogue.h. All its results are as wide as a bfloat16."""
+    out, matrix = dataclasses.replace(problem.out, dtype="bfloat16"), (problem.n, problem.m)
+    mappable = out.suits_tma(problem.n)
+    maps = (
+        _tensor_map(problem, result, out, matrix, WARP_TILE_ROWS) if mappable else None
+        for result in call_buffers(problem).results
+    )
+    return tuple(maps), int(mappable)
 
 
 def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
@@ -129,6 +147,7 @@ def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
         _batch_shape(problem),
         _tile_order(rows, columns),
         output,
+        _result_maps(problem) if plan.kernel.warp_tiles else bytes(1),
     )
     grid = (plan.clusters * tile.cluster, 1, 1)
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)

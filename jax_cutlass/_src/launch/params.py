@@ -39,8 +39,8 @@ class Packed(NamedTuple):
     tensor_maps: list[tuple[int, TensorMap]]
 
 
-# A tuple is a struct or an array, and bytes are one number.
-Field: TypeAlias = "int | bytes | Offset | Pointer | TensorMap | tuple[Field, ...]"
+# A tuple is a struct or an array, bytes are one number, and None is a tensor map that stays empty.
+Field: TypeAlias = "int | bytes | Offset | Pointer | TensorMap | None | tuple[Field, ...]"
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -69,6 +69,8 @@ def pack(params: Field) -> Packed:
             case TensorMap():
                 tensor_maps.append((len(packed), field))
                 packed.extend(bytes(128))
+            case None:
+                packed.extend(bytes(128))
             case tuple():
                 for member in field:
                     add(member)
@@ -81,7 +83,7 @@ def pack(params: Field) -> Packed:
 def _alignment(field: Field) -> int:
     if isinstance(field, tuple):
         return max(map(_alignment, field))
-    if isinstance(field, TensorMap):
+    if isinstance(field, TensorMap | None):
         return 64
     if isinstance(field, bytes):
         return len(field)

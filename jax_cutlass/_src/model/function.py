@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # The types that a function may read, compute in and write, by their NumPy names.
-FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+NARROW_TYPES = ("float16", "bfloat16")
+FLOAT_TYPES = (*NARROW_TYPES, "float32", "float64")
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 VALUE_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)
 READ_ONLY_TYPES = ("float8_e4m3fn", "float8_e5m2")  # It may read and convert these.
@@ -88,6 +89,12 @@ class FusedOutput:
 
     function: Function
     accesses: tuple[Access, ...]
+
+    @property
+    def matrix_operands(self) -> list[tuple[str, Access]]:
+        """Those that vary by row and by column, with their types."""
+        pairs = zip(self.function.dtypes(OPERAND), self.accesses, strict=True)
+        return [(dtype, access) for dtype, access in pairs if access.rows.runs and access.columns.runs]
 
 
 Output = FusedOutput | str  # A dtype stands for the operator that just stores the sums.

@@ -14,6 +14,10 @@ BATCH_AXES = 4
 # Kernels count rows, columns, depth and blocks in 32 bits, and step a few tiles past an end.
 MAX_EXTENT = 2**31 - 2**16
 
+# What TMA needs of a stride, in bytes.
+TMA_BYTES = 16
+_MAX_TMA_STRIDE = 2**40
+
 
 @dataclass(frozen=True)
 class Matrices:
@@ -22,6 +26,11 @@ class Matrices:
     dtype: str
     stride: int
     batch_strides: tuple[int, ...]  # Zero along an axis that shares one matrix.
+
+    def suits_tma(self, line: int) -> bool:
+        """Whether TMA can step between lines of that length."""
+        steps = [ELEMENT_BYTES[self.dtype] * n for n in (line, self.stride, *self.batch_strides)]
+        return math.gcd(*steps) % TMA_BYTES == 0 and max(steps) < _MAX_TMA_STRIDE
 
 
 class Repacking(NamedTuple):

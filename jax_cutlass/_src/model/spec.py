@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from jax_cutlass._src.model.function import Output
+from jax_cutlass._src.model.function import NARROW_TYPES, Output
 from jax_cutlass._src.model.problem import ELEMENT_BYTES
 
 LINE_BYTES = 128  # Of Hopper's swizzled tiles. A stage is one line deep.
+WARP_TILE_ROWS = 16  # epilogue/warp_tile.h
 
 _WARP = 32
+_MAX_WARP_TILES = 4
 _CELL = 4
 _HOPPER_SHARED_FLOATS = 227 * 256  # The most that one block may have.
 
@@ -139,6 +141,7 @@ class HopperSpec:
     a_k_contiguous: bool
     b_k_contiguous: bool
     threads: int = 12 * _WARP
+    tune: tuple = ()
 
     @property
     def registers(self) -> int:
@@ -150,24 +153,45 @@ class HopperSpec:
         return LINE_BYTES // ELEMENT_BYTES[self.a]
 
     @property
+    def warp_tiles(self) -> int:
+        """Those that one chunk of epilogue/register_epilogue.h needs. Zero if that cannot serve."""
+        if isinstance(self.out, str):
+            return int(self.out in NARROW_TYPES)
+        results, matrices = self.out.function.result_dtypes, self.out.matrix_operands
+        narrow = {*results, *(dtype for dtype, _ in matrices)} <= {*NARROW_TYPES}
+        count = max(len(results), len(matrices))
+        fits = count <= _MAX_WARP_TILES and all(access.columns.contiguous for _, access in matrices)
+        return count if narrow and fits else 0
+
+    @property
+    def buffers(self) -> int:
+        """Of that epilogue. A second is worth less than a fourth stage."""
+        if "buffers" in dict(self.tune):
+            return dict(self.tune)["buffers"]
+        return 2 if self._stages_beside(2) >= 4 else 1
+
+    @property
     def stages(self) -> int:
-        """As many as fit."""
-        return (_HOPPER_SHARED_FLOATS - self._other_floats) // self._stage_floats
+        return self._stages_beside(self.buffers)
 
     @property
     def shared_floats(self) -> int:
         """The kernel's source asserts that this is what the templates lay out."""
-        return self.stages * self._stage_floats + self._other_floats
+        return self.stages * self._stage_floats + self._other_floats(self.buffers)
 
     @property
     def _stage_floats(self) -> int:
         """With its two barriers."""
         return (self.tile.rows + self.tile.columns) * LINE_BYTES // 4 + 4
 
-    @property
-    def _other_floats(self) -> int:
-        """Eight padded rows for each of eight warps, and two more barriers."""
-        return 8 * 8 * (math.gcd(self.tile.columns, 128) + 8) + 4
+    def _other_floats(self, buffers: int) -> int:
+        """A slice for each of eight warps, and two more barriers."""
+        staged = 8 * (math.gcd(self.tile.columns, 128) + 8)
+        return 8 * (buffers * self.warp_tiles * WARP_TILE_ROWS * LINE_BYTES // 4 or staged) + 4
+
+    def _stages_beside(self, buffers: int) -> int:
+        """As many as fit."""
+        return (_HOPPER_SHARED_FLOATS - self._other_floats(buffers)) // self._stage_floats
 
 
 KernelSpec = GemmSpec | HopperSpec | ReduceSpec | TinySpec

@@ -9,6 +9,7 @@ from jax_cutlass._src.model.problem import (
     BATCH_AXES,
     ELEMENT_BYTES,
     MAX_EXTENT,
+    TMA_BYTES,
     Operand,
     Problem,
     Repacking,
@@ -31,19 +32,16 @@ HOPPER_TILES = (
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
-# What TMA needs of a stride.
-_ALIGNED_BYTES = 16
-_MAX_STRIDE_BYTES = 2**40
-
 _MIN_PART_COLUMNS = 64  # One chunk of a swizzled tile.
+_MAX_RUNS = 80  # Of captured arrays. More do not fit into the parameters beside the tensor maps.
 
 
 def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator[HopperPlan]:
     """Without splits, every tile adds a row's terms in the same order."""
     a, b = _mappable(problem.a, problem.m, problem.k), _mappable(problem.b, problem.n, problem.k)
-    widest = max(a.stride, *a.batch_strides, b.stride, *b.batch_strides) * ELEMENT_BYTES[a.dtype]
+    runs = sum(max(1, len(axis)) for maps in problem.fusion.maps for axis in maps) if problem.fusion else 0
     # A tensor map has one batch axis fewer than a problem may.
-    if len(problem.batch) >= BATCH_AXES or widest >= _MAX_STRIDE_BYTES:
+    if len(problem.batch) >= BATCH_AXES or runs > _MAX_RUNS or not (a.suits_tma(0) and b.suits_tma(0)):
         return
     for tile in HOPPER_TILES:
         rows, columns = tile.count(problem.m, problem.n * problem.accumulators)
@@ -75,10 +73,10 @@ def _mappable(operand: Operand, outer: int, depth: int) -> Operand:
     turned = size != 2 and not operand.k_contiguous
     line = depth if operand.k_contiguous or turned else outer
     strides = (operand.stride, *operand.batch_strides)
-    if not turned and all(step * size % _ALIGNED_BYTES == 0 for step in (line, *strides)):
+    if not turned and operand.suits_tma(line):
         return operand
     # Long lines start where L2's do.
-    pitch = round_up(line, (LINE_BYTES if line * size > 4 * LINE_BYTES else _ALIGNED_BYTES) // size)
+    pitch = round_up(line, (LINE_BYTES if line * size > 4 * LINE_BYTES else TMA_BYTES) // size)
     inner = max(1, operand.stride) if turned else 1
     stride, *batch_strides = ((step if step < inner else step // line) * pitch for step in strides)
     return Operand(

@@ -11,6 +11,14 @@ JC_DEVICE double inverse_erf(double x) { return erfinv(x); }
 JC_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 JC_DEVICE double inverse_sqrt(double x) { return rsqrt(x); }
 
+// Good to one unit in the last place. Exact division has a branch, which keeps the compiler from
+// working on several elements at once.
+JC_DEVICE float near_reciprocal(float x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+JC_DEVICE double near_reciprocal(double x) { return 1 / x; }
+
 // One instruction each, good to about two units in the last place. They flush subnormals.
 JC_DEVICE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

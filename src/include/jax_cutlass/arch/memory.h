@@ -29,9 +29,14 @@ JC_DEVICE void store_global(T* target, const Vector<T, kCount>& value) {
   *reinterpret_cast<Vector<T, kCount>*>(target) = value;
 }
 
-template <int kCount>
-JC_DEVICE Vector<float, kCount> load_shared(const float* source) {
-  return *reinterpret_cast<const Vector<float, kCount>*>(source);
+// Into L2.
+JC_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+template <int kCount, class T>
+JC_DEVICE Vector<T, kCount> load_shared(const T* source) {
+  return *reinterpret_cast<const Vector<T, kCount>*>(source);
 }
 
 template <int kCount>

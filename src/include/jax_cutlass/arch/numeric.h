@@ -41,6 +41,22 @@ JC_DEVICE T from_float(float value) {
   return result;
 }
 
+// The same for two 16-bit values, in one instruction where the card has it.
+template <class T>
+JC_DEVICE Vector<T, 2> from_floats(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits = 0;
+  if constexpr (kIsSame<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  }
+  return reinterpreted<Vector<T, 2>>(bits);
+#else
+  return {{from_float<T>(first), from_float<T>(second)}};
+#endif
+}
+
 // To the nearest value with ten bits of fraction, ties to even, as TMA does it. Needs sm_90.
 JC_DEVICE float round_to_tf32(float value) {
   unsigned bits = 0;

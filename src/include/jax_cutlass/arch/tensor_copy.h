@@ -1,4 +1,4 @@
-// TMA: copies a box of a tensor to shared memory, as lines of 128 bytes with the 128-byte swizzle.
+// TMA: copies a box of a tensor to or from shared memory, where its lines of 128 bytes are swizzled.
 #pragma once
 
 #include "jax_cutlass/arch/types.h"
@@ -9,7 +9,7 @@ JC_DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// A thread calls it after plain stores to shared memory that wgmma is to read.
+// A thread calls it after plain stores to shared memory that wgmma or TMA is to read.
 JC_DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // What lies outside the tensor becomes zero. The box goes to `target` in each of the cluster's
@@ -31,6 +31,23 @@ JC_DEVICE void copy_box(SharedAddress target, const TensorMap& map, const int (&
         "h"(static_cast<Uint16>((1 << kBlocks) - 1))
         : "memory");
   }
+}
+
+// Starts the opposite copy. What lies outside the tensor is not stored.
+JC_DEVICE void store_box(const TensorMap& map, const int (&at)[kTensorRank], SharedAddress source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+          "l"(&map),
+      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
+JC_DEVICE void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until at most the kPending newest of this thread's groups still read shared memory.
+template <int kPending>
+JC_DEVICE void wait_for_box_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace jc

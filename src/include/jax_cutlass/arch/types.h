@@ -6,6 +6,7 @@
 #define JC_CONSTEXPR __host__ __device__ constexpr
 #define JC_PRAGMA(text) _Pragma(#text)
 #else
+#include <string.h>
 #define JC_DEVICE inline
 #define JC_CONSTEXPR constexpr
 #define JC_PRAGMA(text)
@@ -72,6 +73,19 @@ JC_CONSTEXPR T min_of(T a, T b) {
 template <class T>
 JC_CONSTEXPR T max_of(T a, T b) {
   return a < b ? b : a;
+}
+
+template <class To, class From>
+JC_DEVICE To reinterpreted(const From& value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+// Whether the widest access, and TMA, may start there.
+JC_DEVICE bool is_aligned(const void* pointer) {
+  return reinterpret_cast<Address>(pointer) % (kVectorWidth * sizeof(float)) == 0;
 }
 
 template <class A, class B>

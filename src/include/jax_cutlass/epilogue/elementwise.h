@@ -69,9 +69,7 @@ JC_DEVICE auto convert(From x) {
 
 template <class T, class From>
 JC_DEVICE T bitcast(From x) {
-  T result;
-  memcpy(&result, &x, sizeof(T));
-  return result;
+  return reinterpreted<T>(x);
 }
 
 // The same value in a type whose arithmetic is defined even if it overflows.
@@ -140,7 +138,7 @@ JC_UNARY(expm1, ::expm1(x))
 JC_UNARY(log, ::log(x))
 JC_UNARY(log1p, ::log1p(x))
 JC_UNARY(log2, ::log2(x))
-JC_UNARY(logistic, 1 / (1 + ::exp(-x)))
+JC_UNARY(logistic, near_reciprocal(1 + ::exp(-x)))
 JC_BINARY(pow, ::pow(x, y))
 JC_UNARY(rsqrt, inverse_sqrt(x))
 JC_UNARY(sin, ::sin(x))

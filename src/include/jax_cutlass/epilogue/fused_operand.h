@@ -17,6 +17,8 @@ class CapturedArray {
   };
   template <int kWidth>
   using Values = Vector<T, kWidth>;
+  static constexpr bool kByRow = Map::kByRow;
+  static constexpr bool kByColumn = Map::kByColumn;
 
   JC_DEVICE CapturedArray(const Params& params, const BatchCoord& batch)
       : map_(params.map), matrix_(params.data + params.map.batch(batch.linear)) {
@@ -26,6 +28,10 @@ class CapturedArray {
   JC_DEVICE bool takes_vectors(int columns) const {
     return !Map::kContiguousColumns ||
            (is_vectorizable(matrix_, 0, columns) && map_.rows.steps_by_vectors());
+  }
+
+  JC_DEVICE const T* at(int row, int column) const {
+    return matrix_ + map_.rows(row) + map_.columns(column);
   }
 
   template <int kWidth>
@@ -57,6 +63,8 @@ class AxisIndex {
   using Params = Map;
   template <int kWidth>
   using Values = Vector<Offset, kWidth>;
+  static constexpr bool kByRow = Map::kByRow;
+  static constexpr bool kByColumn = Map::kByColumn;
 
   JC_DEVICE AxisIndex(const Map& map, const BatchCoord& batch)
       : map_(map), matrix_(map.batch(batch.linear)) {}

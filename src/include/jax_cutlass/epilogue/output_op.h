@@ -12,6 +12,13 @@
 // All those elements are inside the matrix. If kTakesRuns, it also has static run_takes_vectors and
 // apply_to_run. They take an index into a whole dense batch, so that a vector may straddle rows.
 //
+// An epilogue that moves the data itself uses these instead:
+//
+//   kResults, kMatrices                the arrays it writes, and the whole matrices it reads
+//   for_each_operand(visit, lists...)  visits each with its member of every Fetched in `lists`
+//   compute(sums, fetched)             the Results for kWidth elements, wherever they lie
+//   for_each_result(visit, lists...)   visits each ResultMatrix with its member of every Results
+//
 // Python generates the operators that apply a user's function.
 #pragma once
 
@@ -20,6 +27,32 @@
 #include "jax_cutlass/tile/tensor_ref.h"
 
 namespace jc {
+
+// Where a tile starts in its matrix, and that matrix's size.
+struct OutputWindow {
+  int row;
+  int column;
+  int rows;
+  int columns;
+};
+
+template <class Operand>
+inline constexpr bool kIsMatrix = Operand::kByRow && Operand::kByColumn;
+
+// Gives results their type. 16-bit floats are rounded from float32, and others are of it already.
+template <class T, class Held, int kWidth>
+JC_DEVICE Vector<T, kWidth> narrowed(const Vector<Held, kWidth>& values) {
+  if constexpr (kIsSame<T, Held>) {
+    return values;
+  } else if constexpr (kWidth == 1) {
+    return {{from_float<T>(values[0])}};
+  } else {
+    Vector<T, 2> pairs[kWidth / 2];
+    JC_UNROLL
+    for (int i = 0; i < kWidth; i += 2) pairs[i / 2] = from_floats<T>(values[i], values[i + 1]);
+    return reinterpreted<Vector<T, kWidth>>(pairs);
+  }
+}
 
 // A sum that underflows to -0 becomes +0 if its tile pads K with zeros. Making it +0 always keeps
 // a result's bits independent of the tile.
@@ -45,9 +78,12 @@ class ResultMatrix {
     return is_vectorizable(matrix_, stride_, columns);
   }
 
+  JC_DEVICE Offset stride() const { return stride_; }
+  JC_DEVICE T* at(int row, int column) const { return matrix_ + row * stride_ + column; }
+
   template <int kWidth>
   JC_DEVICE void store(int row, int column, const Vector<T, kWidth>& values) const {
-    store_global(matrix_ + row * stride_ + column, values);
+    store_global(at(row, column), values);
   }
 
  private:
@@ -62,11 +98,15 @@ class StoreOutput : public ResultMatrix<T> {
   using ResultMatrix<T>::ResultMatrix;
   using Params = TensorRef<T>;
   static constexpr int kAccumulators = 1;
+  static constexpr int kResults = 1;
+  static constexpr int kMatrices = 0;
   static constexpr int kFetchAhead = 4;
   static constexpr bool kTakesRuns = true;
 
   template <int kWidth>
   struct Fetched {};
+  template <int kWidth>
+  using Results = Vector<T, kWidth>;
 
   template <int kWidth>
   JC_DEVICE Fetched<kWidth> fetch_column(int /*column*/) const {
@@ -81,7 +121,21 @@ class StoreOutput : public ResultMatrix<T> {
   template <int kWidth>
   JC_DEVICE void apply(int row, int column, const Vector<float, kWidth> (&sums)[1],
                        Fetched<kWidth> /*fetched*/) const {
-    this->store(row, column, rounded(sums[0]));
+    this->store(row, column, narrowed<T>(sums[0]));
+  }
+
+  template <class Visit, class... Lists>
+  JC_DEVICE void for_each_operand(Visit /*visit*/, Lists&... /*lists*/) const {}
+
+  template <int kWidth>
+  JC_DEVICE Results<kWidth> compute(const Vector<float, kWidth> (&sums)[1],
+                                    Fetched<kWidth> /*fetched*/) const {
+    return narrowed<T>(sums[0]);
+  }
+
+  template <class Visit, class... Lists>
+  JC_DEVICE void for_each_result(Visit visit, Lists&... lists) const {
+    visit(*this, lists...);
   }
 
   static JC_DEVICE bool run_takes_vectors(const Params& params, Offset first) {
@@ -91,16 +145,7 @@ class StoreOutput : public ResultMatrix<T> {
   template <int kWidth>
   static JC_DEVICE void apply_to_run(const Params& params, Offset first,
                                      const Vector<float, kWidth>& sums) {
-    store_global(params.data + first, rounded(sums));
-  }
-
- private:
-  template <int kWidth>
-  static JC_DEVICE Vector<T, kWidth> rounded(const Vector<float, kWidth>& sums) {
-    Vector<T, kWidth> values;
-    JC_UNROLL
-    for (int i = 0; i < kWidth; ++i) values[i] = from_float<T>(sums[i]);
-    return values;
+    store_global(params.data + first, narrowed<T>(sums));
   }
 };
 

@@ -6,14 +6,6 @@
 
 namespace jc {
 
-// Where a tile starts in its matrix, and that matrix's size.
-struct OutputWindow {
-  int row;
-  int column;
-  int rows;
-  int columns;
-};
-
 JC_DEVICE Vector<float, kVectorWidth> swap_pairs(const Vector<float, kVectorWidth>& values) {
   return {{values[1], values[0], values[3], values[2]}};
 }

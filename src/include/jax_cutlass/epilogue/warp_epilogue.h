@@ -8,8 +8,11 @@
 
 namespace jc {
 
-template <int kColumns, class OutputOp>
+// Config gives kColumns and OutputOp.
+template <class Config, int kBands>
 class WarpEpilogue {
+  using OutputOp = typename Config::OutputOp;
+  static constexpr int kColumns = Config::kColumns;
   static constexpr int kParts = OutputOp::kAccumulators;
   static constexpr int kRows = 8;
   static constexpr int kSliceColumns = kColumns % 128 == 0 ? 128 : 64;
@@ -21,34 +24,38 @@ class WarpEpilogue {
  public:
   static constexpr int kSharedFloats = Storage::kSharedFloats;
 
-  // `window` starts at the warp's first row.
-  template <int kBands>
-  static JC_DEVICE void write(const OutputOp& op, OutputWindow window, float* shared, int lane,
-                              const float (&sums)[kBands][kColumns / 2]) {
+  struct Params {};
+
+  JC_DEVICE WarpEpilogue(const Params& /*params*/, const typename OutputOp::Params& output,
+                         const BatchCoord& batch, OutputWindow window, float* shared, int lane)
+      : output_(output), batch_(batch), window_(window), storage_(shared), lane_(lane) {}
+
+  JC_DEVICE void write(const float (&sums)[kBands][kColumns / 2]) const {
     constexpr int kPieces = 2 * kBands * kAcross;
-    const Storage storage(shared);
+    const OutputOp op(output_, batch_);
     // The loop stays rolled, so that there is one copy of the output operator.
     JC_UNROLL_BY(1)
     for (int piece = 0; piece < kPieces; ++piece) {
       const int down = piece / kAcross;
-      const OutputWindow place{window.row + down / 2 * kMmaRows + down % 2 * kRows,
-                               window.column + piece % kAcross * kPieceColumns, window.rows,
-                               window.columns};
-      if (place.row >= window.rows) break;
+      const OutputWindow place{window_.row + down / 2 * kMmaRows + down % 2 * kRows,
+                               window_.column + piece % kAcross * kPieceColumns, window_.rows,
+                               window_.columns};
+      if (place.row >= place.rows) break;
       sync_warp();  // Every lane has read the piece before this one.
       JC_UNROLL
       for (int i = 0; i < kPieces; ++i) {
-        if (i == piece) stage(storage, lane, sums[i / kAcross / 2], i / kAcross % 2, i % kAcross);
+        if (i == piece) stage(sums[i / kAcross / 2], i / kAcross % 2, i % kAcross);
       }
       sync_warp();  // The piece is whole.
-      StagedDrain<Storage, kWarpSize, false, 4>::run(op, storage, lane, place);
+      StagedDrain<Storage, kWarpSize, false, 4>::run(op, storage_, lane_, place);
     }
   }
 
+  static JC_DEVICE void finish() {}
+
  private:
-  static JC_DEVICE void stage(const Storage& storage, int lane, const float (&sums)[kColumns / 2],
-                              int half, int across) {
-    float* corner = storage.at(0, lane / 4, lane % 4 * 2);
+  JC_DEVICE void stage(const float (&sums)[kColumns / 2], int half, int across) const {
+    float* corner = storage_.at(0, lane_ / 4, lane_ % 4 * 2);
     JC_UNROLL
     for (int column = 0; column < kSliceColumns; column += 8) {
       const int part = column / kPieceColumns;
@@ -58,6 +65,12 @@ class WarpEpilogue {
       store_shared<2>(corner + column, {{sums[i], sums[i + 1]}});
     }
   }
+
+  const typename OutputOp::Params& output_;
+  BatchCoord batch_;
+  OutputWindow window_;
+  Storage storage_;
+  int lane_;
 };
 
 }  // namespace jc

@@ -5,19 +5,20 @@
 // whole tiles in turn, so that one's epilogue hides behind the other's multiplying.
 #pragma once
 
+#include "jax_cutlass/epilogue/register_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
 #include "jax_cutlass/mainloop/warpgroup_mainloop.h"
 #include "jax_cutlass/tile/tile_order.h"
 
 namespace jc {
 
-// Config gives what WarpgroupMainloop needs, kPingPong and OutputOp.
-template <class Config>
+// Config gives kPingPong, and what WarpgroupMainloop and the epilogue need. That is
+// RegisterEpilogue or WarpEpilogue, which is made for each tile from the warp's first row in it.
+template <class Config, template <class, int> class EpilogueOf>
 struct HopperGemm {
   using OutputOp = typename Config::OutputOp;
   static constexpr int kParts = OutputOp::kAccumulators;
   using Mainloop = WarpgroupMainloop<Config, kParts>;
-  using Epilogue = WarpEpilogue<Config::kColumns, OutputOp>;
   using Ring = typename Mainloop::Ring;
   using Span = typename Mainloop::Span;
 
@@ -29,6 +30,7 @@ struct HopperGemm {
   static constexpr int kCluster = Config::kCluster;
   static constexpr int kSharers = Config::kPingPong ? 1 : kConsumers;  // Of one tile.
   static constexpr int kBands = Config::kRows / kSharers / kMmaRows;
+  using Epilogue = EpilogueOf<Config, kBands>;
 
   // Shared memory has the stages, a slice for each consumer warp, and then the barriers.
   static constexpr int kStageFloats = Config::kStages * Mainloop::kStageBytes / 4;
@@ -50,6 +52,7 @@ struct HopperGemm {
     BatchShape batch;
     TileOrder order;
     typename OutputOp::Params output;
+    typename Epilogue::Params epilogue;
   };
 
   struct Item : Span {
@@ -102,18 +105,22 @@ struct HopperGemm {
           ring.skip(item.steps);
           continue;
         }
+      }
+      item.batch.index[kBatchAxes - 1] += item.split;
+      const int first_row = item.row + row + warp % kGroupWarps * (kMmaRows / kGroupWarps);
+      Epilogue epilogue(params.epilogue, params.output, item.batch,
+                        {first_row, item.column, params.m, params.n}, slice, lane);
+
+      if constexpr (Config::kPingPong) {
         // A barrier tells only two phases apart, so the other's stages must have come first.
         wait_for_phase(turns + 8 * group, (count / 2 + 1 - group) % 2);
       }
       Mainloop::multiply(item.steps, row, lane, ring, sums, [&] {
         if (Config::kPingPong && lane == 0) arrive(turns + 8 * (1 - group));
       });
-
-      item.batch.index[kBatchAxes - 1] += item.split;
-      const int first_row = item.row + row + warp % kGroupWarps * (kMmaRows / kGroupWarps);
-      Epilogue::write(OutputOp(params.output, item.batch),
-                      {first_row, item.column, params.m, params.n}, slice, lane, sums);
+      epilogue.write(sums);
     }
+    Epilogue::finish();
   }
 
   static JC_DEVICE void run(const Params& params) {

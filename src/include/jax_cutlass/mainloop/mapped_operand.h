@@ -22,9 +22,7 @@ struct MappedOperand {
   PitchLinear extent;
 
   // XLA may pass a slice that starts anywhere in a buffer. The handler then leaves `map` empty.
-  JC_DEVICE bool is_mapped() const {
-    return reinterpret_cast<Address>(matrices.data) % kUnitBytes == 0;
-  }
+  JC_DEVICE bool is_mapped() const { return is_aligned(matrices.data); }
 
   template <class Tile>
   static JC_DEVICE PitchLinear corner(int outer, int k, int chunk) {
@@ -67,9 +65,8 @@ struct MappedOperand {
           if constexpr (kIsSame<Element, float>) values[i] = round_to_tf32(values[i]);
         }
       }
-      Vector<float, kVectorWidth> words;
-      memcpy(&words, &values, kUnitBytes);
-      store_shared(target + (line * kLineUnits + (unit ^ line % kLineUnits)) * kVectorWidth, words);
+      store_shared(target + (line * kLineUnits + (unit ^ line % kLineUnits)) * kVectorWidth,
+                   reinterpreted<Vector<float, kVectorWidth>>(values));
     }
   }
 };

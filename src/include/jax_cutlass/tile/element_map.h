@@ -40,7 +40,9 @@ struct AxisMap {
 
 template <class Batch, class Rows, class Columns>
 struct ElementMap {
-  static constexpr bool kVariesInMatrix = Rows::kVaries || Columns::kVaries;
+  static constexpr bool kByRow = Rows::kVaries;
+  static constexpr bool kByColumn = Columns::kVaries;
+  static constexpr bool kVariesInMatrix = kByRow || kByColumn;
   static constexpr bool kContiguousColumns = Columns::kContiguous;
 
   Batch batch;

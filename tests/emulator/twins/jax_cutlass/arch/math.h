@@ -26,6 +26,11 @@ T inverse_sqrt(T x) {
   return 1 / sqrt(x);
 }
 
+template <class T>
+T near_reciprocal(T x) {
+  return 1 / x;
+}
+
 inline float quick_exp2(float x) { return exp2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 

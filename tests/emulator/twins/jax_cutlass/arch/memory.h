@@ -26,9 +26,13 @@ void store_global(T* target, const Vector<T, kCount>& value, Site site = Site::c
   emulator::store_global(target, &value, sizeof(value), site);
 }
 
-template <int kCount>
-Vector<float, kCount> load_shared(const float* source, Site site = Site::caller()) {
-  Vector<float, kCount> value;
+inline void prefetch_line(const void* address, Site site = Site::caller()) {
+  load_global<1>(static_cast<const char*>(address), site);
+}
+
+template <int kCount, class T>
+Vector<T, kCount> load_shared(const T* source, Site site = Site::caller()) {
+  Vector<T, kCount> value;
   emulator::load_shared(&value, source, sizeof(value), site);
   return value;
 }

@@ -50,4 +50,9 @@ T from_float(float value) {
   }
 }
 
+template <class T>
+Vector<T, 2> from_floats(float first, float second) {
+  return {{from_float<T>(first), from_float<T>(second)}};
+}
+
 }  // namespace jc
