@@ -20,7 +20,6 @@ from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.plan import Plan, round_up
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, Problem
 from jax_cutlass._src.model.spec import KernelSpec
-from jax_cutlass._src.planning.cost import array_bytes
 
 POOL_BYTES = 2**30  # Operands are taken from it in turn, so they do not come from L2.
 
@@ -101,7 +100,7 @@ class PlanTimer:
     def _capture(self, problem: Problem, plan: Plan, calls: int) -> Any:
         operands, results, workspace = (pool.unsafe_buffer_pointer() for pool in self._pools)
         packed = [(launch, *pack(launch.params)) for launch in launches(problem, plan)]
-        a, b, out = array_bytes(problem)
+        a, b, out = problem.array_bytes
         order = call_buffers(problem)
         # Operands may overlap, since they are only read. Padded ones run on into the spare room.
         sizes = [a, *[b] * len(order.b), *[out] * len(order.captured)]

@@ -3,11 +3,19 @@
 import math
 import random
 from collections.abc import Iterator
+from typing import Any
+
+import jax
 
 from benchmarks.plan_timer import POOL_BYTES
+from benchmarks.rows import BFLOAT16, fused
+from benchmarks.tables import EPILOGUES
+from jax_cutlass._src.fused_primitive import fused_p
+from jax_cutlass._src.lowering.routing import KernelRoute, route_on
+from jax_cutlass._src.lowering.stored import Stored
+from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.plan import round_up
 from jax_cutlass._src.model.problem import Matrices, Operand, Problem
-from jax_cutlass._src.planning.cost import array_bytes
 
 Shape = tuple[int, int, int, int, bool, bool]  # m, n, k, batch, and whether A and B run along K.
 
@@ -17,6 +25,31 @@ def dense_problem(shape: Shape, dtype: str = "float32", tensor_cores: bool = Fal
     a = Operand(dtype, k if a_along_k else m, (m * k,), a_along_k)
     b = Operand(dtype, k if b_along_k else n, (k * n,), b_along_k)
     return Problem(m, n, k, (batch,), a, b, Matrices(dtype, n, (m * n,)), tensor_cores=tensor_cores)
+
+
+def large_problem(shape: Shape, number: int, card: Card) -> Problem:
+    """In bfloat16. Odd numbers take the benchmark's epilogues in turn, in the usual layout."""
+    if number % 2 == 0:
+        return dense_problem(shape, "bfloat16", tensor_cores=True)
+    row = fused(BFLOAT16, "large", EPILOGUES[number // 2 % len(EPILOGUES)], shape[:3])
+    (call,) = (e for e in jax.make_jaxpr(row.ours)(*row.operands).eqns if e.primitive is fused_p)
+    avals: list[Any] = [var.aval for var in call.invars]
+    orders = [Stored.plain(aval.shape) for aval in avals]
+    chosen = route_on(card, call.params["product"], call.params["epilogue"], avals, orders)
+    assert isinstance(chosen, KernelRoute)
+    return chosen.arrangement.problem
+
+
+def large_shapes(seed: int) -> Iterator[Shape]:
+    rng = random.Random(seed)
+    while True:
+        m, n, k = (round_up(_size(rng, low, 16384), 64) for low in (1024, 512, 64))
+        if 2**33 < m * n * k < 2**38 and m * n < 2**27:
+            yield m, n, k, 1, rng.random() < 0.75, rng.random() < 0.3
+
+
+def _size(rng: random.Random, low: int, high: int) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
 def random_shapes(seed: int) -> Iterator[Shape]:
@@ -34,15 +67,13 @@ def random_shapes(seed: int) -> Iterator[Shape]:
     ]
     while True:
         for family in families:
-            sizes = [
-                round(math.exp(rng.uniform(math.log(low), math.log(high)))) for low, high in family
-            ]
+            sizes = [_size(rng, low, high) for low, high in family]
             if rng.random() < 2 / 3:
                 sizes = [round_up(size, 2 ** max(0, size.bit_length() - 2)) for size in sizes]
             m, n, k, batch = sizes
             shape = (m, n, k, batch, rng.random() < 0.75, rng.random() < 0.3)
             if (
                 m * n * k * batch < 2**35
-                and sum(array_bytes(dense_problem(shape))) < POOL_BYTES // 3
+                and sum(dense_problem(shape).array_bytes) < POOL_BYTES // 3
             ):
                 yield shape

@@ -1,4 +1,4 @@
-"""Measures bfloat16 products of random shapes against plain JAX on this machine's GPU."""
+"""Measures tensor-core products of random shapes against plain JAX on this machine's GPU."""
 
 import argparse
 import dataclasses
@@ -17,14 +17,14 @@ import numpy as np
 from jax.stages import Compiled
 
 import jax_cutlass as jc
-from benchmarks.rows import BFLOAT16, Row, plain
+from benchmarks.rows import BFLOAT16, TF32, Numerics, Row, plain
 from benchmarks.shapes import Shape, random_shapes
 from benchmarks.timeline import record, seconds_between
 from benchmarks.timing import SAMPLES, WORKING_BYTES, describe_machine, worst_error
 
 _MEDIAN_FLOOR = 0.97
 _SHAPE_FLOOR = 0.75
-_SHAPES_AT_ONCE = 128  # Each has under 180 MB of arrays, so the card holds at most 23 GB.
+_SHAPES_AT_ONCE = 128  # Each has under 360 MB of arrays.
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class Outcome:
         return self.baseline_microseconds / self.ours_microseconds
 
 
-def row_of(shape: Shape) -> Row:
+def row_of(shape: Shape, numerics: Numerics = BFLOAT16) -> Row:
     m, n, k, batch, a_along_k, b_along_k = shape
     transposed = "A" * (not a_along_k) + "B" * b_along_k
-    return plain(BFLOAT16, "sweep", (m, n, k), batch=batch, transposed=transposed)
+    return plain(numerics, "sweep", (m, n, k), batch=batch, transposed=transposed)
 
 
 def compile_programs(row: Row) -> Programs:
@@ -64,7 +64,7 @@ def compile_programs(row: Row) -> Programs:
 def random_operands(rows: Sequence[Row]) -> list[list[jax.Array]]:
     """Cut from one array on the host, since `jax.random` would compile for every shape."""
     size = max(sum(like.size for like in row.operands) for row in rows)
-    pool = np.random.default_rng(0).standard_normal(size, np.float32).astype(BFLOAT16.dtype)
+    pool = np.random.default_rng(0).standard_normal(size, np.float32).astype(rows[0].numerics.dtype)
     return [
         jax.device_put([pool[: a.size].reshape(a.shape), pool[-b.size :].reshape(b.shape)])
         for a, b in (row.operands for row in rows)
@@ -127,11 +127,11 @@ def summary(outcomes: Sequence[Outcome]) -> str:
     return "\n".join(lines)
 
 
-def failures(outcomes: Sequence[Outcome]) -> list[str]:
+def failures(outcomes: Sequence[Outcome], numerics: Numerics = BFLOAT16) -> list[str]:
     found = [
         f"{outcome.work}: an element differs from the baseline's by {outcome.error:.2g}"
         for outcome in outcomes
-        if outcome.error > BFLOAT16.tolerance
+        if outcome.error > numerics.tolerance
     ]
     speeds = [outcome.speed for outcome in outcomes]
     if np.median(speeds) < _MEDIAN_FLOOR:
@@ -145,6 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("--shapes", type=int, default=104)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tf32", action="store_true", help="in place of bfloat16")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/sweep.json"))
     args = parser.parse_args()
     if args.shapes < 1:
@@ -156,9 +157,10 @@ def main() -> None:
         parser.error(str(error))
 
     shapes, start = list(itertools.islice(random_shapes(args.seed), args.shapes)), time.monotonic()
+    numerics = TF32 if args.tf32 else BFLOAT16
     # All compiling ends before any timing starts.
     with ThreadPoolExecutor(16) as pool:
-        programs = list(pool.map(compile_programs, map(row_of, shapes)))
+        programs = list(pool.map(compile_programs, [row_of(shape, numerics) for shape in shapes]))
     print(f"{machine}; compiled in {time.monotonic() - start:.0f} s", flush=True)
     outcomes = []
     for first in range(0, len(programs), _SHAPES_AT_ONCE):
@@ -171,7 +173,7 @@ def main() -> None:
     text = json.dumps({"machine": machine, "seed": args.seed, "rows": rows}, indent=1)
     args.output.write_text(text + "\n", encoding="utf-8")
     print(summary(outcomes))
-    if found := failures(outcomes):
+    if found := failures(outcomes, numerics):
         raise SystemExit("\n".join(found))
 
 

@@ -16,6 +16,7 @@ _SOFTCAP = Epilogue("30 * tanh(acc / 30)", lambda acc: 30 * jnp.tanh(acc / 30))
 _RESIDUAL = Epilogue(
     "r + gate * (acc + bias)", lambda acc, r, gate, bias: r + gate * (acc + bias), ("mn", "n", "n")
 )
+EPILOGUES = (_GELU, _GELU_TANH, _SWIGLU, _SOFTCAP, _RESIDUAL)
 
 
 def _rbf(matmul: Matmul, a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:

@@ -15,7 +15,8 @@ import pytest
 import jax_cutlass as jc
 from jax_cutlass._src.launch.handler import TARGET
 from jax_cutlass._src.lowering.backend import BACKENDS
-from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, TinyPlan
+from jax_cutlass._src.model.plan import TinyPlan
+from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, MmaSpec
 from jax_cutlass._src.planning import planner
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -137,14 +138,15 @@ def each(tiles):
 
 def _with_tile(kind, tile=None, split=False):
     def wanted(plan):
-        fits = isinstance(plan, kind) and tile in (None, plan.kernel.tile)
+        fits = isinstance(plan.kernel, kind) and tile in (None, plan.kernel.tile)
         return fits and (plan.splits > 1) == split
 
     return wanted
 
 
-tiled = functools.partial(_with_tile, TiledPlan)
-hopper = functools.partial(_with_tile, HopperPlan)
+tiled = functools.partial(_with_tile, GemmSpec)
+mma = functools.partial(_with_tile, MmaSpec)
+hopper = functools.partial(_with_tile, HopperSpec)
 
 
 def tiny(cell=None):

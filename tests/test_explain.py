@@ -130,8 +130,7 @@ def test_it_reports_a_copy_where_there_is_one():
 @pytest.mark.parametrize(
     ("fn", "dtype", "reason"),
     [
-        (jc.matmul, jnp.float32, "may use tensor cores"),
-        (highest, jnp.bfloat16, "may use tensor cores"),
+        (lambda a, b: jc.matmul(a, b.astype("bfloat16")), jnp.float32, "tensor cores"),
         (highest, jnp.int32, "kernels take only"),
         (functools.partial(highest, implementation="xla"), jnp.float32, "was asked for"),
         (jnp.matmul, jnp.float32, "does not go through jax_cutlass"),
@@ -140,6 +139,17 @@ def test_it_reports_a_copy_where_there_is_one():
 def test_it_gives_the_reason_for_xla(fn, dtype, reason):
     (line,) = lines(fn, like(8, 8, dtype=dtype), like(8, 8, dtype=dtype))
     assert re.search(f": XLA, because .*{reason}", line)
+
+
+@pytest.mark.parametrize(("fn", "dtype"), [(jc.matmul, "float32"), (highest, "bfloat16")])
+def test_tensor_core_work_is_ours_on_hopper_alone(monkeypatch, fn, dtype):
+    def line(arch):
+        monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
+        return lines(fn, like(512, 512, dtype=dtype), like(512, 512, dtype=dtype))[0]
+
+    assert "kernel jc_hopper" in line("sm_90a")
+    for arch in ("sm_80", "sm_120"):
+        assert re.search(f": XLA, because .*need Hopper, not {arch}$", line(arch))
 
 
 def test_it_plans_for_a_card_that_is_not_there(monkeypatch):

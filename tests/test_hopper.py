@@ -38,6 +38,10 @@ pytestmark = pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs a Ho
 both_widths = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 
 
+def in_place(tile=None, split=False):
+    return lambda plan: hopper(tile, split)(plan) and not (plan.a.repacking or plan.b.repacking)
+
+
 def run(wanted, a, b, layout="nn", **options):
     options = {"preferred_element_type": "float32", "precision": None} | options
     return run_stored(wanted, a, b, layout, **options)
@@ -56,6 +60,27 @@ def test_tiles_in_every_layout(two_sms, tile, layout):
 def test_tiles_in_tf32(two_sms, tile):
     a, b = integers(2 * tile.rows + 8, 68), integers(68, tile.columns + 24, seed=1)
     assert_product(run(hopper(tile), a, b, "nt"), a, b)
+
+
+@each([tile for tile in HOPPER_TILES if not tile.ping_pong])
+@pytest.mark.parametrize("layout", ["nn", "tt"])
+def test_one_tf32_operand_may_run_across_k(two_sms, tile, layout):
+    """It goes through registers. If it is B, the kernel exchanges its operands."""
+    m, n = (2 * tile.rows + 8, tile.columns + 24)[:: -1 if layout == "nn" else 1]
+    a, b, bias = integers(m, 68), integers(68, n, seed=1), integers(n)
+    result = run(in_place(tile), a, b, layout, epilogue=lambda acc: acc + bias)
+    assert_same(result, np.float32(exact(a) @ exact(b) + bias))
+
+
+def test_exchanged_operands_split_k_in_a_batch():
+    a, b = integers(2, 5, 32 * 5 + 4), integers(2, 32 * 5 + 4, 44, seed=1)
+    assert_product(run(in_place(split=True), a, b), a, b)
+
+
+def test_every_tf32_layout_gives_the_same_bits():
+    a, b = normal(12, 300), normal(300, 16, seed=1)
+    layouts = ["nn", "nt", "tn", "tt"]
+    assert len({np.asarray(run(hopper(), a, b, layout)).tobytes() for layout in layouts}) == 1
 
 
 @pytest.mark.parametrize("start", [4, 1])
@@ -142,15 +167,17 @@ def test_aligned_operands_are_not_copied_and_odd_ones_are_padded():
     assert explained(71)[0].endswith("pads lhs, pads rhs")
 
 
-def test_tf32_operands_that_run_across_k_are_transposed():
-    a = jax.ShapeDtypeStruct((4096, 4096), "float32")
+def test_tf32_transposes_only_the_smaller_of_two_operands_that_run_across_k():
+    a, b = (jax.ShapeDtypeStruct((4096, size), "float32") for size in (4096, 1024))
     for layout, moves in [
-        (lambda a: (a, a.T), "no copies"),
-        (lambda a: (a, a), "1, transposes rhs"),
-        (lambda a: (a.T, a), "transposes lhs, transposes rhs"),
+        (lambda a, b: (a, a.T), "no copies"),
+        (lambda a, b: (a, b), "no copies"),
+        (lambda a, b: (b.T, a.T), "no copies"),
+        (lambda a, b: (a.T, b), "1, transposes rhs"),
+        (lambda a, b: (b.T, a), "1, transposes lhs"),
     ]:
-        line = str(jc.explain(lambda a, turn: matmul(*turn(a), precision=None), a, layout))
-        assert re.search(f"jc_hopper_f32_nt_.*{moves}$", line)
+        line = str(jc.explain(lambda a, b, turn: matmul(*turn(a, b), precision=None), a, b, layout))
+        assert re.search(f"jc_hopper_f32_.*{moves}$", line)
 
 
 def test_tf32_takes_a_batch_axis_inside_k_and_a_pair():
@@ -230,3 +257,11 @@ def test_the_epilogue_has_no_bank_conflict(instruments, tile):
     run(hopper(tile), narrow(tile.rows, 8), narrow(8, tile.columns)).block_until_ready()
     for file in ("warp_epilogue.h", "skewed_tile_reader.h"):
         assert emulator.take_bank_use(file) == (tile.rows * tile.columns // 32, 0)
+
+
+@pytest.mark.emulator
+def test_exchanged_operands_have_no_bank_conflict(instruments):
+    instruments.count_banks, tile = 1, HOPPER_TILES[1]
+    run(in_place(tile), integers(tile.columns, 32), integers(32, tile.rows)).block_until_ready()
+    assert emulator.take_bank_use("warpgroup_mainloop.h") == (tile.rows, 0)
+    assert emulator.take_bank_use("transposing_epilogue.h") == (tile.rows * tile.columns // 32, 0)

@@ -154,7 +154,7 @@ def _forward(
         return [*outputs, *residuals]
 
     saving = trace_fused(with_residuals, matrices, product)
-    residual_bytes = _bytes(saving.epilogue.jaxpr.outvars[count:])
+    residual_bytes = _saved_bytes(saving.epilogue, count)
     input_bytes = _bytes(epilogue.jaxpr.invars)
     dots = [epilogue.jaxpr.invars[i].aval.to_tangent_aval() for i in moving]
     if count == 1 and (found := _with_factors(saving, trees[0], dots)):
@@ -203,6 +203,12 @@ def _with_factors(
 
 def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero)
+
+
+def _saved_bytes(epilogue: Epilogue, first: int) -> int:
+    """Of the outputs from `first` on that the kernel must write."""
+    outputs = enumerate(epilogue.jaxpr.outvars[first:], first)
+    return _bytes([var for i, var in outputs if epilogue.depends(i)])
 
 
 def _bytes(variables: Sequence[Any]) -> int:

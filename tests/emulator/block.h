@@ -68,8 +68,8 @@ struct Meeting {
 
 struct Warp {
   Meeting meeting;
-  std::array<unsigned, 32> offered;
-  std::array<unsigned, 32> words;
+  std::array<LaneWords, 32> offered;
+  std::array<LaneWords, 32> words;
 };
 
 struct PhaseBarrier {

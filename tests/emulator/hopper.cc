@@ -115,7 +115,8 @@ void for_each_input(const Mma& mma, Visit visit) {
   const unsigned lane = thread_index() % 32;
   const unsigned warp = thread_index() / 32 % 4;
   for (unsigned k = 0; k < kMmaBytes / mma.element_bytes; ++k) {
-    for (int i = 0; i < 2; ++i) visit(0, i, k, address_of(mma, 0, 16 * warp + lane / 4 + 8 * i, k));
+    for (int i = 0; i < 2 && mma.descriptors[0] != 0; ++i)
+      visit(0, i, k, address_of(mma, 0, 16 * warp + lane / 4 + 8 * i, k));
     for (int i = 0; i < mma.columns / 4; ++i)
       visit(1, i, k, address_of(mma, 1, i / 2 * 8 + lane % 4 * 2 + i % 2, k));
   }
@@ -124,6 +125,7 @@ void for_each_input(const Mma& mma, Visit visit) {
 void finish_mma(const Mma& mma) {
   Block& block = *cluster().block;
   float values[2][64][kMmaBytes / 2] = {};
+  for (int i = 0; i < 2; ++i) std::memcpy(values[0][i], mma.held[i], sizeof(mma.held[i]));
   for_each_input(mma, [&](int operand, int index, unsigned k, unsigned address) {
     values[operand][index][k] = mma.to_float(bytes_of(block) + address);
     --block.lines[address / kLineBytes].readers;
@@ -204,9 +206,19 @@ void wait_for_box_stores(int pending) {
   });
 }
 
+unsigned load_from_stage(unsigned address, Site site) {
+  Block& block = *cluster().block;
+  if (line_at(block, address, site).filling)
+    fault("race: load from a stage that a copy is filling", site);
+  if (cluster().grid.bank_uses != nullptr) block.banks.note(thread_index(), address / 4, 4, site);
+  unsigned word = 0;
+  std::memcpy(&word, bytes_of(block) + address, sizeof(word));
+  return word;
+}
+
 void start_mma(const Mma& mma) {
   for (const std::uint64_t descriptor : mma.descriptors) {
-    if (descriptor >> 62 != 1) fault("only the 128-byte swizzle is emulated", mma.site);
+    if (descriptor != 0 && descriptor >> 62 != 1) fault("only the 128-byte swizzle is emulated", mma.site);
   }
   for_each_input(mma, [&](int, int, unsigned, unsigned address) {
     Line& line = line_at(*cluster().block, address, mma.site);

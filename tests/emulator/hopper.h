@@ -43,7 +43,10 @@ struct Mma {
   unsigned element_bytes;
   float (*to_float)(const char* element);
   Site site;
+  float held[2][8];  // The thread's two rows of A, if that has no descriptor.
 };
+
+unsigned load_from_stage(unsigned address, Site site);
 
 void start_mma(const Mma& mma);
 void commit_mma_group();

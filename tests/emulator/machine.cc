@@ -126,9 +126,9 @@ void sync_warp(Site site) {
   meet(block().warps[warp].meeting, kWarpSize, site, [&] { block().shared.pass_warp_barrier(warp); });
 }
 
-const unsigned* words_of_warp(unsigned word, Site site) {
+const LaneWords* words_of_warp(const LaneWords& words, Site site) {
   Warp& warp = block().warps[thread_index() / kWarpSize];
-  warp.offered.at(thread_index() % kWarpSize) = word;
+  std::memcpy(warp.offered.at(thread_index() % kWarpSize), words, sizeof(words));
   meet(warp.meeting, kWarpSize, site, [&] { warp.words = warp.offered; });
   return warp.words.data();
 }

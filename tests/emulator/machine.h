@@ -21,8 +21,9 @@ void sync_warp(Site site);
 void sync_block(Site site);
 void sync_cluster(Site site);
 
-// The word of each lane, until the next call. It orders no access to memory.
-const unsigned* words_of_warp(unsigned word, Site site);
+// The words of each lane, until the next call. It orders no access to memory.
+using LaneWords = unsigned[6];
+const LaneWords* words_of_warp(const LaneWords& words, Site site);
 
 float* shared_memory();
 void load_shared(void* target, const void* source, std::size_t bytes, Site site);

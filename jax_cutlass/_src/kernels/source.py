@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jax_cutlass._src.kernels.files import headers_digest
 from jax_cutlass._src.kernels.output_op import CXX_TYPES, output_op_source
 from jax_cutlass._src.model.function import Output
-from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, KernelSpec, ReduceSpec, TinySpec
+from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, KernelSpec, MmaSpec, ReduceSpec, TinySpec
 
 # Without contraction, an expression rounds the same way in every kernel and under every compiler.
 COMPILER_FLAGS = ("--std=c++17", "--fmad=false")
@@ -33,6 +33,8 @@ def kernel_source(spec: KernelSpec) -> Source:
             return _gemm(spec)
         case HopperSpec():
             return _hopper(spec)
+        case MmaSpec():
+            return _mma(spec)
         case ReduceSpec():
             name = f"jc_split_k_reduce_{_type_names(spec.out)}"
             return _source(name, "split_k_reduce", "SplitKReduce<Config>", spec, {}, kThreads=spec.threads)
@@ -40,7 +42,7 @@ def kernel_source(spec: KernelSpec) -> Source:
             return _tiny(spec)
 
 
-def _signature(spec: GemmSpec | HopperSpec | TinySpec) -> str:
+def _signature(spec: GemmSpec | HopperSpec | MmaSpec | TinySpec) -> str:
     layouts = ("n" if spec.a_k_contiguous else "t") + ("t" if spec.b_k_contiguous else "n")
     return f"{_type_names(spec.a, spec.b, spec.out)}_{layouts}"
 
@@ -84,25 +86,51 @@ def _gemm(spec: GemmSpec) -> Source:
     )
 
 
+def _mma(spec: MmaSpec) -> Source:
+    tile = spec.tile
+    return _source(
+        f"jc_mma_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
+        "mma_gemm",
+        "MmaGemm<Config>",
+        spec,
+        {"ElementA": spec.a, "ElementB": spec.b},
+        kRows=tile.rows,
+        kColumns=tile.columns,
+        kDepth=tile.depth,
+        kWarpRows=tile.warp_rows,
+        kWarpColumns=tile.warp_columns,
+        kSlices=tile.slices,
+        kStages=tile.stages,
+        kMinBlocks=tile.min_blocks,
+        kKContiguousA=spec.a_k_contiguous,
+        kKContiguousB=spec.b_k_contiguous,
+    )
+
+
 def _hopper(spec: HopperSpec) -> Source:
     tile = spec.tile
     form = "pingpong" if tile.ping_pong else "cooperative"
+    epilogue = "Transposing" if spec.exchanged else "Register" if spec.warp_tiles else "Warp"
+    layouts = (spec.a_k_contiguous, spec.b_k_contiguous)
+    first, second = layouts[::-1] if spec.exchanged else layouts
     return _source(
-        f"jc_hopper_{_signature(spec)}_{tile.rows}x{tile.columns}_{form}_{tile.cluster}",
+        f"jc_hopper_{_signature(spec)}_{tile.rows}x{tile.columns}_{form}_{tile.cluster}"
+        + "_exchanged" * spec.exchanged,
         "hopper_gemm",
-        f"HopperGemm<Config, jc::{'Register' if spec.warp_tiles else 'Warp'}Epilogue>",
+        f"HopperGemm<Config, jc::{epilogue}Epilogue>",
         spec,
         {"Element": spec.a},
         kRows=tile.rows,
         kColumns=tile.columns,
         kStages=spec.stages,
         kBuffers=spec.buffers,
-        kGroup=dict(spec.tune).get("group", 2),
-        kUnrolled=dict(spec.tune).get("unrolled", isinstance(spec.out, str)),
+        kGroup=spec.group,
+        kUnrolled=isinstance(spec.out, str),
         kCluster=tile.cluster,
         kPingPong=tile.ping_pong,
-        kKContiguousA=spec.a_k_contiguous,
-        kKContiguousB=spec.b_k_contiguous,
+        kConsumers=tile.consumers,
+        kKContiguousA=first,
+        kKContiguousB=second,
     )
 
 
@@ -114,7 +142,7 @@ def _type_names(*dtypes: Output) -> str:
 def _source(
     name: str, header: str, template: str, spec: KernelSpec, elements: dict[str, str], **values: int
 ) -> Source:
-    shared_floats = spec.shared_floats if isinstance(spec, GemmSpec | HopperSpec) else 0
+    shared_floats = 0 if isinstance(spec, ReduceSpec | TinySpec) else spec.shared_floats
     clustered = isinstance(spec, HopperSpec) and spec.tile.cluster > 1
     out = spec.out
     operator = f"jc::StoreOutput<{CXX_TYPES[out]}>" if isinstance(out, str) else "FusedOutput"

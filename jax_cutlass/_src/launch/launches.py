@@ -16,6 +16,7 @@ _BAND_TILES = 8  # TileOrder::kBandTiles
 _MAPPED_TYPES = {"bfloat16": 1, "float16": 1, "float32": 11}
 _SWIZZLE_128 = 3
 
+_L2_BYTES = 50 * 2**20  # Of a Hopper.
 _HOT_ELEMENTS = 2**15
 _HOT_READERS = 256  # Fewer, and no SM reads it twice.
 
@@ -121,24 +122,26 @@ def _result_maps(problem: Problem) -> Field:
         _tensor_map(problem, result, out, matrix, WARP_TILE_ROWS) if mappable else None
         for result in call_buffers(problem).results
     )
-    return tuple(maps), int(mappable)
+    return tuple(maps), int(mappable), int(problem.array_bytes[2] > _L2_BYTES)
 
 
 def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
     tile, depth, buffers = plan.kernel.tile, plan.kernel.depth, call_buffers(problem)
-    rows, columns = tile.count(problem.m, problem.n * problem.accumulators)
+    rows, columns = tile.count(*plan.extents(problem))
     items = rows * columns * problem.matrices
-    a_rows = min(tile.rows, problem.m) if plan.a.k_contiguous else tile.rows
-    b_lines = tile.columns // problem.accumulators if plan.b.k_contiguous else depth
+    sides = [(plan.a, problem.m, (buffers.a,)), (plan.b, problem.n, buffers.b)]
+    (a, m, (a_data,)), (b, n, b_data) = sides[::-1] if plan.kernel.exchanged else sides
+    a_rows = min(tile.rows, m) if a.k_contiguous else tile.rows
+    b_lines = tile.columns // problem.accumulators if b.k_contiguous else depth
     operands = (
-        _mapped(problem, buffers.a, plan.a, problem.m, a_rows if plan.a.k_contiguous else depth),
-        *(_mapped(problem, b, plan.b, problem.n, b_lines // tile.cluster) for b in buffers.b),
+        _mapped(problem, a_data, a, m, a_rows if a.k_contiguous else depth),
+        *(_mapped(problem, data, b, n, b_lines // tile.cluster) for data in b_data),
         (a_rows + tile.columns) * LINE_BYTES,
     )
     params = (
         operands,
-        problem.m,
-        problem.n,
+        m,
+        n,
         problem.k,
         plan.split_depth,
         items * plan.splits,

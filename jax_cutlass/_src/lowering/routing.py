@@ -18,6 +18,7 @@ from jax_cutlass._src.model.contraction import Contraction, Labels
 from jax_cutlass._src.model.plan import HopperPlan, Plan
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, Problem, Repacking
 from jax_cutlass._src.planning.fusion import Strides, with_function
+from jax_cutlass._src.planning.hopper import hopper_obstacle
 from jax_cutlass._src.planning.layout import Arrangement, arrangements
 from jax_cutlass._src.planning.planner import choose
 
@@ -69,11 +70,23 @@ def route(
         return EMPTY
     if partitioned:
         return XlaRoute("XLA partitions the program over devices (kernels run inside shard_map)")
+    return route_on(card, product, epilogue, avals, orders)
+
+
+def route_on(
+    card: Card,
+    product: Product,
+    epilogue: Epilogue | None,
+    avals: Sequence[Any],
+    orders: Sequence[Stored],
+) -> KernelRoute | XlaRoute:
+    """For a product that has fixed sizes, none of them zero, and runs on that one card."""
+    lhs, rhs, *_ = avals
     dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
     insists = product.kernel_required or product.batch_invariant
     tensor_cores = _may_use_tensor_cores(product, dtypes[:2], card)
-    if tensor_cores and not insists:
-        return XlaRoute("these types at this precision may use tensor cores, and XLA's kernels do")
+    if tensor_cores and not insists and not card.has_warpgroup_mma:
+        return XlaRoute(f"it may use tensor cores, and our kernels for those need Hopper, not {card.arch}")
 
     labels = product.contraction
     stored = Contraction(
@@ -94,6 +107,8 @@ def route(
     arrangement, plan = chosen
     if not insists and _is_vector_work(arrangement.problem):
         return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
+    if tensor_cores and not insists and (obstacle := hopper_obstacle(arrangement.problem)):
+        return XlaRoute(f"it may use tensor cores, and our kernels for those do not take {obstacle}")
     weights = orders[1 : 1 + accumulators]
     copies = ["rhs" in arrangement.copied or w.strides != weights[0].strides for w in weights]
     return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))

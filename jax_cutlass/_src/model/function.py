@@ -1,5 +1,6 @@
 """An epilogue as kernels see it: a function from one element's accumulators to its results."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -90,7 +91,16 @@ class FusedOutput:
     function: Function
     accesses: tuple[Access, ...]
 
-    @property
+    @functools.cached_property
+    def instructions(self) -> int:
+        """Roughly, for one element."""
+        costs = (
+            1 if name in CHEAP_OPERATIONS else 8 if name in RELAXED_OPERATIONS else 20
+            for name in self.function.operations()
+        )
+        return sum(costs) + len(self.accesses)
+
+    @functools.cached_property
     def matrix_operands(self) -> list[tuple[str, Access]]:
         """Those that vary by row and by column, with their types."""
         pairs = zip(self.function.dtypes(OPERAND), self.accesses, strict=True)

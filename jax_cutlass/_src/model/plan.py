@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from jax_cutlass._src.model.problem import Operand
-from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, ReduceSpec, TinySpec
+from jax_cutlass._src.model.problem import Operand, Problem
+from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, MmaSpec, ReduceSpec, TinySpec
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -18,7 +18,7 @@ def round_up(value: int, multiple: int) -> int:
 class TiledPlan:
     """With several splits, `kernel` writes float32 partial sums and `reduce` adds them."""
 
-    kernel: GemmSpec
+    kernel: GemmSpec | MmaSpec
     split_depth: int
     splits: int
     reduce: ReduceSpec | None
@@ -63,6 +63,11 @@ class HopperPlan:
     a: Operand  # As the kernel gets them, which may be repacked.
     b: Operand
     clusters: int  # That are launched. Each works through many tiles.
+
+    def extents(self, problem: Problem) -> tuple[int, int]:
+        """The rows and columns that the kernel's tiles cover."""
+        m, n = problem.m, problem.n * problem.accumulators
+        return (n, m) if self.kernel.exchanged else (m, n)
 
 
 Plan = TiledPlan | TinyPlan | HopperPlan

@@ -1,5 +1,6 @@
 """A product as kernels see it: batches of pitch-linear matrices."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,10 +28,14 @@ class Matrices:
     stride: int
     batch_strides: tuple[int, ...]  # Zero along an axis that shares one matrix.
 
+    def alignment(self, line: int) -> int:
+        """The most elements that divide lines of that length, and every step between them."""
+        return math.gcd(line, self.stride, *self.batch_strides)
+
     def suits_tma(self, line: int) -> bool:
         """Whether TMA can step between lines of that length."""
-        steps = [ELEMENT_BYTES[self.dtype] * n for n in (line, self.stride, *self.batch_strides)]
-        return math.gcd(*steps) % TMA_BYTES == 0 and max(steps) < _MAX_TMA_STRIDE
+        size, widest = ELEMENT_BYTES[self.dtype], max(line, self.stride, *self.batch_strides)
+        return size * self.alignment(line) % TMA_BYTES == 0 and size * widest < _MAX_TMA_STRIDE
 
 
 class Repacking(NamedTuple):
@@ -83,3 +88,30 @@ class Problem:
     @property
     def matrices(self) -> int:
         return math.prod(self.batch)
+
+    @property
+    def sums(self) -> int:
+        return self.accumulators * self.matrices * self.m * self.n
+
+    @property
+    def full_arrays(self) -> int:
+        """Those of the result's shape that it writes or reads."""
+        output = self.output
+        return 1 if isinstance(output, str) else len(output.function.results) + len(output.matrix_operands)
+
+    @functools.cached_property
+    def array_bytes(self) -> tuple[int, int, int]:
+        """Of A, B and one result."""
+
+        def size(matrices: Matrices, elements: int) -> int:
+            pairs = zip(self.batch, matrices.batch_strides, strict=True)
+            count = math.prod(extent for extent, stride in pairs if stride)
+            return count * elements * ELEMENT_BYTES[matrices.dtype]
+
+        m, n, k = self.m, self.n, self.k
+        return size(self.a, m * k), size(self.b, k * n * self.accumulators), size(self.out, m * n)
+
+    @property
+    def moved_bytes(self) -> int:
+        a, b, out = self.array_bytes
+        return a + b + self.full_arrays * out

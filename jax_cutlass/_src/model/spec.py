@@ -91,6 +91,54 @@ class GemmSpec:
 
 
 @dataclass(frozen=True)
+class MmaTile:
+    """A block's share of the product, and a warp's share of that."""
+
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    slices: int  # Groups of warps that split each stage's depth between them.
+    stages: int
+    min_blocks: int
+
+
+@dataclass(frozen=True)
+class MmaSpec:
+    """The tiled kernel on mma.sync, kernel/mma_gemm.h."""
+
+    tile: MmaTile
+    a: str
+    b: str
+    out: Output
+    a_k_contiguous: bool
+    b_k_contiguous: bool
+
+    @property
+    def stages(self) -> int:
+        return self.tile.stages
+
+    @property
+    def threads(self) -> int:
+        tile = self.tile
+        return _WARP * tile.slices * tile.rows * tile.columns // tile.warp_rows // tile.warp_columns
+
+    @property
+    def registers(self) -> int:
+        return _registers(self.threads * self.tile.min_blocks)
+
+    @property
+    def shared_floats(self) -> int:
+        """The kernel's source asserts that this is what the templates lay out."""
+        tile = self.tile
+        sides = ((tile.rows, self.a_k_contiguous), (tile.columns, self.b_k_contiguous))
+        lines = sum(outer if k_contiguous else tile.depth for outer, k_contiguous in sides)
+        stage = (tile.rows + tile.columns) * tile.depth // 2 + 4 * lines
+        return max(self.stages * stage, tile.slices * tile.rows * (tile.columns + 8))
+
+
+@dataclass(frozen=True)
 class ReduceSpec:
     """The second step of split-K, kernel/split_k_reduce.h."""
 
@@ -125,6 +173,11 @@ class HopperTile:
     ping_pong: bool
     cluster: int
 
+    @property
+    def consumers(self) -> int:
+        """Warpgroups. Each multiplies whole bands of 64 rows."""
+        return 3 if self.rows == 192 else 2
+
     def count(self, rows: int, columns: int) -> tuple[int, int]:
         """How many clusters' tiles cover a matrix, down and across."""
         return -(-rows // (self.rows * self.cluster)), -(-columns // self.columns)
@@ -140,8 +193,11 @@ class HopperSpec:
     out: Output
     a_k_contiguous: bool
     b_k_contiguous: bool
-    threads: int = 12 * _WARP
-    tune: tuple = ()
+    exchanged: bool = False  # It multiplies B's transpose by A's, and `tile` is of that product.
+
+    @property
+    def threads(self) -> int:
+        return 4 * _WARP * (1 + self.tile.consumers)
 
     @property
     def registers(self) -> int:
@@ -153,8 +209,15 @@ class HopperSpec:
         return LINE_BYTES // ELEMENT_BYTES[self.a]
 
     @property
+    def through_registers(self) -> bool:
+        """Whether its first operand is one that wgmma cannot read from shared memory."""
+        return self.exchanged or (self.a not in NARROW_TYPES and not self.a_k_contiguous)
+
+    @property
     def warp_tiles(self) -> int:
         """Those that one chunk of epilogue/register_epilogue.h needs. Zero if that cannot serve."""
+        if self.exchanged:
+            return 0
         if isinstance(self.out, str):
             return int(self.out in NARROW_TYPES)
         results, matrices = self.out.function.result_dtypes, self.out.matrix_operands
@@ -166,9 +229,16 @@ class HopperSpec:
     @property
     def buffers(self) -> int:
         """Of that epilogue. A second is worth less than a fourth stage."""
-        if "buffers" in dict(self.tune):
-            return dict(self.tune)["buffers"]
         return 2 if self._stages_beside(2) >= 4 else 1
+
+    @property
+    def group(self) -> int:
+        """The fragments that its operator takes at once: as many as the registers allow."""
+        tile, out = self.tile, self.out
+        if tile.rows * tile.columns // (1 if tile.ping_pong else tile.consumers) > 128 * 128:
+            return 1
+        short = isinstance(out, str) or (out.instructions <= 32 and self.warp_tiles == 1)
+        return 4 if short and tile.consumers == 2 else 2
 
     @property
     def stages(self) -> int:
@@ -185,13 +255,14 @@ class HopperSpec:
         return (self.tile.rows + self.tile.columns) * LINE_BYTES // 4 + 4
 
     def _other_floats(self, buffers: int) -> int:
-        """A slice for each of eight warps, and two more barriers."""
-        staged = 8 * (math.gcd(self.tile.columns, 128) + 8)
-        return 8 * (buffers * self.warp_tiles * WARP_TILE_ROWS * LINE_BYTES // 4 or staged) + 4
+        """The epilogue's slice for each consumer warp, and two more barriers."""
+        staged = 32 * 20 if self.exchanged else 8 * (math.gcd(self.tile.columns, 128) + 8)
+        tiles = buffers * self.warp_tiles * WARP_TILE_ROWS * LINE_BYTES // 4
+        return 4 * self.tile.consumers * (tiles or staged) + 4
 
     def _stages_beside(self, buffers: int) -> int:
         """As many as fit."""
         return (_HOPPER_SHARED_FLOATS - self._other_floats(buffers)) // self._stage_floats
 
 
-KernelSpec = GemmSpec | HopperSpec | ReduceSpec | TinySpec
+KernelSpec = GemmSpec | HopperSpec | MmaSpec | ReduceSpec | TinySpec

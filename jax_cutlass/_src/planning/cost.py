@@ -1,21 +1,19 @@
 """Estimates the cycles that a plan takes."""
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.function import CHEAP_OPERATIONS, OPERAND, RELAXED_OPERATIONS, Function
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
-from jax_cutlass._src.model.problem import ELEMENT_BYTES, Matrices, Operand, Problem
-from jax_cutlass._src.model.spec import LINE_BYTES, Tile
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, Operand, Problem
+from jax_cutlass._src.model.spec import GemmSpec, MmaSpec, Tile
+from jax_cutlass._src.planning.tensor_cost import TENSOR_BYTES, TensorCostModel, overlapped
 from jax_cutlass._src.planning.tiles import TILE_RATES
 
 _WARP = 32
 _SCHEDULERS = 4
-_TENSOR_BYTES = 4096  # The multiply-adds of a Hopper SM in one cycle, times their type's size.
 
 
 @dataclass(frozen=True)
@@ -43,41 +41,33 @@ class CostModel:
     tiny_step_latency: float = 13.4
     tail: float = 1.33  # The steps of the last wave that no load overlaps.
     overlap: float = 1.92  # The exponent of the norm that combines limits which hide each other.
-    hopper_latency: float = 1860.0
-    hopper_cluster: float = 2380.0  # Starting blocks in clusters.
-    hopper_tile: float = 746.0  # Starting one.
-    hopper_product: float = 1.06  # Relative to the tensor cores' peak.
-    hopper_byte: float = 0.011  # One byte into a stage, from L2.
-    hopper_shared_byte: float = 0.779  # Relative to that, one that another block loads.
-    hopper_result: float = 0.0799  # One accumulator, through the epilogue.
-    hopper_scalar_store: float = 0.226  # One result that cannot go in a vector.
-    hopper_instruction: float = 0.0141  # One instruction of a fused function, on one element.
-    hopper_lone_group: float = 0.977  # The slowdown of an epilogue that has one warpgroup.
-    hopper_interference: float = 0.723  # The share of a hidden epilogue that still shows.
     tile_rates: Mapping[Tile, float] = field(default_factory=lambda: TILE_RATES)
+    tensor: TensorCostModel = field(default_factory=TensorCostModel)
 
     def cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
+        """Without the repacking of operands."""
         if isinstance(plan, TinyPlan):
             return self._kernel(problem, card, *self._tiny(problem, plan, card))
-        if isinstance(plan, HopperPlan):
-            cycles = self._kernel(problem, card, *self._hopper(problem, plan))
-            sizes = zip((plan.a, plan.b), array_bytes(problem), strict=False)
-            cycles += sum(
-                self.copy_cycles(size, card) for operand, size in sizes if operand.repacking
-            )
-        else:
-            cycles = self._kernel(problem, card, *self._tiled(problem, plan, card))
+        if isinstance(plan, HopperPlan) or isinstance(plan.kernel, MmaSpec):
+            return self.tensor.cycles(problem, plan, card)
+        cycles = self._kernel(problem, card, *self._tiled(problem, plan, plan.kernel, card))
         if plan.reduce:
-            partial_bytes = 4 * plan.splits * problem.matrices * problem.m * problem.n
-            partial_bytes *= problem.accumulators
             cycles += self.reduce + self.reduce_split * plan.splits
-            cycles += self.partial_byte * partial_bytes / card.sms
+            cycles += self.partial_byte * 4 * plan.splits * problem.sums / card.sms
         return cycles
+
+    def total_cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
+        return self.cycles(problem, plan, card) + self.repacking_cycles(problem, plan, card)
+
+    def repacking_cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
+        operands = (plan.a, plan.b) if isinstance(plan, HopperPlan) else ()
+        sizes = zip(operands, problem.array_bytes, strict=False)
+        return sum(self.copy_cycles(size, card) for operand, size in sizes if operand.repacking)
 
     def least_cycles(self, problem: Problem, card: Card) -> float:
         """No plan takes fewer."""
         products = problem.matrices * problem.m * problem.n * problem.k
-        tensor_lanes = _TENSOR_BYTES // ELEMENT_BYTES[problem.a.dtype]
+        tensor_lanes = TENSOR_BYTES // ELEMENT_BYTES[problem.a.dtype]
         lanes = tensor_lanes if problem.tensor_cores else card.lanes
         return self._kernel(problem, card, products / (card.sms * lanes), 0)
 
@@ -87,11 +77,11 @@ class CostModel:
 
     def _kernel(self, problem: Problem, card: Card, busy: float, exposed: float) -> float:
         """`exposed` is the part of `busy` in which memory has nothing to do."""
-        memory = sum(array_bytes(problem)) * self.memory_byte / card.memory_bytes_per_cycle
+        memory = sum(problem.array_bytes) * self.memory_byte / card.memory_bytes_per_cycle
         return self.launch + exposed + self._overlapped(busy - exposed, memory)
 
     def _overlapped(self, first: float, second: float) -> float:
-        return float((first**self.overlap + second**self.overlap) ** (1 / self.overlap))
+        return overlapped(self.overlap, first, second)
 
     def _waves(
         self, blocks: int, resident: int, work: float, alone: float, steps: int, card: Card
@@ -105,8 +95,8 @@ class CostModel:
         busy = full * self._overlapped(resident * work, alone) + last
         return busy, min(1, self.tail / steps) * (resident if full else rest) * work
 
-    def _tiled(self, problem: Problem, plan: TiledPlan, card: Card) -> tuple[float, float]:
-        kernel, tile = plan.kernel, plan.kernel.tile
+    def _tiled(self, problem: Problem, plan: TiledPlan, kernel: GemmSpec, card: Card) -> tuple[float, float]:
+        tile = kernel.tile
         n = problem.n * problem.accumulators
         rows, columns = min(tile.rows, problem.m), min(tile.columns, n)
         warps = tile.threads // _WARP
@@ -116,14 +106,14 @@ class CostModel:
             line = problem.k if operand.k_contiguous else extent
             inside = min(1, extent / outer) * min(1, problem.k / tile.depth)
             elements = outer * tile.depth * (inside + (1 - inside) * self.empty_copy)
-            return elements / _WARP / (1 if transposed or not _aligned(operand, line) else 4)
+            return elements / _WARP / (1 if transposed or operand.alignment(line) % 4 else 4)
 
         step = tile.rows * tile.columns * tile.depth / card.lanes / self.tile_rates[tile]
         step += self.copy * (
             copies(problem.a, tile.rows, problem.m) + copies(problem.b, tile.columns, n)
         )
         fetch = self.l2_byte * 4 * (rows + columns) * tile.depth
-        store = 0 if _aligned(problem.out, problem.n) else self.scalar_store
+        store = self.scalar_store if problem.out.alignment(problem.n) % 4 else 0
         ends = self.block + tile.rows * tile.columns * (self.stage * tile.slices + store)
 
         steps = ceil_div(plan.split_depth, tile.depth)
@@ -139,33 +129,6 @@ class CostModel:
         return self._waves(
             blocks * problem.matrices * plan.splits, resident, work, alone, steps, card
         )
-
-    def _hopper(self, problem: Problem, plan: HopperPlan) -> tuple[float, float]:
-        tile, out, n = plan.kernel.tile, plan.kernel.out, problem.n * problem.accumulators
-        waves = ceil_div(
-            math.prod(tile.count(problem.m, n)) * problem.matrices * plan.splits, plan.clusters
-        )
-        rows, columns = min(tile.rows, problem.m), min(tile.columns, n)
-        lines = (
-            rows + tile.columns * (1 + self.hopper_shared_byte * (tile.cluster - 1)) / tile.cluster
-        )
-        products = tile.rows * tile.columns * LINE_BYTES * self.hopper_product / _TENSOR_BYTES
-        step = self._overlapped(products, self.hopper_byte * LINE_BYTES * lines)
-        multiply = ceil_div(plan.split_depth, plan.kernel.depth) * step
-
-        each = self.hopper_result + (
-            0 if _aligned(problem.out, problem.n) else self.hopper_scalar_store
-        )
-        if not isinstance(out, str):
-            each += self.hopper_instruction * _instructions(out.function) / problem.accumulators
-        # A warp's rows take as long however few the other warps have.
-        finish = self.hopper_tile + min(tile.rows, 4 * rows) * columns * each
-        start = self.hopper_latency + self.hopper_cluster * (tile.cluster - 1)
-        if not tile.ping_pong:
-            return start + waves * (multiply + finish), finish
-        finish *= self.hopper_lone_group
-        period = max(multiply + self.hopper_interference * finish, (multiply + finish) / 2)
-        return start + (waves - 1) * period + multiply + finish, finish
 
     def _tiny(self, problem: Problem, plan: TinyPlan, card: Card) -> tuple[float, float]:
         kernel, count = plan.kernel, min(plan.block_matrices, problem.matrices)
@@ -195,38 +158,9 @@ class CostModel:
         return self._waves(ceil_div(problem.matrices, count), resident, work, alone, 1, card)
 
 
-def _instructions(function: Function) -> int:
-    """Roughly, for one element."""
-    costs = (
-        1 if name in CHEAP_OPERATIONS else 8 if name in RELAXED_OPERATIONS else 24
-        for name in function.operations()
-    )
-    return sum(costs) + 4 * len(function.dtypes(OPERAND))
-
-
-def array_bytes(problem: Problem) -> tuple[int, int, int]:
-    """Of A, B and the result."""
-
-    def size(matrices: Matrices, elements: int) -> int:
-        pairs = zip(problem.batch, matrices.batch_strides, strict=True)
-        count = math.prod(extent for extent, stride in pairs if stride)
-        return count * elements * ELEMENT_BYTES[matrices.dtype]
-
-    m, n, k = problem.m, problem.n, problem.k
-    return (
-        size(problem.a, m * k),
-        size(problem.b, k * n * problem.accumulators),
-        size(problem.out, m * n),
-    )
-
-
 @functools.lru_cache(maxsize=4096)
 def _bank_depth(
     lanes: int, per_matrix: int, pitch: int, inner: int, cells: int, stride: int
 ) -> int:
     words = {lane // per_matrix * pitch + lane // inner % cells * stride for lane in range(lanes)}
     return max(Counter(word % _WARP for word in words).values())
-
-
-def _aligned(matrices: Matrices, line: int) -> bool:
-    return math.gcd(line, matrices.stride, *matrices.batch_strides) % 4 == 0

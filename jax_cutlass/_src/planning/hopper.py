@@ -1,9 +1,11 @@
 """The plans that Hopper's tensor-core kernel offers for a problem."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.plan import HopperPlan, ceil_div, round_up
 from jax_cutlass._src.model.problem import (
     BATCH_AXES,
@@ -20,7 +22,8 @@ from jax_cutlass._src.planning.splits import partial_sums, split_depths
 HOPPER_TILES = (
     HopperTile(128, 256, ping_pong=False, cluster=2),
     HopperTile(128, 256, ping_pong=False, cluster=1),
-    HopperTile(128, 192, ping_pong=False, cluster=2),
+    HopperTile(128, 192, ping_pong=False, cluster=1),
+    HopperTile(192, 192, ping_pong=False, cluster=1),
     HopperTile(128, 128, ping_pong=False, cluster=1),
     HopperTile(128, 64, ping_pong=False, cluster=1),
     HopperTile(128, 192, ping_pong=True, cluster=2),
@@ -28,49 +31,81 @@ HOPPER_TILES = (
     HopperTile(128, 128, ping_pong=True, cluster=2),
     HopperTile(128, 128, ping_pong=True, cluster=1),
     HopperTile(64, 256, ping_pong=True, cluster=2),
+    HopperTile(64, 192, ping_pong=True, cluster=1),
     HopperTile(64, 128, ping_pong=True, cluster=1),
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
 _MIN_PART_COLUMNS = 64  # One chunk of a swizzled tile.
+_MIN_STAGES = 3
 _MAX_RUNS = 80  # Of captured arrays. More do not fit into the parameters beside the tensor maps.
+
+
+def hopper_obstacle(problem: Problem) -> str | None:
+    if problem.a.dtype != problem.b.dtype:
+        return "operands of two types"
+    if len(problem.batch) >= BATCH_AXES:  # A tensor map has one fewer than a problem may.
+        return "four batch axes that do not merge"
+    maps = problem.fusion.maps if problem.fusion else ()
+    if sum(max(1, len(axis)) for operand in maps for axis in operand) > _MAX_RUNS:
+        return "so many captured arrays with so many axes"
+    return None
 
 
 def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator[HopperPlan]:
     """Without splits, every tile adds a row's terms in the same order."""
-    a, b = _mappable(problem.a, problem.m, problem.k), _mappable(problem.b, problem.n, problem.k)
-    runs = sum(max(1, len(axis)) for maps in problem.fusion.maps for axis in maps) if problem.fusion else 0
-    # A tensor map has one batch axis fewer than a problem may.
-    if len(problem.batch) >= BATCH_AXES or runs > _MAX_RUNS or not (a.suits_tma(0) and b.suits_tma(0)):
+    if hopper_obstacle(problem):
         return
-    for tile in HOPPER_TILES:
-        rows, columns = tile.count(problem.m, problem.n * problem.accumulators)
-        items = rows * columns * problem.matrices
-        if items > MAX_EXTENT or tile.columns % (_MIN_PART_COLUMNS * problem.accumulators):
-            continue
-        kernel = HopperSpec(tile, a.dtype, b.dtype, problem.output, a.k_contiguous, b.k_contiguous)
-        clusters = card.sms // tile.cluster
-        yield HopperPlan(kernel, problem.k, 1, None, a, b, min(clusters, items))
-        if not batch_invariant:
-            partial = dataclasses.replace(kernel, out=partial_sums(problem))
-            counts = (clusters // items, 2 * clusters // items)
-            for depth in split_depths(problem, counts, kernel.depth):
-                splits = ceil_div(problem.k, depth)
-                yield HopperPlan(
-                    partial,
-                    depth,
-                    splits,
-                    ReduceSpec(problem.output),
-                    a,
-                    b,
-                    min(clusters, items * splits),
-                )
+    for a, b, exchanged in _operand_forms(problem):
+        for tile in HOPPER_TILES:
+            layouts = (a.k_contiguous, b.k_contiguous)
+            kernel = HopperSpec(tile, a.dtype, b.dtype, problem.output, *layouts, exchanged)
+            if _exists(kernel, problem.accumulators) and a.suits_tma(0) and b.suits_tma(0):
+                whole = HopperPlan(kernel, problem.k, 1, None, a, b, card.sms // tile.cluster)
+                yield from _dealt_out(whole, problem, batch_invariant)
 
 
-def _mappable(operand: Operand, outer: int, depth: int) -> Operand:
-    """Repacked if TMA cannot step between its lines, or if wgmma cannot transpose its type."""
+def _operand_forms(problem: Problem) -> Iterator[tuple[Operand, Operand, bool]]:
+    """A and B as a kernel may take them, and whether it exchanges them.
+
+    Of float32 operands, only the kernel's first may run across K, through registers.
+    """
+
+    def form(turn_a: bool, turn_b: bool, exchanged: bool) -> tuple[Operand, Operand, bool]:
+        a = _mappable(problem.a, problem.m, problem.k, turn_a and not problem.a.k_contiguous)
+        b = _mappable(problem.b, problem.n, problem.k, turn_b and not problem.b.k_contiguous)
+        return a, b, exchanged
+
+    wide = problem.a.dtype not in NARROW_TYPES
+    yield form(False, wide, False)
+    if wide and not problem.b.k_contiguous and problem.accumulators == 1:
+        yield form(True, False, True)
+
+
+def _exists(kernel: HopperSpec, accumulators: int) -> bool:
+    tile = kernel.tile
+    if kernel.through_registers and tile.ping_pong:
+        return False
+    return kernel.stages >= _MIN_STAGES and tile.columns % (_MIN_PART_COLUMNS * accumulators) == 0
+
+
+def _dealt_out(whole: HopperPlan, problem: Problem, batch_invariant: bool) -> Iterator[HopperPlan]:
+    """`whole` has all of the card's clusters, and no split."""
+    items = math.prod(whole.kernel.tile.count(*whole.extents(problem))) * problem.matrices
+    if items > MAX_EXTENT:
+        return
+    yield dataclasses.replace(whole, clusters=min(whole.clusters, items))
+    counts = () if batch_invariant else (whole.clusters // items, 2 * whole.clusters // items)
+    for depth in split_depths(problem, counts, whole.kernel.depth):
+        splits = ceil_div(problem.k, depth)
+        partial = dataclasses.replace(whole.kernel, out=partial_sums(problem))
+        clusters = min(whole.clusters, items * splits)
+        yield HopperPlan(partial, depth, splits, ReduceSpec(problem.output), whole.a, whole.b, clusters)
+
+
+def _mappable(operand: Operand, outer: int, depth: int, turned: bool) -> Operand:
+    """Repacked if it is to be turned along K, or if TMA cannot step between its lines."""
     size = ELEMENT_BYTES[operand.dtype]
-    turned = size != 2 and not operand.k_contiguous
     line = depth if operand.k_contiguous or turned else outer
     strides = (operand.stride, *operand.batch_strides)
     if not turned and operand.suits_tma(line):

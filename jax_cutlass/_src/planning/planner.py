@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.plan import Plan
+from jax_cutlass._src.model.plan import Plan, TiledPlan
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
-from jax_cutlass._src.planning.cost import CostModel, array_bytes
+from jax_cutlass._src.planning.cost import CostModel
 from jax_cutlass._src.planning.hopper import hopper_plans
 from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
+from jax_cutlass._src.planning.mma import mma_plans
 from jax_cutlass._src.planning.tiled import tiled_kernels, tiled_plans
 from jax_cutlass._src.planning.tiny import tiny_kernels, tiny_plans
 
@@ -22,16 +23,16 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
     """The plans that can run the problem on the card."""
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return []
-    hopper: list[Plan] = []
+    plans: list[Plan] = []
     if problem.a.dtype == problem.b.dtype and problem.tensor_cores and card.has_warpgroup_mma:
-        hopper += hopper_plans(problem, card, batch_invariant)
+        plans += hopper_plans(problem, card, batch_invariant)
         if batch_invariant:
-            return hopper  # The other kernels round differently.
-    tiled = [
-        p for p in tiled_plans(problem, card, batch_invariant) if card.fits(p.kernel.shared_floats)
-    ]
-    tiny = [plan for plan in tiny_plans(problem, card) if card.fits(plan.shared_floats)]
-    return [*hopper, *tiled, *tiny]
+            return plans  # The other kernels round differently.
+        plans += mma_plans(problem, card)
+    if not any(isinstance(plan, TiledPlan) for plan in plans):  # mma.sync beats the SIMT tiles.
+        tiled = tiled_plans(problem, card, batch_invariant)
+        plans += (plan for plan in tiled if card.fits(plan.kernel.shared_floats))
+    return [*plans, *(plan for plan in tiny_plans(problem, card) if card.fits(plan.shared_floats))]
 
 
 def choose(
@@ -41,7 +42,7 @@ def choose(
     best: tuple[float, Arrangement, Plan] | None = None
     for arrangement in arrangements:
         problem = arrangement.problem
-        a, b, out = array_bytes(problem)
+        a, b, out = problem.array_bytes
         sizes = dict(
             zip(ARRAY_NAMES, (b, a, out) if arrangement.swapped else (a, b, out), strict=True)
         )
@@ -50,7 +51,7 @@ def choose(
         if best and best[0] <= margin * (copying + _MODEL.least_cycles(problem, card)):
             continue
         for plan in candidates(problem, card, batch_invariant):
-            cycles = margin * (copying + _MODEL.cycles(problem, plan, card))
+            cycles = margin * (copying + _MODEL.total_cycles(problem, plan, card))
             if best is None or cycles < best[0]:
                 best = cycles, arrangement, plan
     return best[1:] if best else None

@@ -16,7 +16,6 @@ def partial_sums(problem: Problem) -> Output:
 
 def split_depths(problem: Problem, counts: Iterable[int], tile_depth: int) -> list[int]:
     """The depths that come nearest to these numbers of splits."""
-    sums = problem.accumulators * problem.matrices * problem.m * problem.n
-    allowed = {min(count, _MAX_WORKSPACE_FLOATS // sums) for count in counts}
+    allowed = {min(count, _MAX_WORKSPACE_FLOATS // problem.sums) for count in counts}
     depths = {round_up(ceil_div(problem.k, count), tile_depth) for count in allowed if count > 1}
     return sorted((depth for depth in depths if depth < problem.k), reverse=True)

@@ -1,5 +1,6 @@
 """The plans that the tiled kernel offers for a problem: each tile, with each useful split of K."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import Output
 from jax_cutlass._src.model.plan import TiledPlan, ceil_div
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
-from jax_cutlass._src.model.spec import GemmSpec, ReduceSpec, Tile
+from jax_cutlass._src.model.spec import GemmSpec, MmaSpec, ReduceSpec, Tile
 from jax_cutlass._src.planning.splits import partial_sums, split_depths
 from jax_cutlass._src.planning.tiles import TILE_RATES
 
@@ -21,22 +22,25 @@ def tiled_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator
     layouts = (problem.a.k_contiguous, problem.b.k_contiguous)
     pair = problem.accumulators == 2
     for tile in TILE_RATES:
-        across = ceil_div(problem.n * problem.accumulators, tile.columns)
-        tiles = ceil_div(problem.m, tile.rows) * across * problem.matrices
-        if tiles > MAX_EXTENT or (batch_invariant and tile.slices > 1):
-            continue
-        if pair and tile.columns < _MIN_PAIR_COLUMNS:
-            continue
-        yield TiledPlan(_kernel(tile, card, (*dtypes, problem.output), layouts), problem.k, 1, None)
-        if not batch_invariant:
-            partial, reduce = (
-                _kernel(tile, card, (*dtypes, partial_sums(problem)), layouts),
-                ReduceSpec(problem.output),
-            )
-            # These give every SM a whole number of blocks, as nearly as may be.
-            counts = (card.sms * blocks // tiles for blocks in (1, 2, 3, 4, 6, 8, 12))
-            for depth in split_depths(problem, counts, tile.depth):
-                yield TiledPlan(partial, depth, ceil_div(problem.k, depth), reduce)
+        if not (batch_invariant and tile.slices > 1) and not (pair and tile.columns < _MIN_PAIR_COLUMNS):
+            kernel = _kernel(tile, card, (*dtypes, problem.output), layouts)
+            yield from plans_of(kernel, problem, card, may_split=not batch_invariant)
+
+
+def plans_of(
+    kernel: GemmSpec | MmaSpec, problem: Problem, card: Card, *, may_split: bool
+) -> Iterator[TiledPlan]:
+    across = ceil_div(problem.n * problem.accumulators, kernel.tile.columns)
+    tiles = ceil_div(problem.m, kernel.tile.rows) * across * problem.matrices
+    if tiles > MAX_EXTENT:
+        return
+    yield TiledPlan(kernel, problem.k, 1, None)
+    # These give every SM a whole number of blocks, as nearly as may be.
+    counts = (card.sms * blocks // tiles for blocks in (1, 2, 3, 4, 6, 8, 12) if may_split)
+    if depths := split_depths(problem, counts, kernel.tile.depth):
+        partial = dataclasses.replace(kernel, out=partial_sums(problem))
+        for depth in depths:
+            yield TiledPlan(partial, depth, ceil_div(problem.k, depth), ReduceSpec(problem.output))
 
 
 def tiled_kernels(dtype: str, card: Card) -> list[GemmSpec]:

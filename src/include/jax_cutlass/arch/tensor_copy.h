@@ -34,11 +34,17 @@ JC_DEVICE void copy_box(SharedAddress target, const TensorMap& map, const int (&
 }
 
 // Starts the opposite copy. What lies outside the tensor is not stored.
-JC_DEVICE void store_box(const TensorMap& map, const int (&at)[kTensorRank], SharedAddress source) {
+JC_DEVICE void store_box(const TensorMap& map, const int (&at)[kTensorRank], SharedAddress source,
+                         bool evict_first) {
+  Uint64 early = 0;
+  Uint64 normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(early));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%2, %3, %4, %5, %6}], [%1], %7;" ::
           "l"(&map),
-      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "l"(evict_first ? early : normal)
       : "memory");
 }
 

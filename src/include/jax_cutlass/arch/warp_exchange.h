@@ -3,18 +3,26 @@
 
 #include "jax_cutlass/arch/types.h"
 
+#define JC_LDMATRIX(form)                                                             \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
+               : "r"(static_cast<SharedAddress>(__cvta_generic_to_shared(row)))       \
+               : "memory")
+
 namespace jc {
 
 JC_DEVICE unsigned word_of_lane(unsigned word, int lane) { return __shfl_sync(~0U, word, lane); }
 
 // Four 8 x 8 matrices of 16-bit values in shared memory. Lane l names row l % 8 of matrix l / 8,
-// and holds word l % 4 of row l / 4 of each.
+// and holds word l % 4 of row l / 4 of each, or of its transpose.
+template <bool kTransposed = false>
 JC_DEVICE Vector<unsigned, 4> load_matrices(const float* row) {
   Vector<unsigned, 4> words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(static_cast<SharedAddress>(__cvta_generic_to_shared(row)))
-               : "memory");
+  if constexpr (kTransposed) {
+    JC_LDMATRIX(".trans");
+  } else {
+    JC_LDMATRIX("");
+  }
   return words;
 }
 

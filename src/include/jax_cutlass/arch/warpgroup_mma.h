@@ -39,6 +39,13 @@
     JC_WGMMA_OF("k16.f32.f16.f16", ", %" #transpose_a ", %" #transpose_b, columns, runs, da, db,   \
                 keep, __VA_ARGS__);                                                                \
   }
+#define JC_WGMMA_FROM_REGISTERS(columns, runs, a0, a1, a2, a3, db, keep, ...)                   \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #keep ", 0;"                           \
+               "  wgmma.mma_async.sync.aligned.m64n" #columns "k8.f32.tf32.tf32 {" runs        \
+               "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #db ", keep, 1, 1; }"          \
+               : __VA_ARGS__                                                                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                           \
+                 "r"(static_cast<int>(accumulate)))
 
 namespace jc {
 
@@ -60,6 +67,38 @@ JC_DEVICE void start_mma(float (&sums)[kCount], Uint64 a, Uint64 b, bool accumul
              JC_BIND_RUN(0), JC_BIND_RUN(1), JC_BIND_RUN(2), JC_BIND_RUN(3))
   }
 }
+
+// The same in tf32, with A from registers, which must not change until the instruction is done. In
+// warp w, lane l holds in a[i] the element at row 16 w + l / 4 + 8 (i % 2) and depth
+// l % 4 + 4 (i / 2).
+template <int kCount>
+JC_DEVICE void start_mma(float (&sums)[kCount], const Vector<unsigned, 4>& a, Uint64 b,
+                         bool accumulate) {
+  if constexpr (kCount == 32) {
+    JC_WGMMA_FROM_REGISTERS(64, JC_RUN_0, 32, 33, 34, 35, 36, 37, JC_BIND_RUN(0));
+  } else if constexpr (kCount == 64) {
+    JC_WGMMA_FROM_REGISTERS(128, JC_RUN_0 ", " JC_RUN_1, 64, 65, 66, 67, 68, 69, JC_BIND_RUN(0),
+                            JC_BIND_RUN(1));
+  } else if constexpr (kCount == 96) {
+    JC_WGMMA_FROM_REGISTERS(192, JC_RUN_0 ", " JC_RUN_1 ", " JC_RUN_2, 96, 97, 98, 99, 100, 101,
+                            JC_BIND_RUN(0), JC_BIND_RUN(1), JC_BIND_RUN(2));
+  } else {
+    static_assert(kCount == 128);
+    JC_WGMMA_FROM_REGISTERS(256, JC_RUN_0 ", " JC_RUN_1 ", " JC_RUN_2 ", " JC_RUN_3, 128, 129, 130,
+                            131, 132, 133, JC_BIND_RUN(0), JC_BIND_RUN(1), JC_BIND_RUN(2),
+                            JC_BIND_RUN(3));
+  }
+}
+
+// Reads a word of a stage that the thread has waited for.
+JC_DEVICE unsigned load_from_stage(SharedAddress address) {
+  unsigned word = 0;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+// Keeps the compiler from computing a word of A only after the group has opened.
+JC_DEVICE void pin_word(unsigned& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 // Comes before a group of start_mma calls.
 JC_DEVICE void open_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -42,6 +42,7 @@ class RegisterEpilogue {
   struct Params {
     TensorMap maps[OutputOp::kResults];
     int mappable;  // Whether the results' strides suit TMA.
+    int streams;   // Whether they are too large to stay in L2.
   };
 
   // Comes before the mainloop, which then hides the first loads. `window` starts at the warp's
@@ -236,7 +237,7 @@ class RegisterEpilogue {
         tile(chunk, index).store_elements(result, window);
       } else if (lane_ == 0) {
         store_box(params_.maps[index], {window.column, window.row, at(0), at(1), at(2)},
-                  shared_address(tile(chunk, index).data()));
+                  shared_address(tile(chunk, index).data()), params_.streams != 0);
       }
       ++index;
     });

@@ -66,6 +66,7 @@ class StagedDrain {
       const auto common = op.template fetch_column<kWidth>(column);
       JC_UNROLL_BY(1)
       for (int s = 0; s < Reader::Map::kIterationsStrided; s += kGroup) {
+        if (kGuarded && row(s) >= window.rows) break;
         typename OutputOp::template Fetched<kWidth> fetched[kGroup];
         JC_UNROLL
         for (int g = 0; g < kGroup; ++g) {

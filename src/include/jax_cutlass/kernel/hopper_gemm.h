@@ -1,19 +1,20 @@
 // The tensor-core product for Hopper. Blocks are persistent, and each has a producer warpgroup, of
-// which one thread loads, and two consumer warpgroups.
+// which one thread loads, and two or three consumer warpgroups.
 //
 // In the cooperative form the consumers split each tile's rows. In the ping-pong form they take
 // whole tiles in turn, so that one's epilogue hides behind the other's multiplying.
 #pragma once
 
 #include "jax_cutlass/epilogue/register_epilogue.h"
+#include "jax_cutlass/epilogue/transposing_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
 #include "jax_cutlass/mainloop/warpgroup_mainloop.h"
 #include "jax_cutlass/tile/tile_order.h"
 
 namespace jc {
 
-// Config gives kPingPong, and what WarpgroupMainloop and the epilogue need. That is
-// RegisterEpilogue or WarpEpilogue, which is made for each tile from the warp's first row in it.
+// Config gives kPingPong, kConsumers, and what WarpgroupMainloop and the epilogue need. An epilogue
+// is made for each tile before the mainloop, with a window that starts at the warp's first row.
 template <class Config, template <class, int> class EpilogueOf>
 struct HopperGemm {
   using OutputOp = typename Config::OutputOp;
@@ -24,7 +25,7 @@ struct HopperGemm {
 
   static constexpr int kGroupWarps = 4;
   static constexpr int kGroupThreads = kGroupWarps * kWarpSize;
-  static constexpr int kConsumers = 2;
+  static constexpr int kConsumers = Config::kConsumers;
   static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
   static constexpr int kMinBlocks = 1;
   static constexpr int kCluster = Config::kCluster;
@@ -36,10 +37,10 @@ struct HopperGemm {
   static constexpr int kStageFloats = Config::kStages * Mainloop::kStageBytes / 4;
   static constexpr int kDataFloats =
       kStageFloats + kConsumers * kGroupWarps * Epilogue::kSharedFloats;
-  static constexpr int kSharedFloats = kDataFloats + (Ring::kBarrierBytes + kConsumers * 8) / 4;
+  static constexpr int kSharedFloats = kDataFloats + (Ring::kBarrierBytes + 2 * 8) / 4;
 
   // An item of work is one tile for each block of a cluster, in one matrix and one split of K. A
-  // split is added to the outermost batch coordinate of the output, as in SimtGemm.
+  // split is added to the outermost batch coordinate of the output, as in TiledGemm.
   struct Params {
     typename Mainloop::Operands operands;
     int m;
@@ -134,7 +135,7 @@ struct HopperGemm {
         for (const auto& b : params.operands.b) prefetch_tensor_map(b.map);
       }
       ring.initialize(mapped ? 1 : kGroupThreads, kSharers * kGroupWarps);
-      for (int group = 0; group < kConsumers; ++group) init_barrier(turns + 8 * group, kGroupWarps);
+      for (int group = 0; group < 2; ++group) init_barrier(turns + 8 * group, kGroupWarps);
     }
     publish_barriers<kCluster>();
 
@@ -147,7 +148,7 @@ struct HopperGemm {
         produce<true>(params, ring);
       }
     } else {
-      grow_registers<232>();  // All that the SM has left.
+      grow_registers<kConsumers == 2 ? 232 : 152>();  // All that the SM has left.
       consume(params, ring, turns, warp - kGroupWarps);
     }
   }

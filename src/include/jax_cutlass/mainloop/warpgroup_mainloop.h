@@ -1,6 +1,7 @@
 // Hopper's mainloop: one thread loads stages with TMA, and warpgroups multiply them with wgmma.
 #pragma once
 
+#include "jax_cutlass/arch/thread.h"
 #include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/mainloop/mapped_operand.h"
 #include "jax_cutlass/mainloop/stage_ring.h"
@@ -82,13 +83,29 @@ struct WarpgroupMainloop {
   template <int kBands, int kCount, class Issued>
   static JC_DEVICE void multiply(int steps, int row, unsigned lane, Ring& ring,
                                  float (&sums)[kBands][kCount], Issued issued) {
+    if constexpr (TileA::kSuitsWgmma) {
+      multiply_in_place(steps, row, lane, ring, sums, issued);
+    } else {
+      static_assert(kBands == 1 && !Config::kPingPong);
+      multiply_through_registers(steps, row, lane, ring, sums[0]);
+    }
+    JC_UNROLL
+    for (auto& band : sums) pin_sums(band);
+  }
+
+ private:
+  static constexpr int kInstructions = kDepth / TileA::kStepDepth;  // For a band, in one stage.
+
+  template <int kBands, int kCount, class Issued>
+  static JC_DEVICE void multiply_in_place(int steps, int row, unsigned lane, Ring& ring,
+                                          float (&sums)[kBands][kCount], Issued issued) {
     unsigned previous = 0;
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
       open_mma_group();
       JC_UNROLL
-      for (int i = 0; i < kDepth / TileA::kStepDepth; ++i) {
+      for (int i = 0; i < kInstructions; ++i) {
         JC_UNROLL
         for (int band = 0; band < kBands; ++band) {
           start_mma<Element, !TileA::kKContiguous, !TileB::kKContiguous>(
@@ -104,8 +121,41 @@ struct WarpgroupMainloop {
     issued();
     wait_for_mma<0>();
     ring.release(previous, lane);
-    JC_UNROLL
-    for (auto& band : sums) pin_sums(band);
+  }
+
+  // While one warpgroup reads its part of A, the other keeps the tensor cores busy.
+  template <int kCount>
+  static JC_DEVICE void multiply_through_registers(int steps, int row, unsigned lane, Ring& ring,
+                                                   float (&sums)[kCount]) {
+    // Neighbouring lines of a stage would meet in the same banks, so odd lanes read in another order.
+    const bool odd = lane % 2 != 0;
+    const unsigned own_row = row + thread_index() / kWarpSize % 4 * 16 + lane / 4;
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      Vector<unsigned, 4> a[kInstructions];
+      JC_UNROLL
+      for (int i = 0; i < 2 * kInstructions; ++i) {
+        const auto read = [&](bool deeper) {
+          const unsigned k = lane % 4 + (deeper ? 4 : 0);
+          return load_from_stage(ring.data() + i / 2 * TileA::kPeriodBytes +
+                                 TileA::offset(own_row + i % 2 * 8, k));
+        };
+        const unsigned first = read(odd);
+        const unsigned second = read(!odd);
+        pin_word(a[i / 2][i % 2] = odd ? second : first);
+        pin_word(a[i / 2][i % 2 + 2] = odd ? first : second);
+      }
+      open_mma_group();
+      JC_UNROLL
+      for (int i = 0; i < kInstructions; ++i) {
+        start_mma(sums, a[i], TileB::descriptor(ring.data() + TileA::kBytes, 0, i),
+                  step > 0 || i > 0);
+      }
+      commit_mma_group();
+      wait_for_mma<0>();
+      ring.release(ring.stage(), lane);
+    }
   }
 };
 

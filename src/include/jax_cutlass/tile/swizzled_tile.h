@@ -6,8 +6,8 @@
 namespace jc {
 
 // kTileOuter rows of A or columns of B, in lines of 128 bytes. If K is contiguous, a line is a
-// stage's whole depth. If not, it is 64 rows or columns, and each 64 make a chunk that has one line
-// for each value of K.
+// stage's whole depth. If not, it runs along the rows or columns, and one such line for each value
+// of K makes a chunk.
 template <class Element, int kTileOuter, bool kSourceKContiguous>
 struct SwizzledTile {
   static constexpr bool kKContiguous = kSourceKContiguous;
@@ -19,16 +19,17 @@ struct SwizzledTile {
   static constexpr int kStepDepth = kStepBytes / sizeof(Element);
   static constexpr int kBytes = kOuter * kLineBytes;
   static_assert(kOuter % kMmaRows == 0);
-  static_assert(kKContiguous || sizeof(Element) == 2, "wgmma transposes only 16-bit values");
+  // wgmma transposes only 16-bit values. Others must pass through registers.
+  static constexpr bool kSuitsWgmma = kKContiguous || sizeof(Element) == 2;
 
   static constexpr int kChunkLines = kKContiguous ? kOuter : kDepth;  // K-major, it is one chunk.
-  // Either way, each 64 rows or columns take this much.
-  static constexpr int kChunkBytes = kMmaRows * kLineBytes;
+  static constexpr int kChunkBytes = kLine * kLineBytes;
   // The swizzle repeats after eight lines, and a tile must start where it does.
   static constexpr int kPeriodBytes = 8 * kLineBytes;
 
   // wgmma's descriptor for the values from `outer`, a multiple of 64, in one step of K.
   static JC_CONSTEXPR Uint64 descriptor(SharedAddress tile, int outer, int step) {
+    static_assert(kSuitsWgmma);
     constexpr Uint64 kSwizzle128 = 1;
     constexpr Uint64 kFields =
         Uint64{kChunkBytes / 16} << 16 | Uint64{kPeriodBytes / 16} << 32 | kSwizzle128 << 62;
@@ -36,6 +37,12 @@ struct SwizzledTile {
         outer * kLineBytes + step * (kKContiguous ? kStepBytes : kStepDepth * kLineBytes);
     // In a cluster, an address's upper bits name the block.
     return kFields | ((tile & 0x3ffffU) / 16 + offset / 16);
+  }
+
+  // Where one value is, if K is not contiguous.
+  static JC_CONSTEXPR unsigned offset(unsigned outer, unsigned k) {
+    const unsigned along = outer % kLine * sizeof(Element);
+    return outer / kLine * kChunkBytes + k * kLineBytes + (along ^ k % 8 * 16);
   }
 };
 

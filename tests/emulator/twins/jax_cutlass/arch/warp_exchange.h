@@ -1,34 +1,44 @@
 // Host twin of arch/warp_exchange.h.
 #pragma once
 
+#include "emulator/fault.h"
 #include "jax_cutlass/arch/memory.h"
 
 namespace jc {
 
 inline unsigned word_of_lane(unsigned word, int lane, Site site = Site::caller()) {
-  return emulator::words_of_warp(word, site)[lane];
+  return emulator::words_of_warp({word}, site)[lane][0];
 }
 
-// Where this lane's word of each matrix is.
-inline Vector<float*, 4> matrix_words(const float* row, Site site) {
-  const unsigned* rows = emulator::words_of_warp(row - shared_memory(), site);
+// Calls visit(i, rows) for each matrix, where rows(r) is the address of its row r.
+template <class Visit>
+void for_each_matrix(const float* row, Site site, Visit visit) {
+  if (!is_aligned(row)) emulator::fault("misaligned access to shared memory", site);
+  const auto* rows = emulator::words_of_warp({static_cast<unsigned>(row - shared_memory())}, site);
+  for (int i = 0; i < 4; ++i) visit(i, [&](int r) { return shared_memory() + rows[8 * i + r][0]; });
+}
+
+template <bool kTransposed = false>
+Vector<unsigned, 4> load_matrices(const float* row, Site site = Site::caller()) {
   const int lane = emulator::thread_index() % kWarpSize;
-  Vector<float*, 4> words;
-  for (int i = 0; i < 4; ++i) words[i] = shared_memory() + rows[8 * i + lane / 4] + lane % 4;
-  return words;
-}
-
-inline Vector<unsigned, 4> load_matrices(const float* row, Site site = Site::caller()) {
-  const Vector<float*, 4> places = matrix_words(row, site);
   Vector<unsigned, 4> words;
-  for (int i = 0; i < 4; ++i) emulator::load_shared(&words[i], places[i], sizeof(float), site);
+  for_each_matrix(row, site, [&](int i, auto rows) {
+    const auto word = [&](int r, int column) {
+      return reinterpreted<unsigned>(load_shared<1>(rows(r) + column, site));
+    };
+    const auto half = [&](int r) { return word(r, lane / 8) >> (lane / 4 % 2 * 16) & 0xffffU; };
+    words[i] = kTransposed ? half(lane % 4 * 2) | half(lane % 4 * 2 + 1) << 16
+                           : word(lane / 4, lane % 4);
+  });
   return words;
 }
 
 inline void store_matrices(float* row, const Vector<unsigned, 4>& words,
                            Site site = Site::caller()) {
-  const Vector<float*, 4> places = matrix_words(row, site);
-  for (int i = 0; i < 4; ++i) emulator::store_shared(places[i], &words[i], sizeof(float), site);
+  const int lane = emulator::thread_index() % kWarpSize;
+  for_each_matrix(row, site, [&](int i, auto rows) {
+    emulator::store_shared(rows(lane / 4) + lane % 4, &words[i], sizeof(float), site);
+  });
 }
 
 }  // namespace jc

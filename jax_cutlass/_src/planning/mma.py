@@ -1,0 +1,36 @@
+"""The plans that the mma.sync kernel offers for a problem."""
+
+from collections.abc import Iterator
+
+from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.function import NARROW_TYPES
+from jax_cutlass._src.model.plan import TiledPlan
+from jax_cutlass._src.model.problem import Problem
+from jax_cutlass._src.model.spec import MmaSpec, MmaTile
+from jax_cutlass._src.planning.tiled import plans_of
+
+# fmt: off
+MMA_TILES = (
+    #       rows columns depth warp  slices stages blocks
+    MmaTile(16,  16,     32,   16, 16, 1,   2,     28),
+    MmaTile(16,  32,     32,   16, 16, 1,   2,     16),
+    MmaTile(16,  64,     64,   16, 16, 1,   2,     6),
+    MmaTile(32,  32,     32,   16, 32, 1,   2,     12),
+    MmaTile(32,  32,     64,   16, 16, 1,   3,     7),
+    MmaTile(64,  16,     32,   32, 16, 1,   2,     10),
+    MmaTile(64,  16,     64,   16, 16, 1,   2,     6),
+    MmaTile(128, 16,     32,   32, 16, 1,   2,     5),
+    MmaTile(64,  32,     32,   32, 32, 1,   2,     8),
+    MmaTile(64,  64,     64,   32, 32, 1,   2,     4),
+    MmaTile(32,  32,     128,  32, 16, 4,   3,     3),
+    MmaTile(16,  16,     256,  16, 16, 8,   4,     2),
+)
+# fmt: on
+
+
+def mma_plans(problem: Problem, card: Card) -> Iterator[TiledPlan]:
+    a, b = problem.a, problem.b
+    if a.dtype in NARROW_TYPES and problem.accumulators == 1:
+        for tile in MMA_TILES:
+            kernel = MmaSpec(tile, a.dtype, b.dtype, problem.output, a.k_contiguous, b.k_contiguous)
+            yield from plans_of(kernel, problem, card, may_split=True)

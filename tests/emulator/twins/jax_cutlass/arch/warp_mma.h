@@ -1,0 +1,23 @@
+// Host twin of arch/warp_mma.h.
+#pragma once
+
+#include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/arch/numeric.h"
+
+namespace jc {
+
+template <class T>
+void multiply_warp(float (&sums)[4], const Vector<unsigned, 4>& a, const Vector<unsigned, 2>& b,
+                   Site site = Site::caller()) {
+  const auto* lanes = emulator::words_of_warp({a[0], a[1], a[2], a[3], b[0], b[1]}, site);
+  const int lane = emulator::thread_index() % kWarpSize;
+  for (int k = 0; k < 16; ++k) {
+    const auto value = [&](int outer, int word) {
+      return to_float(reinterpreted<Vector<T, 2>>(lanes[outer * 4 + k % 8 / 2][word])[k % 2]);
+    };
+    for (int i = 0; i < 4; ++i)
+      sums[i] += value(lane / 4, i / 2 + k / 8 * 2) * value(lane % 4 * 2 + i % 2, 4 + k / 8);
+  }
+}
+
+}  // namespace jc
