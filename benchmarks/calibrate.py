@@ -149,7 +149,7 @@ def fit(card: Card, timings: Timings) -> CostModel:
     first = np.log(list(constants.values()))
     bounds = (first - 4, first + 4)
     return model_of(
-        least_squares(errors, first, bounds=bounds, loss="soft_l1", f_scale=0.03, max_nfev=15).x
+        least_squares(errors, first, bounds=bounds, loss="soft_l1", f_scale=0.1, max_nfev=15).x
     )
 
 

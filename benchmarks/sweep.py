@@ -19,12 +19,12 @@ from jax.stages import Compiled
 import jax_cutlass as jc
 from benchmarks.rows import BFLOAT16, TF32, Numerics, Row, plain
 from benchmarks.shapes import Shape, random_shapes
-from benchmarks.timeline import record, seconds_between
+from benchmarks.timeline import record, second_call_seconds
 from benchmarks.timing import SAMPLES, WORKING_BYTES, describe_machine, worst_error
 
 _MEDIAN_FLOOR = 0.97
 _SHAPE_FLOOR = 0.75
-_SHAPES_AT_ONCE = 128  # Each has under 360 MB of arrays.
+_SHAPES_AT_ONCE = 52  # Each has under 360 MB of operands, and three copies of them.
 
 
 @dataclass(frozen=True)
@@ -72,22 +72,28 @@ def random_operands(rows: Sequence[Row]) -> list[list[jax.Array]]:
 
 
 def _cold_microseconds(calls: Sequence[tuple[Compiled, list[jax.Array]]]) -> Any:
-    """Each call's median time on the card, with none of its operands in L2."""
+    """Each call's median time on the card, with none of its operands in L2.
+
+    As in a row of the tables, it follows the same call on other arrays, which loads its code.
+    """
+    twins = [jax.device_put(operands, may_alias=False) for _, operands in calls]
     # Only read, so that it leaves L2 nothing to write back during the call. No product's kernel
     # shares the grid of so odd a shape, so this kernel also parts the calls on the timeline.
     ballast = jnp.ones((int(WORKING_BYTES) // (4 * 4096) | 1, 4096), jnp.float32)
     flush = jax.jit(lambda array: array.max(1))
 
     def rounds(count: int) -> jax.Array:
-        for program, operands in list(calls) * count:
+        for (program, operands), others in list(zip(calls, twins, strict=True)) * count:
             flush(ballast)
+            first = program(*others)  # Kept, so that the second result lies elsewhere.
             program(*operands)
+            del first
         last: jax.Array = flush(ballast)
         return last
 
     rounds(1).block_until_ready()
     separators = {span.launch for span in record(lambda: rounds(0), grids=True)}
-    times = seconds_between(record(lambda: rounds(SAMPLES), grids=True), separators)
+    times = second_call_seconds(record(lambda: rounds(SAMPLES), grids=True), separators)
     if len(times) != SAMPLES * len(calls):
         raise RuntimeError(
             f"the profiler shows {len(times)} of {SAMPLES * len(calls)} calls "

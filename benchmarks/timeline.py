@@ -57,13 +57,15 @@ def busy_seconds(spans: Iterable[Span], since: float = 0.0) -> float:
     return busy / 1e9
 
 
-def seconds_between(spans: Iterable[Span], separators: Collection[str]) -> list[float]:
-    """The busy time of each run of spans whose launches are not among `separators`."""
-    times, since = [], 0.0
+def second_call_seconds(spans: Iterable[Span], separators: Collection[str]) -> list[float]:
+    """Between launches among `separators`, one program runs twice. The busy time of its second."""
+    times = []
     for separates, run in itertools.groupby(spans, lambda span: span.launch in separators):
-        if separates:
+        if not separates:
+            both = list(run)
+            if len(both) % 2:
+                raise RuntimeError(f"the profiler shows {len(both)} kernels for two equal calls")
             # A kernel may start early and wait for the one before it, which is not its own time.
-            since = max(span.end for span in run)
-        else:
-            times.append(busy_seconds(run, since))
+            since = max(span.end for span in both[: len(both) // 2])
+            times.append(busy_seconds(both[len(both) // 2 :], since))
     return times

@@ -76,7 +76,7 @@ def test_it_catches_a_removed_barrier_or_predicate(
 def test_it_catches_a_removed_wait_on_hopper(tmp_path, monkeypatch, header, right, wrong, report):
     monkeypatch.setitem(BACKENDS, "cpu", with_two_sms(mutated(tmp_path, header, right, wrong)))
     a, b = integers(2, 24, 64 * 9, dtype="bfloat16"), integers(2, 64 * 9, 8, dtype="bfloat16")
-    tile = HopperTile(128, 128, ping_pong=True, cluster=2)
+    tile = HopperTile(128, 192, ping_pong=True, cluster=2)
     with only_plans(hopper(tile)), pytest.raises(jax.errors.JaxRuntimeError, match=report):
         jax.jit(lambda a, b: matmul(a, b))(a, b).block_until_ready()
 

@@ -8,23 +8,27 @@ import jax
 import pytest
 
 from benchmarks import sweep
-from benchmarks.timeline import Span, seconds_between
+from benchmarks.timeline import Span, second_call_seconds
 
 SHAPES = [(24, 16, 40, 1, True, False), (8, 24, 16, 3, False, True)]
 
 
-def test_a_call_is_all_that_runs_between_two_flushes():
+def test_a_call_is_the_second_half_of_what_runs_between_two_flushes():
     spans = [
-        Span(0, 90, "flush"),
-        Span(90, 100, "end of flush"),
+        Span(0, 10, "flush"),
+        Span(10, 20, "end of flush"),
+        *(Span(start, start + 10, "first call") for start in (30, 50, 90)),
         Span(95, 110, "starts early"),
         Span(120, 140, "after a gap"),
         Span(130, 145, "overlaps"),
-        Span(150, 250, "flush"),
+        Span(150, 200, "flush"),
+        Span(200, 250, "first call"),
         Span(260, 267, "alone"),
         Span(270, 370, "flush"),
     ]
-    assert seconds_between(spans, {"flush", "end of flush"}) == pytest.approx([35e-9, 7e-9])
+    assert second_call_seconds(spans, {"flush", "end of flush"}) == pytest.approx([35e-9, 7e-9])
+    with pytest.raises(RuntimeError, match="7 kernels for two equal calls"):
+        second_call_seconds(spans, {"flush"})
 
 
 def test_operands_are_stored_as_the_shape_says_and_differ():
@@ -61,7 +65,8 @@ def script_profiler(monkeypatch):
     def script(microseconds):
         spans = [Span(0, 1, "flush")]
         for i, length in enumerate(microseconds):
-            spans.append(Span(i * 1e6 + 1, i * 1e6 + 1 + length * 1e3, "product"))
+            spans.append(Span(i * 1e6 + 1, i * 1e6 + 2, "first product"))
+            spans.append(Span(i * 1e6 + 2, i * 1e6 + 2 + length * 1e3, "product"))
             spans.append(Span((i + 1) * 1e6, (i + 1) * 1e6 + 1, "flush"))
         sessions = iter([spans[:1], spans])
         monkeypatch.setattr(sweep, "record", lambda work, grids: next(sessions))

@@ -104,8 +104,7 @@ Status encode_tensor_map(void* map, int element_type, std::uint32_t rank, void* 
   constexpr int kUint16 = 1;
   constexpr int kTf32 = 11;
   constexpr int kSwizzle128 = 3;
-  MappedTensor tensor{
-      static_cast<char*>(data), {}, {element_type == kTf32 ? 4U : 2U}, box[1]};
+  MappedTensor tensor{static_cast<char*>(data), {}, {element_type == kTf32 ? 4U : 2U}, box[1]};
   bool valid = (element_type == kUint16 || element_type == kTf32) &&
                reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
                reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && rank == tensor.extents.size() &&

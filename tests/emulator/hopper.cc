@@ -218,7 +218,8 @@ unsigned load_from_stage(unsigned address, Site site) {
 
 void start_mma(const Mma& mma) {
   for (const std::uint64_t descriptor : mma.descriptors) {
-    if (descriptor != 0 && descriptor >> 62 != 1) fault("only the 128-byte swizzle is emulated", mma.site);
+    if (descriptor != 0 && descriptor >> 62 != 1)
+      fault("only the 128-byte swizzle is emulated", mma.site);
   }
   for_each_input(mma, [&](int, int, unsigned, unsigned address) {
     Line& line = line_at(*cluster().block, address, mma.site);

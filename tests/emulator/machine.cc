@@ -123,7 +123,8 @@ unsigned block_index(int axis) { return block().index[axis]; }
 
 void sync_warp(Site site) {
   const int warp = thread_index() / static_cast<int>(kWarpSize);
-  meet(block().warps[warp].meeting, kWarpSize, site, [&] { block().shared.pass_warp_barrier(warp); });
+  meet(block().warps[warp].meeting, kWarpSize, site,
+       [&] { block().shared.pass_warp_barrier(warp); });
 }
 
 const LaneWords* words_of_warp(const LaneWords& words, Site site) {

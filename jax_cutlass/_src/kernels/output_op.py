@@ -93,7 +93,9 @@ def output_op_source(output: FusedOutput) -> str:
         return " ".join(f"fetched.{name} = {name}.load<kWidth>({row}, column);" for name in names)
 
     body = [
-        f"[[maybe_unused]] const auto v{i} = {_expression(node)};" for i, node in enumerate(function.nodes)]
+        f"[[maybe_unused]] const auto v{i} = {_expression(node)};"
+        for i, node in enumerate(function.nodes)
+    ]
     held = []
     for name, result in zip(outs, function.results, strict=True):
         value, dtype = _before_rounding(function, result)

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from jax_cutlass._src.kernels.files import headers_digest
 from jax_cutlass._src.kernels.output_op import CXX_TYPES, output_op_source
 from jax_cutlass._src.model.function import Output
-from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, KernelSpec, MmaSpec, ReduceSpec, TinySpec
+from jax_cutlass._src.model.spec import (
+    GemmSpec,
+    HopperSpec,
+    KernelSpec,
+    MmaSpec,
+    ReduceSpec,
+    TinySpec,
+)
 
 # Without contraction, an expression rounds the same way in every kernel and under every compiler.
 COMPILER_FLAGS = ("--std=c++17", "--fmad=false")
@@ -37,7 +44,9 @@ def kernel_source(spec: KernelSpec) -> Source:
             return _mma(spec)
         case ReduceSpec():
             name = f"jc_split_k_reduce_{_type_names(spec.out)}"
-            return _source(name, "split_k_reduce", "SplitKReduce<Config>", spec, {}, kThreads=spec.threads)
+            return _source(
+                name, "split_k_reduce", "SplitKReduce<Config>", spec, {}, kThreads=spec.threads
+            )
         case TinySpec():
             return _tiny(spec)
 

@@ -8,7 +8,14 @@ from jax_cutlass._src.launch.output import call_buffers, output_params, padded, 
 from jax_cutlass._src.launch.params import Field, Pointer, TensorMap, divisor
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import BATCH_AXES, ELEMENT_BYTES, Matrices, Operand, Problem
-from jax_cutlass._src.model.spec import LINE_BYTES, WARP_TILE_ROWS, KernelSpec, ReduceSpec
+from jax_cutlass._src.model.spec import (
+    LINE_BYTES,
+    WARP_TILE_ROWS,
+    GemmSpec,
+    KernelSpec,
+    MmaSpec,
+    ReduceSpec,
+)
 
 _BAND_TILES = 8  # TileOrder::kBandTiles
 
@@ -18,7 +25,8 @@ _SWIZZLE_128 = 3
 
 _L2_BYTES = 50 * 2**20  # Of a Hopper.
 _HOT_ELEMENTS = 2**15
-_HOT_READERS = 256  # Fewer, and no SM reads it twice.
+# With under 256, no SM reads it twice. But the mma.sync kernel would prefetch it from every block.
+_HOT_READERS = {GemmSpec: 256, MmaSpec: 32}
 
 
 @dataclass(frozen=True)
@@ -66,10 +74,12 @@ def _tile_order(rows: int, columns: int) -> Field:
     )
 
 
-def _is_hot(problem: Problem, operand: Matrices, outer: int, readers: int) -> bool:
+def _is_hot(problem: Problem, plan: TiledPlan, operand: Matrices, outer: int, readers: int) -> bool:
     """Whether so many blocks read so small a matrix that they should keep it in L1."""
     sharing = 1 if any(operand.batch_strides) else problem.matrices
-    return outer * problem.k <= _HOT_ELEMENTS and readers * sharing >= _HOT_READERS
+    return (
+        outer * problem.k <= _HOT_ELEMENTS and readers * sharing >= _HOT_READERS[type(plan.kernel)]
+    )
 
 
 def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
@@ -82,8 +92,8 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
         problem.m,
         problem.n,
         problem.k,
-        int(_is_hot(problem, problem.a, problem.m, columns)),
-        int(_is_hot(problem, problem.b, problem.n, rows)),
+        int(_is_hot(problem, plan, problem.a, problem.m, columns)),
+        int(_is_hot(problem, plan, problem.b, problem.n, rows)),
         plan.split_depth,
         padded(problem.batch, 1)[-1],
         _batch_shape(problem),

@@ -86,7 +86,9 @@ def route_on(
     insists = product.kernel_required or product.batch_invariant
     tensor_cores = _may_use_tensor_cores(product, dtypes[:2], card)
     if tensor_cores and not insists and not card.has_warpgroup_mma:
-        return XlaRoute(f"it may use tensor cores, and our kernels for those need Hopper, not {card.arch}")
+        return XlaRoute(
+            f"it may use tensor cores, and our kernels for those need Hopper, not {card.arch}"
+        )
 
     labels = product.contraction
     stored = Contraction(
@@ -108,7 +110,9 @@ def route_on(
     if not insists and _is_vector_work(arrangement.problem):
         return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
     if tensor_cores and not insists and (obstacle := hopper_obstacle(arrangement.problem)):
-        return XlaRoute(f"it may use tensor cores, and our kernels for those do not take {obstacle}")
+        return XlaRoute(
+            f"it may use tensor cores, and our kernels for those do not take {obstacle}"
+        )
     weights = orders[1 : 1 + accumulators]
     copies = ["rhs" in arrangement.copied or w.strides != weights[0].strides for w in weights]
     return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))

@@ -104,7 +104,9 @@ class FusedOutput:
     def matrix_operands(self) -> list[tuple[str, Access]]:
         """Those that vary by row and by column, with their types."""
         pairs = zip(self.function.dtypes(OPERAND), self.accesses, strict=True)
-        return [(dtype, access) for dtype, access in pairs if access.rows.runs and access.columns.runs]
+        return [
+            (dtype, access) for dtype, access in pairs if access.rows.runs and access.columns.runs
+        ]
 
 
 Output = FusedOutput | str  # A dtype stands for the operator that just stores the sums.

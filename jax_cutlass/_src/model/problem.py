@@ -97,7 +97,11 @@ class Problem:
     def full_arrays(self) -> int:
         """Those of the result's shape that it writes or reads."""
         output = self.output
-        return 1 if isinstance(output, str) else len(output.function.results) + len(output.matrix_operands)
+        return (
+            1
+            if isinstance(output, str)
+            else len(output.function.results) + len(output.matrix_operands)
+        )
 
     @functools.cached_property
     def array_bytes(self) -> tuple[int, int, int]:

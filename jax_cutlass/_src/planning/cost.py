@@ -95,7 +95,9 @@ class CostModel:
         busy = full * self._overlapped(resident * work, alone) + last
         return busy, min(1, self.tail / steps) * (resident if full else rest) * work
 
-    def _tiled(self, problem: Problem, plan: TiledPlan, kernel: GemmSpec, card: Card) -> tuple[float, float]:
+    def _tiled(
+        self, problem: Problem, plan: TiledPlan, kernel: GemmSpec, card: Card
+    ) -> tuple[float, float]:
         tile = kernel.tile
         n = problem.n * problem.accumulators
         rows, columns = min(tile.rows, problem.m), min(tile.columns, n)

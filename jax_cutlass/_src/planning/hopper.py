@@ -28,9 +28,7 @@ HOPPER_TILES = (
     HopperTile(128, 64, ping_pong=False, cluster=1),
     HopperTile(128, 192, ping_pong=True, cluster=2),
     HopperTile(128, 192, ping_pong=True, cluster=1),
-    HopperTile(128, 128, ping_pong=True, cluster=2),
     HopperTile(128, 128, ping_pong=True, cluster=1),
-    HopperTile(64, 256, ping_pong=True, cluster=2),
     HopperTile(64, 192, ping_pong=True, cluster=1),
     HopperTile(64, 128, ping_pong=True, cluster=1),
     HopperTile(64, 64, ping_pong=True, cluster=1),
@@ -100,7 +98,9 @@ def _dealt_out(whole: HopperPlan, problem: Problem, batch_invariant: bool) -> It
         splits = ceil_div(problem.k, depth)
         partial = dataclasses.replace(whole.kernel, out=partial_sums(problem))
         clusters = min(whole.clusters, items * splits)
-        yield HopperPlan(partial, depth, splits, ReduceSpec(problem.output), whole.a, whole.b, clusters)
+        yield HopperPlan(
+            partial, depth, splits, ReduceSpec(problem.output), whole.a, whole.b, clusters
+        )
 
 
 def _mappable(operand: Operand, outer: int, depth: int, turned: bool) -> Operand:

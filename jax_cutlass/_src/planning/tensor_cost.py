@@ -11,55 +11,52 @@ from jax_cutlass._src.model.spec import LINE_BYTES, MmaSpec
 TENSOR_BYTES = 4096  # The multiply-adds of a Hopper SM in one cycle, times their type's size.
 
 _WARP = 32
-_BAND = 64  # The rows of one wgmma.
+_HOT_ELEMENTS = 2**13
+# What a byte costs that another block of the cluster loads, relative to one's own. It is not fitted,
+# because short timings do not show the power that it saves.
+_MULTICAST = 0.5
 
 
 @dataclass(frozen=True)
 class TensorCostModel:
     """Cycles of one SM, unless noted. benchmarks/calibrate.py fits them to timings on an H100."""
 
-    memory_byte: float = 1.04  # Relative to the card's rate.
-    overlap: float = 2.7  # The exponent of the norm that combines limits which hide each other.
-    reduce: float = 2680.0
-    reduce_split: float = 26.2
-    partial_byte: float = 0.112
+    memory_byte: float = 1.02  # Relative to the card's rate.
+    overlap: float = 2.42  # The exponent of the norm that combines limits which hide each other.
+    reduce: float = 2970.0
+    reduce_split: float = 26.1
+    partial_byte: float = 0.0977
 
-    latency: float = 5540.0
-    cluster: float = 1270.0  # Starting blocks in clusters.
-    tile: float = 601.0  # Starting one.
-    product: float = 1.15  # Relative to the tensor cores' peak.
-    shared_byte: float = 0.003  # Into or out of a stage.
-    l2_byte: float = 0.00964
-    multicast_byte: float = 0.9  # Relative to that, one that another block loads.
-    step_latency: float = 196.0
-    load_latency: float = 100.0
-    lone_step: float = 0.01  # The slowdown of a tile that has no other to take turns with.
-    register_step: float = 250.0  # Reading an operand into registers.
-    staged_result: float = 0.0984  # One accumulator, through the staged epilogue.
-    register_result: float = 0.0167  # One value through a warp's tile.
-    scalar_store: float = 0.126  # One result that cannot go in a vector.
-    instruction: float = 0.01  # Of a fused function, on one element.
-    short_group: float = 1.3  # The slowdown of an operator that takes one fragment at a time.
-    burst: float = 0.02  # One value to or from memory, while all SMs finish their tiles together.
-    lone_group: float = 1.11  # The slowdown of an epilogue that has one warpgroup.
-    interference: float = 0.35  # The share of a hidden epilogue that still shows.
+    latency: float = 5910.0
+    cluster: float = 2190.0  # Starting blocks in clusters.
+    tile: float = 371.0  # Starting one.
+    product: float = 1.13  # Relative to the tensor cores' peak.
+    l2_byte: float = 0.00545
+    drift: float = 2.29  # How much dearer those are once blocks no longer ask for them together.
+    step_latency: float = 200.0
+    short_line: float = 4.84  # A line of a stage that TMA must fill up with zeros.
+    hot_line: float = 11.0  # One of a small B, which all SMs ask the same part of L2 for.
+    register_step: float = 240.0  # Reading an operand into registers.
+    staged_result: float = 0.0891  # One accumulator, through the staged epilogue.
+    scalar_store: float = 0.0971  # One result that cannot go in a vector.
+    instruction: float = 0.00212  # Of a fused function, on one element.
+    burst: float = 0.0268  # One value to or from memory, while all SMs finish their tiles together.
+    lone_group: float = 1.31  # The slowdown of an epilogue that has one warpgroup.
+    interference: float = 0.452  # The share of a hidden epilogue that still shows.
 
-    mma_latency: float = 4020.0
+    mma_latency: float = 4090.0
     mma_warp: float = 34.7  # Starting one.
-    mma_step: float = 6.54  # Of one warp.
-    mma_product: float = 0.109  # One mma.sync.
-    mma_vector: float = 21.1  # One warp's access to an operand, by its width.
-    mma_word: float = 4.5
-    mma_single: float = 3.05
-    mma_empty: float = 0.382  # Relative to that, one that lies outside the matrix.
-    mma_result: float = 0.005
-    mma_scalar_store: float = 0.109
-    mma_slice: float = 0.0969  # One accumulator, through shared memory.
-    mma_load_latency: float = 198.0
-    mma_gather_latency: float = 635.0
-    mma_block_latency: float = 200.0
-    mma_lone_warp: float = 5.97  # A warp's time alone, over what it takes of the SM's.
-    mma_overlap: float = 1.48
+    mma_step: float = 11.3  # Of one warp.
+    mma_vector: float = 15.1  # One warp's access to an operand, by its width.
+    mma_word: float = 3.37
+    mma_single: float = 3.62
+    mma_empty: float = 0.418  # Relative to that, one that lies outside the matrix.
+    mma_scalar_store: float = 0.0785
+    mma_slice: float = 0.0642  # One accumulator, through shared memory.
+    mma_load_latency: float = 288.0
+    mma_gather_latency: float = 350.0
+    mma_lone_warp: float = 7.51  # A warp's time alone, over what it takes of the SM's.
+    mma_overlap: float = 1.11
 
     def cycles(self, problem: Problem, plan: HopperPlan | TiledPlan, card: Card) -> float:
         if isinstance(plan, HopperPlan):
@@ -81,22 +78,29 @@ class TensorCostModel:
         waves = ceil_div(items, plan.clusters)
         rows, columns = min(tile.rows, m), min(tile.columns, n)
 
-        own_share = (1 + self.multicast_byte * (tile.cluster - 1)) / tile.cluster
-        lines_read = tile.rows + tile.rows // _BAND * tile.columns
+        own_share = (1 + _MULTICAST * (tile.cluster - 1)) / tile.cluster
+        steps = ceil_div(plan.split_depth, kernel.depth)
+        first, second = (plan.b, plan.a) if kernel.exchanged else (plan.a, plan.b)
+        short_lines = sum(
+            lines * _short_share(problem.k if operand.k_contiguous else extent, kernel.depth)
+            for operand, extent, lines in ((first, m, rows), (second, n, tile.columns))
+        )
+        is_hot = problem.matrices == 1 and n * problem.k <= _HOT_ELEMENTS
+        hot_lines = is_hot * columns / tile.cluster
         step = overlapped(
             self.overlap,
             self.product * LINE_BYTES * tile.rows * tile.columns / TENSOR_BYTES,
-            self.shared_byte * LINE_BYTES * (rows + tile.columns + lines_read),
-            self.l2_byte * LINE_BYTES * (rows + tile.columns * own_share),
-            self.step_latency + self.register_step * kernel.through_registers + self.load_latency / (kernel.stages - 1),
+            self.l2_byte
+            * LINE_BYTES
+            * (rows + tile.columns * own_share)
+            * (self.drift if waves > 1 else 1),
+            self.step_latency + self.register_step * kernel.through_registers,
+            self.short_line * short_lines + self.hot_line * hot_lines,
         )
-        step *= 1 + self.lone_step * tile.ping_pong
-        multiply = ceil_div(plan.split_depth, kernel.depth) * step
+        multiply = steps * step
 
         each = 0.0 if isinstance(kernel.out, str) else self.instruction * kernel.out.instructions
         if kernel.warp_tiles:
-            each *= self.short_group if kernel.group == 1 else 1
-            each += self.register_result * problem.full_arrays
             aligned = problem.out.suits_tma(problem.n)
         else:
             each += self.staged_result * problem.accumulators
@@ -129,20 +133,24 @@ class TensorCostModel:
 
         a = loading(problem.a, problem.m, down, tile.rows)
         b = loading(problem.b, problem.n, across, tile.columns)
-        products = tile.rows * tile.columns * tile.depth / (16 * 8 * 16)
-        each = self.mma_result + self.mma_scalar_store * bool(problem.out.alignment(problem.n) % 4)
+        each = self.mma_scalar_store * bool(problem.out.alignment(problem.n) % 4)
         if not isinstance(kernel.out, str):
             each += self.instruction * kernel.out.instructions
-        work = steps * (a[0] + b[0] + self.mma_product * products + self.mma_step * warps)
+        work = steps * (a[0] + b[0] + self.mma_step * warps)
         work += self.mma_warp * warps + tile.columns * (
             self.mma_slice * tile.slices * tile.rows + each * problem.m / down
         )
-        alone = self.mma_block_latency + self.mma_lone_warp * work / warps
+        alone = self.mma_lone_warp * work / warps
         alone += steps * (a[1] + b[1] + self.mma_load_latency / (tile.stages - 1))
 
         blocks = ceil_div(down * across * problem.matrices * plan.splits, card.sms)
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * kernel.shared_floats)
-        return overlapped(self.mma_overlap, blocks * work, max(1, blocks / resident) * alone)
+        return overlapped(self.mma_overlap, blocks * work, ceil_div(blocks, resident) * alone)
+
+
+def _short_share(extent: int, line: int) -> float:
+    """Of the lines that cover the extent."""
+    return bool(extent % line) / ceil_div(extent, line)
 
 
 def overlapped(exponent: float, *limits: float) -> float:

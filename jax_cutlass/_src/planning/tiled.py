@@ -22,7 +22,9 @@ def tiled_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator
     layouts = (problem.a.k_contiguous, problem.b.k_contiguous)
     pair = problem.accumulators == 2
     for tile in TILE_RATES:
-        if not (batch_invariant and tile.slices > 1) and not (pair and tile.columns < _MIN_PAIR_COLUMNS):
+        if not (batch_invariant and tile.slices > 1) and not (
+            pair and tile.columns < _MIN_PAIR_COLUMNS
+        ):
             kernel = _kernel(tile, card, (*dtypes, problem.output), layouts)
             yield from plans_of(kernel, problem, card, may_split=not batch_invariant)
 

@@ -1,4 +1,5 @@
-// TMA: copies a box of a tensor to or from shared memory, where its lines of 128 bytes are swizzled.
+// TMA: copies a box of a tensor to or from shared memory, where its lines of 128 bytes are
+// swizzled.
 #pragma once
 
 #include "jax_cutlass/arch/types.h"
@@ -42,9 +43,9 @@ JC_DEVICE void store_box(const TensorMap& map, const int (&at)[kTensorRank], Sha
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%0, {%2, %3, %4, %5, %6}], [%1], %7;" ::
-          "l"(&map),
-      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "l"(evict_first ? early : normal)
+      " [%0, {%2, %3, %4, %5, %6}], [%1], %7;" ::"l"(&map),
+      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+      "l"(evict_first ? early : normal)
       : "memory");
 }
 

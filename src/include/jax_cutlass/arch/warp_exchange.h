@@ -3,10 +3,10 @@
 
 #include "jax_cutlass/arch/types.h"
 
-#define JC_LDMATRIX(form)                                                             \
+#define JC_LDMATRIX(form)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
-               : "r"(static_cast<SharedAddress>(__cvta_generic_to_shared(row)))       \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(static_cast<SharedAddress>(__cvta_generic_to_shared(row)))           \
                : "memory")
 
 namespace jc {

@@ -39,12 +39,13 @@
     JC_WGMMA_OF("k16.f32.f16.f16", ", %" #transpose_a ", %" #transpose_b, columns, runs, da, db,   \
                 keep, __VA_ARGS__);                                                                \
   }
-#define JC_WGMMA_FROM_REGISTERS(columns, runs, a0, a1, a2, a3, db, keep, ...)                   \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #keep ", 0;"                           \
-               "  wgmma.mma_async.sync.aligned.m64n" #columns "k8.f32.tf32.tf32 {" runs        \
-               "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #db ", keep, 1, 1; }"          \
-               : __VA_ARGS__                                                                   \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                           \
+#define JC_WGMMA_FROM_REGISTERS(columns, runs, a0, a1, a2, a3, db, keep, ...)           \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #keep                           \
+               ", 0;"                                                                   \
+               "  wgmma.mma_async.sync.aligned.m64n" #columns "k8.f32.tf32.tf32 {" runs \
+               "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #db ", keep, 1, 1; }"   \
+               : __VA_ARGS__                                                            \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                    \
                  "r"(static_cast<int>(accumulate)))
 
 namespace jc {

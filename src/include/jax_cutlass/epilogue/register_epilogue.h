@@ -137,7 +137,8 @@ class RegisterEpilogue {
     int index = 0;
     if (chunk < kChunks) {
       op.for_each_operand([&](auto operand) {
-        if constexpr (kIsMatrix<decltype(operand)>) tile(chunk, index++).fill(operand, place(chunk));
+        if constexpr (kIsMatrix<decltype(operand)>)
+          tile(chunk, index++).fill(operand, place(chunk));
       });
     }
     commit_copies();
@@ -162,7 +163,8 @@ class RegisterEpilogue {
             constexpr bool kByColumn = decltype(operand)::kByColumn;
             JC_UNROLL
             for (int half = 0; half < 2; ++half) {
-              const auto pair = kByColumn ? of_lane(edge, 8 * fragment + 4 * half + lane_ % 4) : edge;
+              const auto pair =
+                  kByColumn ? of_lane(edge, 8 * fragment + 4 * half + lane_ % 4) : edge;
               JC_UNROLL
               for (int i = 0; i < 4; ++i) values[4 * half + i] = pair[kByColumn ? i % 2 : i / 2];
             }

@@ -14,7 +14,8 @@ class MmaFragments {
  public:
   // A square is four matrices of 8 x 8. Odd ones are further out, and the last two deeper.
   JC_DEVICE MmaFragments(int outer, int k, int lane)
-      : first_(Tile::offset(outer + lane / 8 % 2 * 8, k + lane / 16 * 8) + lane % 8 * Tile::kPitch) {}
+      : first_(Tile::offset(outer + lane / 8 % 2 * 8, k + lane / 16 * 8) +
+               lane % 8 * Tile::kPitch) {}
 
   JC_DEVICE void load(const float* stage, int step) {
     JC_UNROLL

@@ -34,7 +34,7 @@ class PackedTileLoader {
         hot_(panel.hot),
         first_(Tile::offset(first_access())),
         iterator_(panel, first_access()) {
-    if (odd_bits_ % 2 != 0) prefetch(panel);
+    if (odd_bits_ % 2 != 0 && !hot_) prefetch(panel);
   }
 
   JC_DEVICE void start(float* stage) {
@@ -76,7 +76,7 @@ class PackedTileLoader {
     if (!Map::is_active(thread_)) return;
     iterator_.template for_each<Map>([&](int, PitchLinear delta, const T* source, bool valid) {
       copy_async<Map::kWidth / 2, kThroughL1>(target + Tile::offset(delta),
-                                  reinterpret_cast<const float*>(source), valid);
+                                              reinterpret_cast<const float*>(source), valid);
     });
   }
 

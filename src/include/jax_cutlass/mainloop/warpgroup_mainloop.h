@@ -127,7 +127,8 @@ struct WarpgroupMainloop {
   template <int kCount>
   static JC_DEVICE void multiply_through_registers(int steps, int row, unsigned lane, Ring& ring,
                                                    float (&sums)[kCount]) {
-    // Neighbouring lines of a stage would meet in the same banks, so odd lanes read in another order.
+    // Neighbouring lines of a stage would meet in the same banks, so odd lanes read in another
+    // order.
     const bool odd = lane % 2 != 0;
     const unsigned own_row = row + thread_index() / kWarpSize % 4 * 16 + lane / 4;
     JC_UNROLL_BY(1)

@@ -24,8 +24,8 @@ void copy_box(SharedAddress target, const TensorMap& map, const int (&at)[kTenso
   emulator::copy_box(target, mapped_tensor(map), at, barrier, kBlocks, site);
 }
 
-inline void store_box(const TensorMap& map, const int (&at)[kTensorRank], SharedAddress source, bool /*evict_first*/,
-                      emulator::Site site = emulator::Site::caller()) {
+inline void store_box(const TensorMap& map, const int (&at)[kTensorRank], SharedAddress source,
+                      bool /*evict_first*/, emulator::Site site = emulator::Site::caller()) {
   emulator::store_box(mapped_tensor(map), at, source, site);
 }
 

@@ -27,8 +27,8 @@ Vector<unsigned, 4> load_matrices(const float* row, Site site = Site::caller()) 
       return reinterpreted<unsigned>(load_shared<1>(rows(r) + column, site));
     };
     const auto half = [&](int r) { return word(r, lane / 8) >> (lane / 4 % 2 * 16) & 0xffffU; };
-    words[i] = kTransposed ? half(lane % 4 * 2) | half(lane % 4 * 2 + 1) << 16
-                           : word(lane / 4, lane % 4);
+    words[i] =
+        kTransposed ? half(lane % 4 * 2) | half(lane % 4 * 2 + 1) << 16 : word(lane / 4, lane % 4);
   });
   return words;
 }

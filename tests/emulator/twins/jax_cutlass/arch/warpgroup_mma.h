@@ -24,7 +24,15 @@ float widened(const char* element) {
 template <class T, bool kTransposeA, bool kTransposeB, int kCount>
 void start_mma(float (&sums)[kCount], Uint64 a, Uint64 b, bool accumulate,
                Site site = Site::caller()) {
-  emulator::start_mma({sums, 2 * kCount, {a, b}, {kTransposeA, kTransposeB}, accumulate, sizeof(T), widened<T>, site, {}});
+  emulator::start_mma({sums,
+                       2 * kCount,
+                       {a, b},
+                       {kTransposeA, kTransposeB},
+                       accumulate,
+                       sizeof(T),
+                       widened<T>,
+                       site,
+                       {}});
 }
 
 template <int kCount>
@@ -32,7 +40,8 @@ void start_mma(float (&sums)[kCount], const Vector<unsigned, 4>& a, Uint64 b, bo
                Site site = Site::caller()) {
   const auto* lanes = emulator::words_of_warp({a[0], a[1], a[2], a[3]}, site);
   const int first = emulator::thread_index() % kWarpSize / 4 * 4;
-  emulator::Mma mma{sums, 2 * kCount, {0, b}, {}, accumulate, sizeof(float), widened<float>, site, {}};
+  emulator::Mma mma{sums,          2 * kCount,     {0, b}, {}, accumulate,
+                    sizeof(float), widened<float>, site,   {}};
   for (int i = 0; i < 16; ++i) {
     const unsigned& word = lanes[first + i % 4][i / 8 + i % 8 / 4 * 2];
     mma.held[i / 8][i % 8] = widened<float>(reinterpret_cast<const char*>(&word));
