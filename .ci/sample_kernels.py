@@ -28,13 +28,18 @@ nodes += [Node("convert", "bool", (3,)), Node("bit_or", "bool", (2, 4))]
 function = Function(2, (*nodes, Node("select", "float32", (5, 0, 1))), (6,))
 maps = (AxisMap(0, False), AxisMap(2, False), AxisMap(1, True))
 pair = FusedOutput(function, (Access(True, *maps), Access(False, *maps)))
+# A matrix and a row of 16 bits are added, which Hopper does in registers.
+nodes = [*identity(1).nodes, Node(OPERAND, "float16", (0,)), Node(OPERAND, "float16", (1,))]
+function = Function(1, (*nodes, Node("multiply_add", "float16", (0, 1, 2))), (3,))
+residual = FusedOutput(function, (Access(True, *maps), Access(True, maps[0], maps[0], maps[2])))
 narrow = tiled_kernels("float16", card)[0]
 specs = [
     *one_of_each.values(),
     narrow,
     replace(narrow, out=pair),
     HopperSpec(HopperTile(128, 256, False, 2), "bfloat16", "bfloat16", pair, True, False),
-    HopperSpec(HopperTile(64, 64, True, 1), "float32", "float32", "float32", True, True),
+    HopperSpec(HopperTile(128, 64, False, 1), "float32", "float32", "float32", True, False, True),
+    HopperSpec(HopperTile(128, 128, True, 1), "float16", "float16", residual, True, True),
 ]
 for number, spec in enumerate(specs):
     (directory / f"{number}.cc").write_text(kernel_source(spec).text, encoding="utf-8")

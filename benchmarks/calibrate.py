@@ -116,7 +116,7 @@ def check(model: CostModel, card: Card, timings: Timings) -> str:
 
 def _constants(model: CostModel, tensor: bool) -> dict[Any, float]:
     """By their names, or by their tiles."""
-    values = vars(model.tensor) if tensor else {**vars(model), **model.tile_rates}
+    values: dict[Any, Any] = vars(model.tensor) if tensor else vars(model) | dict(model.tile_rates)
     return {name: value for name, value in values.items() if isinstance(value, float)}
 
 

@@ -43,9 +43,14 @@ def large_problem(shape: Shape, number: int, card: Card) -> Problem:
 def large_shapes(seed: int) -> Iterator[Shape]:
     rng = random.Random(seed)
     while True:
-        m, n, k = (round_up(_size(rng, low, 16384), 64) for low in (1024, 512, 64))
-        if 2**33 < m * n * k < 2**38 and m * n < 2**27:
+        sizes = [_size(rng, low, 16384) for low in (1024, 512, 32)]
+        m, n, k = _rounded(sizes) if rng.random() < 1 / 2 else (round_up(x, 64) for x in sizes)
+        if 2**32 < m * n * k < 2**38 and m * n <= 2**27:
             yield m, n, k, 1, rng.random() < 0.75, rng.random() < 0.3
+
+
+def _rounded(sizes: list[int]) -> list[int]:
+    return [round_up(size, 2 ** max(0, size.bit_length() - 2)) for size in sizes]
 
 
 def _size(rng: random.Random, low: int, high: int) -> int:
@@ -69,7 +74,7 @@ def random_shapes(seed: int) -> Iterator[Shape]:
         for family in families:
             sizes = [_size(rng, low, high) for low, high in family]
             if rng.random() < 2 / 3:
-                sizes = [round_up(size, 2 ** max(0, size.bit_length() - 2)) for size in sizes]
+                sizes = _rounded(sizes)
             m, n, k, batch = sizes
             shape = (m, n, k, batch, rng.random() < 0.75, rng.random() < 0.3)
             if (

@@ -112,8 +112,10 @@ def only_plans(wanted):
     """Narrows the planner's choice. Call the product through a new `jax.jit(lambda ...)`."""
     candidates = planner.candidates
 
-    def narrowed(*args):
-        return [plan for plan in candidates(*args) if wanted(plan)]
+    def narrowed(problem, *args):
+        without_tensor_cores = candidates(dataclasses.replace(problem, tensor_cores=False), *args)
+        plans = [plan for plan in candidates(problem, *args) if wanted(plan)]
+        return plans or [plan for plan in without_tensor_cores if wanted(plan)]
 
     with mock.patch.object(planner, "candidates", narrowed):
         yield

@@ -60,7 +60,7 @@ def test_the_wheels_kernels_need_no_compiler(compiles, directory, monkeypatch, t
     assert len(compiles) == 1
 
 
-def test_the_build_made_every_kernel_that_plain_float32_products_need():
+def test_the_build_made_every_kernel_that_usual_products_need():
     wheel = cache.prebuilt_directory()
     installed = wheel.parent / "_include"
     edited = (

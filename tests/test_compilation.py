@@ -14,8 +14,9 @@ from jax_cutlass._src.kernels.binary import Binary
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import BACKENDS, Backend
 from jax_cutlass._src.model.card import CARDS, card_named
-from jax_cutlass._src.model.spec import GemmSpec, HopperSpec
-from jax_cutlass._src.planning.hopper import HOPPER_TILES
+from jax_cutlass._src.model.spec import GemmSpec, HopperSpec, MmaSpec
+from jax_cutlass._src.planning.hopper import HOPPER_TILES, hopper_kernels
+from jax_cutlass._src.planning.mma import mma_kernels
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 from jax_cutlass._src.planning.tiny import tiny_kernels
@@ -45,10 +46,12 @@ def samples():
     """Each of the H100's tiles, in float32 if it is SIMT. Of the rest, a share for each card."""
     for number, card in enumerate(CARDS.values()):
         narrow = tiled_kernels("bfloat16", card) + tiny_kernels("float16", card)
-        usual = usual_kernels(card)
+        usual = [s for s in usual_kernels(card) if not isinstance(s, HopperSpec | MmaSpec)]
         specs = (usual if card.capability == 90 else usual[number::9]) + narrow[number::13]
         if card.has_warpgroup_mma:
             specs += list(map(hopper_kernel, HOPPER_TILES, itertools.cycle(HOPPER_KINDS)))
+            specs += [spec for spec in hopper_kernels("float32") if spec.exchanged][::2]
+            specs += mma_kernels("bfloat16")[::4] + mma_kernels("float16")[:1]
         for spec in specs:
             if not isinstance(spec, GemmSpec) or card.fits(spec.shared_floats):
                 yield pytest.param(spec, card.arch, id=f"{card.arch}-{kernel_source(spec).name}")

@@ -128,10 +128,13 @@ def test_full_precision_runs_on_our_kernels_by_default(precision):
 
 
 def test_a_change_of_jaxs_precision_setting_retraces():
-    a, product = integers(8, 8), jax.jit(lambda a: jc.matmul(a, a))
-    assert "dot_general" in product.lower(a).as_text()
+    a, product = jnp.full((128, 128), 1 + 2.0**-20), jax.jit(lambda a, b: jc.matmul(a, b))
+    product(a, jnp.eye(128))
     with jax.default_matmul_precision("highest"):
-        assert kernel_calls(product, a) == 1
+        assert kernel_calls(product, a, a) == 1
+        assert_same(product(a, jnp.eye(128)), a)
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        assert "dot_general" in product.lower(a, a).as_text()
 
 
 def test_implementation_xla_is_the_plain_expression():

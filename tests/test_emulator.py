@@ -11,7 +11,7 @@ from jax_cutlass._src.model.spec import HopperTile
 from tests import emulator
 from tests.emulator.build import INCLUDE
 from tests.probe import probe
-from tests.support import hopper, integers, matmul, only_plans, with_two_sms
+from tests.support import hopper, integers, matmul, narrow, only_plans, with_two_sms
 
 pytestmark = pytest.mark.emulator
 
@@ -65,20 +65,33 @@ def test_it_catches_a_removed_barrier_or_predicate(
     ("header", "right", "wrong", "report"),
     [
         ("mainloop/warpgroup_mainloop.h", "ring.wait_until_empty();\n      const", "const", "race"),
-        ("mainloop/warpgroup_mainloop.h", "ring.wait_until_full();", "", "race|deadlock"),
+        (
+            "mainloop/warpgroup_mainloop.h",
+            "ring.wait_until_full();\n      open",
+            "open",
+            "race|deadlock",
+        ),
         ("mainloop/warpgroup_mainloop.h", "wait_for_mma<1>();", "", "still in use"),
         ("mainloop/stage_ring.h", "warps * kCluster", "warps", "race|deadlock"),
         ("kernel/hopper_gemm.h", "wait_for_phase(turns", "void(0), (turns", "race|deadlock"),
         ("epilogue/warp_epilogue.h", "sync_warp();  // Every lane", "//", "race"),
         ("epilogue/warp_epilogue.h", "sync_warp();  // The piece", "//", "race"),
+        ("epilogue/register_epilogue.h", "wait_for_box_stores<kPending>();", "", "still reading"),
+        ("epilogue/register_epilogue.h", "sync_warp();  // The older tiles", "//", "race"),
+        ("epilogue/register_epilogue.h", "sync_warp();  // Every lane's part", "//", "race"),
+        ("epilogue/register_epilogue.h", "sync_warp();  // The tiles are whole", "//", "race"),
+        ("kernel/hopper_gemm.h", "Epilogue::finish();", "", "exits before"),
     ],
 )
 def test_it_catches_a_removed_wait_on_hopper(tmp_path, monkeypatch, header, right, wrong, report):
     monkeypatch.setitem(BACKENDS, "cpu", with_two_sms(mutated(tmp_path, header, right, wrong)))
-    a, b = integers(2, 24, 64 * 9, dtype="bfloat16"), integers(2, 64 * 9, 8, dtype="bfloat16")
+    a, b, full = narrow(2, 24, 64 * 9), narrow(2, 64 * 9, 136), narrow(24, 136)
     tile = HopperTile(128, 192, ping_pong=True, cluster=2)
+    options = {"epilogue": lambda acc: acc + full} if "register" in header else {}
+    if "warp_epilogue" in header:
+        options["preferred_element_type"] = "float32"
     with only_plans(hopper(tile)), pytest.raises(jax.errors.JaxRuntimeError, match=report):
-        jax.jit(lambda a, b: matmul(a, b))(a, b).block_until_ready()
+        jax.jit(lambda a, b: matmul(a, b, **options))(a, b).block_until_ready()
 
 
 @pytest.mark.parametrize(

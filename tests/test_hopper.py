@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_cutlass as jc
-from jax_cutlass._src.planning.hopper import HOPPER_TILES
+from jax_cutlass._src.planning.hopper import HOPPER_TILES, SPLITTING_TILES
 from tests import emulator
 from tests.strategies import dot_cases, sizes
 from tests.support import (
@@ -109,15 +109,15 @@ def test_the_ring_of_stages_wraps_within_and_between_tiles(two_sms, tile):
     assert_product(run(hopper(tile), a, b), a, b)
 
 
-@each(HOPPER_TILES)
+@each(SPLITTING_TILES)
 def test_tiles_split_k(tile):
     a, b = narrow(2, 24, 64 * 4 + 8), narrow(64 * 4 + 8, 40, seed=1)
     assert_product(run(hopper(tile, split=True), a, b, preferred_element_type=None), a, b)
 
 
 @each([tile for tile in HOPPER_TILES if tile.columns % 128 == 0])
-@pytest.mark.parametrize(("layout", "split"), [("nn", False), ("nt", False), ("nn", True)])
-def test_tiles_fuse_a_pair(tile, layout, split):
+@pytest.mark.parametrize("layout", ["nn", "nt"])
+def test_tiles_fuse_a_pair(tile, layout):
     m, n = tile.rows + 3, tile.columns // 2 + 8
     a, pair = narrow(m, 72), (narrow(72, n, seed=1), narrow(72, n, seed=2))
     bias, full = narrow(n), integers(m, n)
@@ -126,7 +126,8 @@ def test_tiles_fuse_a_pair(tile, layout, split):
         return jnp.maximum(gate + bias, 0) * up - full
 
     expected = epilogue(*(jnp.float32(exact(a) @ exact(b)) for b in pair))
-    assert_same(run(hopper(tile, split), a, pair, layout, epilogue=epilogue), expected)
+    for split in {False, tile in SPLITTING_TILES}:
+        assert_same(run(hopper(tile, split), a, pair, layout, epilogue=epilogue), expected)
 
 
 @both_widths

@@ -17,15 +17,15 @@ from tests.support import (
     hopper,
     integers,
     matmul,
+    mma,
     only_plans,
     tiled,
     tiny,
 )
 
-every_split = pytest.mark.parametrize(
-    "split", [tiled(split=True), *[hopper(split=True)] * card().has_warpgroup_mma]
-)
-both_cores = pytest.mark.parametrize("wanted", [tiled(), *[hopper()] * card().has_warpgroup_mma])
+KERNELS = [tiled, *[hopper, mma] * card().has_warpgroup_mma]
+every_split = pytest.mark.parametrize("split", [kernel(split=True) for kernel in KERNELS])
+both_cores = pytest.mark.parametrize("wanted", [kernel() for kernel in KERNELS])
 
 
 def assert_all(array, value):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_cutlass._src.planning.mma import MMA_TILES
+from jax_cutlass._src.planning.mma import MMA_TILES, SPLITTING_MMA_TILES
 from tests import emulator
 from tests.strategies import sizes
 from tests.support import (
@@ -38,7 +38,7 @@ def test_tiles_load_vectors_words_and_single_values(tile, layout, dtype):
         check(mma(tile), *sizes, layout, dtype=dtype)
 
 
-@each(MMA_TILES)
+@each(SPLITTING_MMA_TILES)
 def test_tiles_split_k(tile):
     check(mma(tile, split=True), 11, 14, 3 * tile.depth + 3, "nt", batch=(2,))
 

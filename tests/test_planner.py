@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.shapes import dense_problem
@@ -11,7 +11,7 @@ from jax_cutlass._src.launch.params import Offset, Pointer, pack
 from jax_cutlass._src.model.card import CARDS
 from jax_cutlass._src.model.plan import HopperPlan, TiledPlan
 from jax_cutlass._src.planning.cost import CostModel
-from jax_cutlass._src.planning.planner import candidates
+from jax_cutlass._src.planning.planner import candidates, usual_kernels
 
 extents = st.integers(0, 20).flatmap(lambda power: st.integers(2**power, 2 ** (power + 1)))
 shapes = st.tuples(*[extents] * 4, st.booleans(), st.booleans()).filter(
@@ -38,6 +38,15 @@ def test_every_candidate_can_be_launched(shape, numerics, card, batch_invariant)
             assert 0 < launch.grid[1] < 2**16
             assert 4 * launch.shared_floats < card.shared_bytes
             assert len(pack(launch.params)[0]) <= 4096
+
+
+@given(shapes, numerics)
+def test_the_wheel_has_the_kernels_of_plain_products(shape, numerics):
+    *_, a_along_k, b_along_k = shape
+    assume(a_along_k or not b_along_k or numerics[0] == "float32")
+    problem, usual = dense_problem(shape, *numerics), set(usual_kernels(CARDS[90]))
+    for plan in candidates(problem, CARDS[90]):
+        assert {launch.kernel for launch in launches(problem, plan)} <= usual
 
 
 def test_a_card_with_more_sms_gets_more_splits():

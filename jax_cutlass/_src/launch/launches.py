@@ -23,7 +23,6 @@ _BAND_TILES = 8  # TileOrder::kBandTiles
 _MAPPED_TYPES = {"bfloat16": 1, "float16": 1, "float32": 11}
 _SWIZZLE_128 = 3
 
-_L2_BYTES = 50 * 2**20  # Of a Hopper.
 _HOT_ELEMENTS = 2**15
 # With under 256, no SM reads it twice. But the mma.sync kernel would prefetch it from every block.
 _HOT_READERS = {GemmSpec: 256, MmaSpec: 32}
@@ -132,7 +131,7 @@ def _result_maps(problem: Problem) -> Field:
         _tensor_map(problem, result, out, matrix, WARP_TILE_ROWS) if mappable else None
         for result in call_buffers(problem).results
     )
-    return tuple(maps), int(mappable), int(problem.array_bytes[2] > _L2_BYTES)
+    return tuple(maps), int(mappable), int(problem.streams)
 
 
 def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:

@@ -40,7 +40,7 @@ class Packed(NamedTuple):
 
 
 # A tuple is a struct or an array, bytes are one number, and None is a tensor map that stays empty.
-Field: TypeAlias = "int | bytes | Offset | Pointer | TensorMap | None | tuple[Field, ...]"
+Field: TypeAlias = "int | bytes | Offset | Pointer | TensorMap | tuple[Field, ...] | None"
 
 
 def divisor(value: int) -> tuple[int, int, int]:

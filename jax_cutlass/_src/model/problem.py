@@ -19,6 +19,8 @@ MAX_EXTENT = 2**31 - 2**16
 TMA_BYTES = 16
 _MAX_TMA_STRIDE = 2**40
 
+_L2_BYTES = 50 * 2**20
+
 
 @dataclass(frozen=True)
 class Matrices:
@@ -114,6 +116,11 @@ class Problem:
 
         m, n, k = self.m, self.n, self.k
         return size(self.a, m * k), size(self.b, k * n * self.accumulators), size(self.out, m * n)
+
+    @property
+    def streams(self) -> bool:
+        """Whether a result is too large to stay in a Hopper's L2."""
+        return self.array_bytes[2] > _L2_BYTES
 
     @property
     def moved_bytes(self) -> int:

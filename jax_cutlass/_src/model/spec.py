@@ -9,6 +9,9 @@ from jax_cutlass._src.model.problem import ELEMENT_BYTES
 LINE_BYTES = 128  # Of Hopper's swizzled tiles. A stage is one line deep.
 WARP_TILE_ROWS = 16  # epilogue/warp_tile.h
 
+# Whether A and B run along K in a layer's forward product and in its two backward ones.
+USUAL_LAYOUTS = ((True, False), (True, True), (False, False))
+
 _WARP = 32
 _MAX_WARP_TILES = 4
 _CELL = 4

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, Operand, Problem
 from jax_cutlass._src.model.spec import GemmSpec, MmaSpec, Tile
@@ -47,7 +48,9 @@ class CostModel:
     def cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
         """Without the repacking of operands."""
         if isinstance(plan, TinyPlan):
-            return self._kernel(problem, card, *self._tiny(problem, plan, card))
+            busy, exposed = self._tiny(problem, plan, card)
+            slower = 1 + self.tensor.tiny * (problem.a.dtype in NARROW_TYPES)
+            return self._kernel(problem, card, slower * busy, exposed)
         if isinstance(plan, HopperPlan) or isinstance(plan.kernel, MmaSpec):
             return self.tensor.cycles(problem, plan, card)
         cycles = self._kernel(problem, card, *self._tiled(problem, plan, plan.kernel, card))

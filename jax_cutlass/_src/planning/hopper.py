@@ -16,7 +16,13 @@ from jax_cutlass._src.model.problem import (
     Problem,
     Repacking,
 )
-from jax_cutlass._src.model.spec import LINE_BYTES, HopperSpec, HopperTile, ReduceSpec
+from jax_cutlass._src.model.spec import (
+    LINE_BYTES,
+    USUAL_LAYOUTS,
+    HopperSpec,
+    HopperTile,
+    ReduceSpec,
+)
 from jax_cutlass._src.planning.splits import partial_sums, split_depths
 
 HOPPER_TILES = (
@@ -29,7 +35,16 @@ HOPPER_TILES = (
     HopperTile(128, 192, ping_pong=True, cluster=2),
     HopperTile(128, 192, ping_pong=True, cluster=1),
     HopperTile(128, 128, ping_pong=True, cluster=1),
+    HopperTile(64, 256, ping_pong=True, cluster=1),
     HopperTile(64, 192, ping_pong=True, cluster=1),
+    HopperTile(64, 128, ping_pong=True, cluster=1),
+    HopperTile(64, 64, ping_pong=True, cluster=1),
+)
+# The others gain nothing from splitting K.
+SPLITTING_TILES = (
+    HopperTile(128, 192, ping_pong=False, cluster=1),
+    HopperTile(128, 128, ping_pong=False, cluster=1),
+    HopperTile(128, 64, ping_pong=False, cluster=1),
     HopperTile(64, 128, ping_pong=True, cluster=1),
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
@@ -63,6 +78,18 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
                 yield from _dealt_out(whole, problem, batch_invariant)
 
 
+def hopper_kernels(dtype: str) -> list[HopperSpec]:
+    """All that plain products with at most one transposed operand can need."""
+    forms = [(*layout, False) for layout in USUAL_LAYOUTS]
+    if dtype not in NARROW_TYPES:
+        forms = [(True, True, False), (False, True, False), (True, False, True)]
+    outputs = [(tile, dtype) for tile in HOPPER_TILES] + [(t, "float32") for t in SPLITTING_TILES]
+    kernels = (
+        HopperSpec(tile, dtype, dtype, out, *form) for tile, out in outputs for form in forms
+    )
+    return [kernel for kernel in dict.fromkeys(kernels) if _exists(kernel, 1)]
+
+
 def _operand_forms(problem: Problem) -> Iterator[tuple[Operand, Operand, bool]]:
     """A and B as a kernel may take them, and whether it exchanges them.
 
@@ -84,6 +111,8 @@ def _exists(kernel: HopperSpec, accumulators: int) -> bool:
     tile = kernel.tile
     if kernel.through_registers and tile.ping_pong:
         return False
+    if kernel.group == 1 and kernel.warp_tiles > 1:
+        return False  # Too few registers are left for so many arrays.
     return kernel.stages >= _MIN_STAGES and tile.columns % (_MIN_PART_COLUMNS * accumulators) == 0
 
 
@@ -93,7 +122,9 @@ def _dealt_out(whole: HopperPlan, problem: Problem, batch_invariant: bool) -> It
     if items > MAX_EXTENT:
         return
     yield dataclasses.replace(whole, clusters=min(whole.clusters, items))
-    counts = () if batch_invariant else (whole.clusters // items, 2 * whole.clusters // items)
+    if batch_invariant or whole.kernel.tile not in SPLITTING_TILES:
+        return
+    counts = (whole.clusters // items, 2 * whole.clusters // items)
     for depth in split_depths(problem, counts, whole.kernel.depth):
         splits = ceil_div(problem.k, depth)
         partial = dataclasses.replace(whole.kernel, out=partial_sums(problem))

@@ -6,7 +6,7 @@ from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.plan import TiledPlan
 from jax_cutlass._src.model.problem import Problem
-from jax_cutlass._src.model.spec import MmaSpec, MmaTile
+from jax_cutlass._src.model.spec import USUAL_LAYOUTS, MmaSpec, MmaTile
 from jax_cutlass._src.planning.tiled import plans_of
 
 # fmt: off
@@ -18,7 +18,6 @@ MMA_TILES = (
     MmaTile(32,  32,     32,   16, 32, 1,   2,     12),
     MmaTile(32,  32,     64,   16, 16, 1,   3,     7),
     MmaTile(64,  16,     32,   32, 16, 1,   2,     10),
-    MmaTile(64,  16,     64,   16, 16, 1,   2,     6),
     MmaTile(128, 16,     32,   32, 16, 1,   2,     5),
     MmaTile(64,  32,     32,   32, 32, 1,   2,     8),
     MmaTile(64,  64,     64,   32, 32, 1,   2,     4),
@@ -26,6 +25,8 @@ MMA_TILES = (
     MmaTile(16,  16,     256,  16, 16, 8,   4,     2),
 )
 # fmt: on
+# The others gain nothing from splitting K.
+SPLITTING_MMA_TILES = tuple(tile for tile in MMA_TILES if tile.slices > 1 or tile.columns == 64)
 
 
 def mma_plans(problem: Problem, card: Card) -> Iterator[TiledPlan]:
@@ -33,4 +34,14 @@ def mma_plans(problem: Problem, card: Card) -> Iterator[TiledPlan]:
     if a.dtype in NARROW_TYPES and problem.accumulators == 1:
         for tile in MMA_TILES:
             kernel = MmaSpec(tile, a.dtype, b.dtype, problem.output, a.k_contiguous, b.k_contiguous)
-            yield from plans_of(kernel, problem, card, may_split=True)
+            yield from plans_of(kernel, problem, card, may_split=tile in SPLITTING_MMA_TILES)
+
+
+def mma_kernels(dtype: str) -> list[MmaSpec]:
+    """All that plain products with at most one transposed operand can need."""
+    outputs = [(tile, dtype) for tile in MMA_TILES] + [(t, "float32") for t in SPLITTING_MMA_TILES]
+    return [
+        MmaSpec(tile, dtype, dtype, out, *layout)
+        for tile, out in outputs
+        for layout in USUAL_LAYOUTS
+    ]

@@ -7,9 +7,9 @@ from jax_cutlass._src.model.plan import Plan, TiledPlan
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
 from jax_cutlass._src.planning.cost import CostModel
-from jax_cutlass._src.planning.hopper import hopper_plans
+from jax_cutlass._src.planning.hopper import hopper_kernels, hopper_plans
 from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
-from jax_cutlass._src.planning.mma import mma_plans
+from jax_cutlass._src.planning.mma import mma_kernels, mma_plans
 from jax_cutlass._src.planning.tiled import tiled_kernels, tiled_plans
 from jax_cutlass._src.planning.tiny import tiny_kernels, tiny_plans
 
@@ -58,6 +58,14 @@ def choose(
 
 
 def usual_kernels(card: Card) -> list[KernelSpec]:
-    """All that plain float32 products can need. The wheel has these."""
+    """The wheel has these. They serve plain products in float32, and on Hopper in bfloat16 too."""
     tiled = [spec for spec in tiled_kernels("float32", card) if card.fits(spec.shared_floats)]
-    return [*tiled, *tiny_kernels("float32", card), ReduceSpec("float32")]
+    kernels: list[KernelSpec] = [*tiled, *tiny_kernels("float32", card), ReduceSpec("float32")]
+    if card.has_warpgroup_mma:
+        kernels += [
+            *hopper_kernels("float32"),
+            *hopper_kernels("bfloat16"),
+            *mma_kernels("bfloat16"),
+        ]
+        kernels += [*tiny_kernels("bfloat16", card), ReduceSpec("bfloat16")]
+    return kernels

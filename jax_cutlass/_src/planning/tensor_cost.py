@@ -12,8 +12,8 @@ TENSOR_BYTES = 4096  # The multiply-adds of a Hopper SM in one cycle, times thei
 
 _WARP = 32
 _HOT_ELEMENTS = 2**13
-# What a byte costs that another block of the cluster loads, relative to one's own. It is not fitted,
-# because short timings do not show the power that it saves.
+# What a byte costs that another block of the cluster loads, relative to one's own. It is not
+# fitted, because short timings do not show the power that it saves.
 _MULTICAST = 0.5
 
 
@@ -23,6 +23,9 @@ class TensorCostModel:
 
     memory_byte: float = 1.02  # Relative to the card's rate.
     overlap: float = 2.42  # The exponent of the norm that combines limits which hide each other.
+    tall_write: float = 0.06  # What a result that streams to memory costs more from a tall tile,
+    split_write: float = 0.1  # and from one that ends inside a block of 256 bytes.
+    tiny: float = 0.1  # How much slower the tiny kernel is on 16-bit operands than on float32.
     reduce: float = 2970.0
     reduce_split: float = 26.1
     partial_byte: float = 0.0977
@@ -59,12 +62,17 @@ class TensorCostModel:
     mma_overlap: float = 1.11
 
     def cycles(self, problem: Problem, plan: HopperPlan | TiledPlan, card: Card) -> float:
+        moved = float(problem.moved_bytes)
         if isinstance(plan, HopperPlan):
             exposed, busy = self._hopper(problem, plan)
+            if problem.streams:
+                tall, split = plan.kernel.tile.rows > 64, plan.kernel.tile.columns % 128 != 0
+                scatter = self.tall_write * tall + self.split_write * split
+                moved += scatter * problem.array_bytes[2]
         else:
             assert isinstance(plan.kernel, MmaSpec)
             exposed, busy = self.mma_latency, self._mma(problem, plan, plan.kernel, card)
-        memory = problem.moved_bytes * self.memory_byte / card.memory_bytes_per_cycle
+        memory = moved * self.memory_byte / card.memory_bytes_per_cycle
         cycles = exposed + overlapped(self.overlap, busy, memory)
         if plan.reduce:
             cycles += self.reduce + self.reduce_split * plan.splits
