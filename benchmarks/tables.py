@@ -153,11 +153,11 @@ TABLES = {
     ],
 }
 
-# Only products that would split K pay for `batch_invariant=True`.
+# Products that would split K pay for `batch_invariant=True`, and so do 16-bit activations.
 TABLES["invariant"] = [
     dataclasses.replace(row, name=f"invariant-{row.name}", floor=None, batch_invariant=True)
-    for row in TABLES["simt"] + TABLES["dense"]
-    if row.name.endswith(("-long-k", "-rows-16"))
+    for row in TABLES["simt"] + TABLES["dense"] + TABLES["fused"]
+    if row.name.endswith(("-long-k", "-rows-16", "-gelu-tanh"))
 ]
 
 

@@ -352,9 +352,3 @@ def test_a_users_names_stay_out_of_the_kernel():
 
     hostile.__name__ = "}; #error"
     assert_same(matmul(A, B, epilogue=jax.jit(hostile)), PRODUCT + 1)
-
-
-def test_batch_invariant_rows_keep_their_bits_through_an_epilogue():
-    a, b = normal(200, 50), normal(50, 12)
-    rows = [matmul(a[:m], b, epilogue=jax.nn.gelu, batch_invariant=True)[0] for m in (1, 9, 200)]
-    assert len({np.asarray(row).tobytes() for row in rows}) == 1

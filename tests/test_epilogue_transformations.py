@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
+from jax_cutlass._src.lowering.backend import BACKENDS
 from tests.support import (
     assert_close,
     copies,
@@ -289,3 +290,16 @@ def test_a_partitioned_program_runs_its_epilogue_in_xla():
         functools.partial(jc.matmul, precision="highest"),
     )
     assert_close(jax.jit(layer(default))(*args), layer(reference)(*args))
+
+
+def test_xla_runs_the_backward_products_of_bfloat16_on_the_cpu(monkeypatch):
+    def gradient(**options):
+        def loss(x, w):
+            return jc.matmul(x, w, epilogue=lambda acc: 2 * acc, **options).sum()
+
+        with jax.default_device(jax.devices("cpu")[0]):
+            x, w = integers(8, 16, dtype="bfloat16"), integers(2, 16, 24, dtype="bfloat16")
+            return jax.jit(jax.grad(loss, (0, 1)))(x, w)
+
+    monkeypatch.delitem(BACKENDS, "cpu", raising=False)
+    assert_close(gradient(), gradient(implementation="xla"))

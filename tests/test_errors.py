@@ -34,7 +34,6 @@ def assert_raises_like(theirs, ours):
         (A, B, {"precision": "best"}),
         (A, B, {"preferred_element_type": "float7"}),
         (A, B, {"out_sharding": "rows"}),
-        (A, B, {"colour": "red"}),
     ],
 )
 def test_matmul_raises_what_jax_raises(a, b, options):
@@ -101,3 +100,10 @@ def test_a_size_past_the_limit_is_refused_quickly(shapes):
     with pytest.raises(ValueError, match="more than 2147418112 rows, columns"):
         jax.jit(matmul).lower(a, b)
     assert time.process_time() - start < 2
+
+
+def test_a_misspelt_keyword_is_named():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'epilog'"):
+        jc.matmul(A, B, epilog=jnp.tanh)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'precison'"):
+        jc.dot_general(A, B, PLAIN, precison=None)

@@ -5,7 +5,7 @@ import dataclasses
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.shapes import dense_problem
+from benchmarks.shapes import dense_problem, large_problem
 from jax_cutlass._src.launch.launches import launches, workspace_floats
 from jax_cutlass._src.launch.params import Offset, Pointer, pack
 from jax_cutlass._src.model.card import CARDS
@@ -67,3 +67,10 @@ def test_parameters_are_aligned_as_in_c():
     words = [int.from_bytes(packed[i : i + 4], "little") for i in range(0, len(packed), 4)]
     assert words == [1, 0, 2, 0, 2**32 - 1, 2**32 - 1, 3, 0, 4, 0, 0, 0]
     assert slots == [(40, 5)]
+
+
+def test_a_fused_result_counts_with_its_own_width():
+    shape = (4096, 4096, 4096, 1, True, False)
+    plain, fused = (large_problem(shape, number, CARDS[90]) for number in (0, 1))
+    assert fused.fusion
+    assert (fused.moved_bytes, fused.streams) == (plain.moved_bytes, False)

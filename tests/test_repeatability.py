@@ -4,11 +4,12 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_cutlass as jc
-from tests.support import ON_GPU, integers, matmul, normal, only_plans, tiled
+from tests.support import ON_GPU, assert_same, card, integers, matmul, normal, only_plans, tiled
 
 
 def test_the_same_call_gives_the_same_bits():
@@ -74,8 +75,50 @@ def test_batch_invariant_rows_keep_their_bits_in_any_company(dtype, precision):
     assert len({np.asarray(row).tobytes() for row in firsts}) == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_batch_invariant_rows_keep_their_bits_through_an_epilogue(dtype):
+    a, b, bias = normal(3, 70, 16, dtype=dtype), normal(16, 32, dtype=dtype), normal(3, 1, 32)
+    squares = normal(3, 70, 1) ** 2
+
+    def layer(a, squares, bias):
+        def epilogue(acc):
+            return jax.nn.gelu(acc * jax.lax.rsqrt(squares + 1e-6) + jnp.tanh(bias))
+
+        return matmul(a, b, epilogue=epilogue, batch_invariant=True)
+
+    firsts = [jax.jit(layer)(a[0, :m], squares[0, :m], bias[0])[0] for m in (1, 70)]
+    firsts += [
+        jax.jit(layer)(a, squares, bias)[0, 0],
+        jax.jit(jax.vmap(layer, (None, None, 0)))(a[0], squares[0], bias)[0, 0],
+    ]
+    assert len({np.asarray(row).tobytes() for row in firsts}) == 1
+
+
+def test_batch_invariant_results_keep_their_bits_under_grad():
+    a, b = normal(64, 16, dtype="bfloat16"), normal(16, 128, dtype="bfloat16")
+    layer = functools.partial(matmul, epilogue=jax.nn.gelu, batch_invariant=True)
+    result, _ = jax.jit(functools.partial(jax.vjp, layer))(a, b)
+    assert_same(result, jax.jit(layer)(a, b))
+
+
+def test_batch_invariant_warns_where_xla_runs_a_part_of_the_epilogue():
+    a = integers(3, 3)
+    with pytest.warns(UserWarning, match="not guaranteed.*epilogue uses reduce_max"):
+        jc.matmul(a, a, epilogue=jax.nn.softmax, batch_invariant=True)
+
+
 def test_batch_invariant_warns_once_where_xla_runs():
     a = integers(3, 3, dtype="int32")
     with pytest.warns(UserWarning, match="batch_invariant=True is not guaranteed") as caught:
         [jc.matmul(a[:rows], a, batch_invariant=True) for rows in (1, 2)]
     assert len(caught) == 1
+
+
+@pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs Hopper")
+def test_batch_invariant_names_what_keeps_it_off_the_hopper_kernel():
+    def layer(a, b, *terms):
+        return matmul(a, b, epilogue=lambda acc: sum(terms, acc), batch_invariant=True)
+
+    shapes = [(2, 3, 2, 3, 2, 64, 64), (64, 64), *[(2, 1, 2, 1, 2, 1, 64)] * 11]
+    with pytest.raises(ValueError, match="so many captured arrays"):
+        jax.jit(layer).lower(*(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))

@@ -6,6 +6,7 @@ rules.
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
@@ -22,6 +23,8 @@ from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.contraction import Contraction, DimensionNumbers
 
 Implementation = Literal["cuda", "xla"] | None
+
+_KEYWORDS = {fn: set(inspect.signature(fn).parameters) for fn in (jnp.matmul, lax.dot_general)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,9 @@ class Call:
             )
         if not isinstance(batch_invariant, bool | np.bool_):
             raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+        stands_for = jnp.matmul if dimension_numbers is None else lax.dot_general
+        if unknown := keywords.keys() - _KEYWORDS[stands_for]:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         for_jax = (dimension_numbers, precision, preferred_element_type, tuple(keywords.items()))
         numbers, precision, preferred, items = _hashable(for_jax)
         return cls(numbers, precision, preferred, items, bool(batch_invariant), implementation)

@@ -11,6 +11,7 @@ import numpy as np
 from jax_cutlass._src.call import Call
 from jax_cutlass._src.fused_primitive import trace_fused, trace_with_second_apart
 from jax_cutlass._src.handoff import Handoff, marked
+from jax_cutlass._src.lowering.fallback import warn_once
 
 
 def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) -> Any:
@@ -41,11 +42,14 @@ def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) 
     product = dataclasses.replace(product, weak_type=False, cotangent_dtype=narrow)
     trace = trace_fused if matrices[1].dtype == matrices[-1].dtype else trace_with_second_apart
     fused = trace(finish, matrices, product)
-    if product.kernel_required and (obstacle := fused.epilogue.obstacle):
-        raise ValueError(
-            f"epilogue uses {obstacle}; apply that to the result instead, or leave "
-            "implementation out to let XLA run it"
-        )
+    if (product.kernel_required or product.batch_invariant) and fused.epilogue.obstacle:
+        reason = f"epilogue uses {fused.epilogue.obstacle}"
+        if product.kernel_required:
+            raise ValueError(
+                f"{reason}; apply that to the result instead, or leave implementation out to let "
+                "XLA run it"
+            )
+        warn_once(f"a part of this product: its {reason}")
     return fused.bind()[0]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -66,7 +67,7 @@ class Fused:
 def trace_fused(finish: Finish, matrices: Sequence[jax.Array], product: Product) -> Fused:
     lhs, *weights = matrices = compat.vary_together(*matrices)
     aval = product_aval(jax.typeof(lhs), jax.typeof(weights[0]), product=product)
-    epilogue, captured = trace_epilogue(finish, [aval] * len(weights))
+    epilogue, captured = trace_epilogue(finish, [aval] * len(weights), product.batch_invariant)
     return Fused(product, epilogue, matrices, captured)
 
 
@@ -266,6 +267,10 @@ def _batch(
     operands: Sequence[Any], axes: Sequence[int | None], *, product: Product, epilogue: Epilogue
 ) -> tuple[list[Any], list[int]]:
     (lhs_axis, *weight_axes), captured_axes = _split(axes, epilogue)
+    if product.batch_invariant and {lhs_axis, *weight_axes} == {None}:
+        # XLA's functions round differently, so the kernel must run for each member of the batch.
+        size = next(x.shape[i] for x, i in zip(operands, axes, strict=True) if i is not None)
+        operands, lhs_axis = [lax.broadcast(operands[0], [size]), *operands[1:]], 0
 
     def apart(*operands: Any) -> list[Any]:
         matrices, captured = _split(operands, epilogue)

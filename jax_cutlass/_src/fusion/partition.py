@@ -50,8 +50,11 @@ class Partition:
         return [operand.value for operand in self.operands if operand.value is not None]
 
 
-def partition(graph: Graph, accumulators: int) -> Partition:
-    """The graph's first inputs are the accumulators."""
+def partition(graph: Graph, accumulators: int, invariant: bool) -> Partition:
+    """The graph's first inputs are the accumulators.
+
+    If `invariant`, an element's bits depend neither on the sizes nor on which results are wanted.
+    """
     first = tuple(range(accumulators))
     fused, later, obstacle = set(first), set[int](), None
     steps, wanted = [], list(graph.outputs)
@@ -68,7 +71,7 @@ def partition(graph: Graph, accumulators: int) -> Partition:
             obstacle = obstacle or f"{step.name}{accuracy}, which cannot be fused"
 
     results = tuple(dict.fromkeys(value for value in wanted if value in fused))
-    kernel = _KernelPart(graph, accumulators)
+    kernel = _KernelPart(graph, accumulators, invariant)
     for step in steps:
         kernel.add_step(step)
     builder = kernel.builder
@@ -84,7 +87,8 @@ def partition(graph: Graph, accumulators: int) -> Partition:
             excess = f"more than {_LIMITS[name]} {name}, which cannot be fused"
             return Partition(identity(accumulators), (), (), first, excess)
     function = Function(accumulators, tuple(builder.nodes), tuple(map(kernel.node, results)))
-    function = relaxed(function, builder.constants)
+    if not invariant:
+        function = relaxed(function, builder.constants)
     return Partition(function, tuple(kernel.operands), tuple(builder.constants), results, obstacle)
 
 
@@ -118,11 +122,12 @@ def _viewed_axes(step: Step, graph: Graph, axes: Axes) -> Axes | None:
 
 
 class _KernelPart:
-    def __init__(self, graph: Graph, accumulators: int) -> None:
+    def __init__(self, graph: Graph, accumulators: int, invariant: bool) -> None:
         self.builder = Builder()
         self.operands: list[Operand] = []
         self.shape = graph.avals[0].shape
         self._graph = graph
+        self._invariant = invariant
         self._whole = _whole(self.shape)
         self._nodes = {
             (value, self._whole): self.builder.add(ACCUMULATOR, "float32", value)
@@ -181,7 +186,7 @@ class _KernelPart:
             return True
         varying = len(set(axes) - {None})
         worthwhile = varying > 1 or axes == self._whole or (varying == 1 and is_cheap(step))
-        return worthwhile and is_elementwise(step, self._graph)
+        return (worthwhile or self._invariant) and is_elementwise(step, self._graph)
 
     def _operand(self, operand: Operand, dtype: str) -> int:
         if operand not in self.operands:

@@ -1,6 +1,5 @@
 """The grid and the parameters of each kernel in a plan. Each mirrors its header's Params."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -124,8 +123,8 @@ def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines
 
 
 def _result_maps(problem: Problem) -> Field:
-    """epilogue/register_epilogue.h. All its results are as wide as a bfloat16."""
-    out, matrix = dataclasses.replace(problem.out, dtype="bfloat16"), (problem.n, problem.m)
+    """epilogue/register_epilogue.h."""
+    out, matrix = problem.out, (problem.n, problem.m)
     mappable = out.suits_tma(problem.n)
     maps = (
         _tensor_map(problem, result, out, matrix, WARP_TILE_ROWS) if mappable else None

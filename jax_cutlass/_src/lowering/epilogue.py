@@ -1,9 +1,9 @@
 """A traced epilogue, as the fused primitive carries it."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,12 +16,13 @@ from jax_cutlass._src.fusion.partition import Partition, partition
 EFFECTS = "a side effect or a collective, which cannot be fused"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Epilogue:
     """The jaxpr takes the accumulators and then the captured arrays, and has no constants."""
 
     jaxpr: Jaxpr
     accumulators: int
+    batch_invariant: bool
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return list(jax.core.eval_jaxpr(self.jaxpr, (), *inputs))
@@ -38,8 +39,8 @@ class Epilogue:
         """With those outputs alone. Also says which captured arrays it still takes."""
         keep = [i < self.accumulators for i in range(len(self.jaxpr.invars))]
         jaxpr, used = partial_eval.dce_jaxpr(self.jaxpr, outputs, keep)
-        same = all(outputs) and all(used)
-        return self if same else Epilogue(jaxpr, self.accumulators), used[self.accumulators :]
+        smaller = self if all(outputs) and all(used) else dataclasses.replace(self, jaxpr=jaxpr)
+        return smaller, used[self.accumulators :]
 
     def without_accumulators(self, outputs: list[bool], captured: Sequence[Any]) -> list[Any]:
         """Evaluates outputs that need none."""
@@ -58,11 +59,11 @@ class Epilogue:
 
     @functools.cached_property
     def partition(self) -> Partition:
-        return partition(self.graph, self.accumulators)
+        return partition(self.graph, self.accumulators, self.batch_invariant)
 
 
 def trace_epilogue(
-    fn: Callable[..., Sequence[Any]], accumulator_avals: Sequence[Any]
+    fn: Callable[..., Sequence[Any]], accumulator_avals: Sequence[Any], batch_invariant: bool
 ) -> tuple[Epilogue, list[Any]]:
     """Also returns the arrays that `fn` closes over."""
     closed = jax.make_jaxpr(fn)(*accumulator_avals)
@@ -73,4 +74,4 @@ def trace_epilogue(
 
     captured_avals = [var.aval for var in closed.jaxpr.constvars]
     jaxpr = jax.make_jaxpr(opened)(accumulator_avals, captured_avals).jaxpr
-    return Epilogue(jaxpr, len(accumulator_avals)), captured
+    return Epilogue(jaxpr, len(accumulator_avals), batch_invariant), captured

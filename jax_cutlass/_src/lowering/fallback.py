@@ -11,12 +11,9 @@ def announce_fallback(reason: str, *, kernel_required: bool, batch_invariant: bo
             "leave implementation out to let XLA run it"
         )
     if batch_invariant:
-        _warn_once(reason)
+        warn_once(f"this product: {reason}")
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(
-        f"batch_invariant=True is not guaranteed, because XLA runs this product: {reason}",
-        stacklevel=1,
-    )
+def warn_once(work: str) -> None:
+    warnings.warn(f"batch_invariant=True is not guaranteed, because XLA runs {work}", stacklevel=1)

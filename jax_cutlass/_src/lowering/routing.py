@@ -100,19 +100,19 @@ def route_on(
     accumulators = epilogue.accumulators if epilogue else 1
     if epilogue and (dtype := epilogue.partition.function.stores_only()) in ELEMENT_BYTES:
         dtypes, epilogue = (*dtypes[:2], dtype), None
-    options = arrangements(stored, sizes, dtypes, accumulators, tensor_cores)
+    options = list(arrangements(stored, sizes, dtypes, accumulators, tensor_cores))
     if epilogue:
-        options = map(_fusing(epilogue, labels.out, sizes, orders[1:]), options)
+        options = list(map(_fusing(epilogue, labels.out, sizes, orders[1:]), options))
     chosen = choose(options, card, product.batch_invariant)
     if chosen is None:
+        if product.batch_invariant and (obstacle := hopper_obstacle(options[-1].problem)):
+            return XlaRoute(f"batch invariance needs a kernel that does not take {obstacle}")
         return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")
     arrangement, plan = chosen
     if not insists and _is_vector_work(arrangement.problem):
         return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
     if tensor_cores and not insists and (obstacle := hopper_obstacle(arrangement.problem)):
-        return XlaRoute(
-            f"it may use tensor cores, and our kernels for those do not take {obstacle}"
-        )
+        return XlaRoute(f"it may use tensor cores, and our Hopper kernel does not take {obstacle}")
     weights = orders[1 : 1 + accumulators]
     copies = ["rhs" in arrangement.copied or w.strides != weights[0].strides for w in weights]
     return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))

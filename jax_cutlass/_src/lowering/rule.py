@@ -36,7 +36,7 @@ def lower(
                 kernel_required=product.kernel_required,
                 batch_invariant=product.batch_invariant,
             )
-        return _emit(ctx, functools.partial(_reference, product, epilogue), values)
+        return _emit(ctx, functools.partial(_reference, product, epilogue, platform), values)
 
     avals: Sequence[Any] = ctx.avals_in
     given = [Array(source, aval.dtype) for source, aval in zip(sources, avals, strict=True)]
@@ -76,9 +76,15 @@ def _emit(
     return list(mlir.lower_fun(fn, multiple_results=True)(ctx, *values))
 
 
-def _reference(product: Product, epilogue: Epilogue | None, lhs: Any, *rest: Any) -> list[Any]:
+def _reference(
+    product: Product, epilogue: Epilogue | None, platform: str, lhs: Any, *rest: Any
+) -> list[Any]:
     count = epilogue.accumulators if epilogue else 1
-    accumulators = [product.reference(lhs, rhs) for rhs in rest[:count]]
+    matrices = [lhs, *rest[:count]]
+    if "cpu" in platform and product.preferred_dtype == np.float32:
+        # There XLA has bfloat16 products with float32 sums only in some layouts.
+        matrices = [matrix.astype(np.float32) for matrix in matrices]
+    accumulators = [product.reference(matrices[0], rhs) for rhs in matrices[1:]]
     return epilogue(*accumulators, *rest[count:]) if epilogue else accumulators
 
 

@@ -80,7 +80,8 @@ class Problem:
     b: Operand
     out: Matrices  # Contiguous along n.
     accumulators: int = 1  # With two there are two arrays `b`, which lie alike.
-    fusion: Fusion | None = None  # With it, there are as many arrays `out` as it has results.
+    # With it, `out` stands for each of its results, and is float32 unless all have 16 bits.
+    fusion: Fusion | None = None
     tensor_cores: bool = False  # Whether its precision allows them.
 
     @property

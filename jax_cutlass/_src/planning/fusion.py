@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jax_cutlass._src.model.contraction import Labels
-from jax_cutlass._src.model.function import Access, AxisMap, Function, FusedOutput
+from jax_cutlass._src.model.function import NARROW_TYPES, Access, AxisMap, Function, FusedOutput
 from jax_cutlass._src.model.problem import Fusion, Run
 from jax_cutlass._src.planning.layout import Arrangement
 
@@ -38,5 +38,8 @@ def with_function(
         forms = (AxisMap(len(found), [run.stride for run in found] == [1]) for found in maps[-1])
         accesses.append(Access(in_memory, *forms))
     fusion = Fusion(FusedOutput(function, tuple(accesses)), tuple(maps), constants)
-    problem = dataclasses.replace(arrangement.problem, fusion=fusion)
+    out = arrangement.problem.out
+    if {*function.result_dtypes} <= {*NARROW_TYPES}:
+        out = dataclasses.replace(out, dtype=function.result_dtypes[0])
+    problem = dataclasses.replace(arrangement.problem, out=out, fusion=fusion)
     return dataclasses.replace(arrangement, problem=problem)
