@@ -25,14 +25,14 @@ class TensorCostModel:
     overlap: float = 2.42  # The exponent of the norm that combines limits which hide each other.
     tall_write: float = 0.06  # What a result that streams to memory costs more from a tall tile,
     split_write: float = 0.1  # and from one that ends inside a block of 256 bytes.
-    tiny: float = 0.1  # How much slower the tiny kernel is on 16-bit operands than on float32.
+    tiny: float = 0.298  # How much slower the tiny kernel is on 16-bit operands than on float32.
     reduce: float = 2970.0
     reduce_split: float = 26.1
     partial_byte: float = 0.0977
 
     latency: float = 5910.0
     cluster: float = 2190.0  # Starting blocks in clusters.
-    tile: float = 371.0  # Starting one.
+    tile: float = 218.0  # Starting one.
     product: float = 1.13  # Relative to the tensor cores' peak.
     l2_byte: float = 0.00545
     drift: float = 2.29  # How much dearer those are once blocks no longer ask for them together.
@@ -42,10 +42,10 @@ class TensorCostModel:
     register_step: float = 240.0  # Reading an operand into registers.
     staged_result: float = 0.0891  # One accumulator, through the staged epilogue.
     scalar_store: float = 0.0971  # One result that cannot go in a vector.
-    instruction: float = 0.00212  # Of a fused function, on one element.
-    burst: float = 0.0268  # One value to or from memory, while all SMs finish their tiles together.
-    lone_group: float = 1.31  # The slowdown of an epilogue that has one warpgroup.
-    interference: float = 0.452  # The share of a hidden epilogue that still shows.
+    instruction: float = 0.00938  # Of a fused function, on one element.
+    burst: float = 0.0311  # One value to or from memory, while all SMs finish their tiles together.
+    lone_group: float = 1.15  # The slowdown of an epilogue that has one warpgroup.
+    interference: float = 0.815  # The share of a hidden epilogue that still shows.
 
     mma_latency: float = 4090.0
     mma_warp: float = 34.7  # Starting one.
