@@ -24,6 +24,7 @@ __device__ unsigned long __cvta_generic_to_shared(const void*);
 __device__ float __fmaf_rn(float, float, float);
 __device__ void* memcpy(void*, const void*, size_t);
 __device__ int __shfl_sync(unsigned, int, int);
+__device__ unsigned __shfl_sync(unsigned, unsigned, int);
 __device__ void __syncwarp();
 __device__ unsigned __umulhi(unsigned, unsigned);
 __device__ float __uint_as_float(unsigned);
