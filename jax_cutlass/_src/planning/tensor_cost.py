@@ -43,7 +43,7 @@ class TensorCostModel:
     staged_result: float = 0.0891  # One accumulator, through the staged epilogue.
     scalar_store: float = 0.0971  # One result that cannot go in a vector.
     instruction: float = 0.00938  # Of a fused function, on one element.
-    burst: float = 0.0311  # One value to or from memory, while all SMs finish their tiles together.
+    burst: float = 0.06  # One value to or from memory, while all SMs finish their tiles together.
     lone_group: float = 1.15  # The slowdown of an epilogue that has one warpgroup.
     interference: float = 0.815  # The share of a hidden epilogue that still shows.
 
