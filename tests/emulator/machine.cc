@@ -169,6 +169,8 @@ void store_global(void* target, const void* source, std::size_t bytes, Site site
   std::memcpy(target, source, bytes);
 }
 
+void stop(const char* what, Site site) { fault(what, site); }
+
 void copy_async(void* target, const void* source, std::size_t bytes, Site site) {
   static constexpr std::array<float, 4> kZeros{};
   if (source != nullptr) cluster().grid.global->check_load(source, bytes, site);

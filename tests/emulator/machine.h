@@ -25,6 +25,9 @@ void sync_cluster(Site site);
 using LaneWords = unsigned[6];
 const LaneWords* words_of_warp(const LaneWords& words, Site site);
 
+// As `fault`, whose headers would slow the compiling of every kernel.
+[[noreturn]] void stop(const char* what, Site site);
+
 float* shared_memory();
 void load_shared(void* target, const void* source, std::size_t bytes, Site site);
 void store_shared(void* target, const void* source, std::size_t bytes, Site site);

@@ -1,7 +1,6 @@
 // Host twin of arch/warp_exchange.h.
 #pragma once
 
-#include "emulator/fault.h"
 #include "jax_cutlass/arch/memory.h"
 
 namespace jc {
@@ -13,7 +12,7 @@ inline unsigned word_of_lane(unsigned word, int lane, Site site = Site::caller()
 // Calls visit(i, rows) for each matrix, where rows(r) is the address of its row r.
 template <class Visit>
 void for_each_matrix(const float* row, Site site, Visit visit) {
-  if (!is_aligned(row)) emulator::fault("misaligned access to shared memory", site);
+  if (!is_aligned(row)) emulator::stop("misaligned access to shared memory", site);
   const auto* rows = emulator::words_of_warp({static_cast<unsigned>(row - shared_memory())}, site);
   for (int i = 0; i < 4; ++i) visit(i, [&](int r) { return shared_memory() + rows[8 * i + r][0]; });
 }
