@@ -8,8 +8,16 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 from jax_cutlass._src.api import dot_general, matmul
 from jax_cutlass._src.explain import Report, explain
 from jax_cutlass._src.launch import handler as _handler
+from jax_cutlass._src.policies import dots_saveable, dots_with_no_batch_dims_saveable
 
-__all__ = ["Report", "dot_general", "explain", "matmul"]
+__all__ = [
+    "Report",
+    "dot_general",
+    "dots_saveable",
+    "dots_with_no_batch_dims_saveable",
+    "explain",
+    "matmul",
+]
 
 # An exported program may call the handler before anything here is traced.
 _handler.register()
