@@ -1,0 +1,164 @@
+"""The snippets of docs/models.md, run on models that were written without jax_cutlass."""
+
+import io
+import re
+from pathlib import Path
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from jax_cutlass._src.launch.handler import TARGET
+from tests.support import assert_close, kernel_calls, normal
+
+PAGE = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+# A new snippet fails this line until it has a name, and a test.
+LINEN, INTERCEPTED, NNX, EQUINOX, LAYERS, SHARDED = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+
+X = normal(12, 8)
+SCORES = 6  # Attention's two products of activations, and their four gradients.
+
+
+@pytest.fixture(autouse=True)
+def highest_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
+def nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def run(snippet, **names):
+    names["__name__"] = __name__
+    exec(snippet, names)
+    return names
+
+
+def trained(parameters):
+    """Unlike fresh ones, these have biases that matter."""
+    leaves, tree = jax.tree.flatten(parameters)
+    return tree.unflatten(normal(*leaf.shape, seed=i) / 4 for i, leaf in enumerate(leaves))
+
+
+def step(apply, parameters, x):
+    """The numbers of our products and of XLA's, and the result with all gradients in one array."""
+
+    def pulled_back(parameters, x):
+        y, pull_back = jax.vjp(apply, parameters, x)
+        # The gradient of a key's bias is pure rounding error, so it has no scale of its own.
+        return jnp.hstack([leaf.ravel() for leaf in jax.tree.leaves((y, pull_back(jnp.cos(y))))])
+
+    lowered = jax.jit(pulled_back).lower(parameters, x)
+    text = lowered.as_text()
+    counts = text.count(f"@{TARGET}"), text.count("stablehlo.dot_general")
+    return counts, lowered.compile()(parameters, x)
+
+
+def assert_switched(actual, original, layers):
+    assert original[0] == (0, 3 * layers + SCORES)
+    assert actual[0] == (3 * layers, SCORES)
+    assert_close(actual[1], original[1])
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.DenseGeneral((2, 4))(nn.MultiHeadAttention(num_heads=2)(x))
+        return nn.Dense(8)(nn.gelu(x))
+
+
+@pytest.fixture(scope="module")
+def linen_original():
+    variables = trained(jax.eval_shape(Block().init, jax.random.key(0), X))
+    with jax.default_matmul_precision("highest"):
+        return variables, step(Block().apply, variables, X)
+
+
+def test_linen_with_hooks(linen_original):
+    variables, original = linen_original
+    assert_switched(step(run(LINEN)["Block"]().apply, variables, X), original, layers=6)
+
+
+def test_linen_intercepted(linen_original):
+    variables, original = linen_original
+    apply = run(INTERCEPTED, model=Block())["apply"]
+    assert_switched(step(apply, variables, X), original, layers=6)
+
+
+def test_interception_spares_the_model_and_a_layers_own_hook():
+    model = nn.Sequential([nn.Dense(8), nn.Dense(8, dot_general=jax.lax.dot_general)])
+    variables = jax.eval_shape(model.init, jax.random.key(0), X)
+    for apply, ours in ((run(INTERCEPTED, model=model)["apply"], 1), (model.apply, 0)):
+        assert jax.jit(apply).lower(variables, X).as_text().count(f"@{TARGET}") == ours
+
+
+def test_nnx(nnx):
+    def build():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(
+            nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs),
+            nnx.LinearGeneral(8, (2, 4), rngs=rngs),
+            nnx.Linear(4, 8, rngs=rngs),
+        )
+
+    def applying(model):
+        graph = nnx.graphdef(model)
+        return lambda state, x: nnx.merge(graph, state)(x)
+
+    model = nnx.eval_shape(build)
+    checkpoint = trained(nnx.state(model))
+    original = step(applying(model), checkpoint, X)
+    run(NNX, model=model)
+    assert_switched(step(applying(model), checkpoint, X), original, layers=6)
+
+
+class Encoder(eqx.Module):
+    attention: eqx.nn.MultiheadAttention
+    mlp: eqx.nn.MLP
+
+    def __init__(self, seed):
+        key = jax.random.key(seed)
+        self.attention = eqx.nn.MultiheadAttention(2, 8, key=key)
+        self.mlp = eqx.nn.MLP(8, 8, 8, depth=1, activation=jnp.tanh, key=key)
+
+    def __call__(self, x):
+        return jax.vmap(self.mlp)(self.attention(x, x, x))
+
+
+def test_equinox():
+    def stepped(model):
+        arrays, rest = eqx.partition(model, eqx.is_array)
+        return step(lambda arrays, x: jax.vmap(eqx.combine(arrays, rest))(x), arrays, x)
+
+    x, original, checkpoint = X.reshape(2, 6, 8), Encoder(0), io.BytesIO()
+    eqx.tree_serialise_leaves(checkpoint, original)
+    checkpoint.seek(0)
+    switched = eqx.tree_deserialise_leaves(checkpoint, run(EQUINOX, model=Encoder(1))["model"])
+    assert_switched(stepped(switched), stepped(original), layers=6)
+
+
+def swiglu(mlp, x):
+    gate, up, down = (layer.kernel[...] for layer in jax.device_get((mlp.gate, mlp.up, mlp.down)))
+    return (jax.nn.silu(x @ gate) * (x @ up)) @ down
+
+
+@pytest.mark.usefixtures("nnx")
+def test_fused_layers():
+    names = run(LAYERS, x=X)
+    linear, mlp = names["linear"], names["mlp"]
+    assert_close(names["y"], swiglu(mlp, jax.nn.gelu(X @ linear.kernel[...] + linear.bias[...])))
+    assert [kernel_calls(lambda layer, x: layer(x), layer, X) for layer in (linear, mlp)] == [1, 2]
+
+
+@pytest.mark.usefixtures("nnx")
+def test_sharded_layer():
+    names = run(SHARDED, x=X)
+    mlp = names["mlp"]
+    specs = [layer.kernel[...].sharding.spec for layer in (mlp.gate, mlp.up, mlp.down)]
+    assert specs == [P(None, "model"), P(None, "model"), P("model", None)]
+    assert_close(names["y"], swiglu(mlp, X))
