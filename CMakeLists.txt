@@ -12,8 +12,9 @@ find_package(Python 3.11 REQUIRED
 find_package(nanobind CONFIG REQUIRED)
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';', end='')"
                 OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
+# CMake's own paths would put the user's jaxlib and nvcc before those of an isolated build.
 find_path(xla_include xla/ffi/api/ffi.h
-          HINTS ${python_path} PATH_SUFFIXES jaxlib/include NO_CACHE REQUIRED)
+          HINTS ${python_path} PATH_SUFFIXES jaxlib/include NO_CMAKE_PATH NO_CACHE REQUIRED)
 find_library(zlib NAMES libz.so.1 z NO_CACHE REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
@@ -26,7 +27,8 @@ install(TARGETS _native LIBRARY DESTINATION jax_cutlass)
 install(DIRECTORY src/include/ DESTINATION jax_cutlass/_include)
 
 if(JAX_CUTLASS_ARCHS AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  find_program(nvcc nvcc HINTS ${python_path} PATH_SUFFIXES nvidia/cu13/bin NO_CACHE REQUIRED)
+  find_program(nvcc nvcc HINTS ${python_path} PATH_SUFFIXES nvidia/cu13/bin
+               NO_CMAKE_PATH NO_CACHE REQUIRED)
   # Kernels are named by their content, so builds for different Pythons share this directory.
   set(kernels "${CMAKE_BINARY_DIR}/../kernels")
   add_custom_target(kernels ALL

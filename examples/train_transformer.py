@@ -20,6 +20,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.stages import Compiled
 from tqdm import tqdm
 
@@ -63,7 +65,7 @@ def attention(heads: jax.Array) -> jax.Array:
     """Causal, and by cuDNN's flash attention where that can run."""
     capability = float(getattr(jax.devices()[0], "compute_capability", 0))
     flash = heads.dtype == jnp.bfloat16 and capability >= 8
-    query, key, value = jnp.unstack(heads, axis=2)
+    query, key, value = jnp.unstack(heads, axis=3)
     return jax.nn.dot_product_attention(
         query, key, value, is_causal=True, implementation="cudnn" if flash else None
     )
@@ -71,13 +73,14 @@ def attention(heads: jax.Array) -> jax.Array:
 
 class Block(nn.Module):
     heads: int
-    dense: Callable[[int], Dense]
+    dense: Callable[..., Dense]
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         width, norm = x.shape[-1], functools.partial(nn.LayerNorm, dtype=x.dtype)
-        qkv, out, down, up = map(self.dense, (3 * width, width, width, 4 * width))
-        mixed = attention(qkv(norm()(x)).reshape(*x.shape[:2], 3, self.heads, -1))
+        widths = {"qkv": 3 * width, "out": width, "up": 4 * width, "down": width}
+        qkv, out, up, down = (self.dense(size, name=name) for name, size in widths.items())
+        mixed = attention(qkv(norm()(x)).reshape(*x.shape[:2], self.heads, 3, -1))
         middle = out(mixed.reshape(x.shape), then=lambda y: x + y)
         return down(up(norm()(middle), then=nn.gelu), then=lambda y: middle + y)
 
@@ -101,6 +104,19 @@ class Transformer(nn.Module):
         for _ in range(size.layers):
             x = Block(size.heads, dense)(x)
         return dense(size.vocabulary)(nn.LayerNorm(dtype=self.dtype)(x))
+
+
+def shardings(mesh: Mesh, tree: Any) -> Any:
+    """For the parameters and their optimiser's state. Each pair of layers ends in one sum."""
+    columns = {"kernel": P(None, "model"), "bias": P("model")}
+    rows = {"kernel": P("model")}
+    layers = {"qkv": columns, "out": rows, "up": columns, "down": rows}
+
+    def sharding(path: Any, _: Any) -> NamedSharding:
+        layer, name = (getattr(entry, "key", "") for entry in path[-2:])
+        return NamedSharding(mesh, layers.get(layer, {}).get(name, P()))
+
+    return jax.tree.map_with_path(sharding, tree)
 
 
 def read_text(path: Path | None) -> bytes:
@@ -148,7 +164,7 @@ def train(
     return losses, float(np.median(np.diff(ends)))
 
 
-def parse_arguments() -> tuple[bytes, Size, str]:
+def parse_arguments() -> tuple[bytes, Size, str, Mesh]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: the sources of Python's own library")
     parser.add_argument(
@@ -169,6 +185,14 @@ def parse_arguments() -> tuple[bytes, Size, str]:
         default="float32",
         help="of the activations and the products; the parameters stay float32",
     )
+    parser.add_argument(
+        "--mesh",
+        type=int,
+        nargs=2,
+        default=(1, 1),
+        metavar=("DATA", "MODEL"),
+        help="how many devices share the batch, and how many share each layer's weights",
+    )
     args = parser.parse_args()
 
     size = SIZES[args.size or ("small" if jax.default_backend() == "gpu" else "tiny")]
@@ -177,17 +201,23 @@ def parse_arguments() -> tuple[bytes, Size, str]:
             if value < least:
                 parser.error(f"--{name} must be at least {least}")
             size = replace(size, **{name: value})
+    data, model = args.mesh
+    if min(data, model) < 1 or size.batch % data or size.heads % model:
+        parser.error(f"--mesh must divide the batch of {size.batch} and the {size.heads} heads")
+    if data * model > jax.device_count():
+        parser.error(f"--mesh needs {data * model} devices, and JAX finds {jax.device_count()}")
+    mesh = Mesh(np.array(jax.devices()[: data * model]).reshape(data, model), ("data", "model"))
     try:
         text = read_text(args.text)
     except OSError as error:
         parser.error(f"cannot read --text: {error}")
     if len(text) <= size.context:
         parser.error(f"the text has {len(text)} bytes, and the model needs over {size.context}")
-    return text, size, args.dtype
+    return text, size, args.dtype, mesh
 
 
 def main() -> None:
-    text, size, dtype = parse_arguments()
+    text, size, dtype, mesh = parse_arguments()
     if dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")
     if jax.default_backend() != "gpu":
@@ -195,26 +225,28 @@ def main() -> None:
         print(f"JAX finds no GPU, so XLA runs every product and the two runs {outcome}.")
     print(f"Training {size} on {len(text):,} bytes, in {dtype}.")
 
-    batches = jax.device_put(list(draw_batches(text, size)))
+    batches = jax.device_put(list(draw_batches(text, size)), NamedSharding(mesh, P("data")))
     ours, stock = Transformer(size, dtype, ours=True), Transformer(size, dtype, ours=False)
     schedule = optax.linear_schedule(0, 5e-4, size.steps // 10 + 1)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     steps = [make_step(model, optimizer) for model in (ours, stock)]
 
-    @jax.jit
-    def start(key: jax.Array) -> tuple[Any, Any]:
+    def initial(key: jax.Array) -> tuple[Any, Any]:
         params = stock.init(key, jnp.zeros((1, size.context), jnp.int32))
         return params, optimizer.init(params)
 
     key = jax.random.key(0)
-    arguments = (*jax.eval_shape(start, key), batches[0])
+    placed = shardings(mesh, jax.eval_shape(initial, key))
+    start = jax.jit(initial, out_shardings=placed)
+    arguments = (*start.eval_shape(key), batches[0])
     print("The products of one step:")
     report = jc.explain(steps[0], *arguments)
     for line, count in collections.Counter(str(report).splitlines()).items():
         print(f"{count:4} x {line}")
 
     with ThreadPoolExecutor() as pool:
-        lowered = (jax.jit(step, donate_argnums=(0, 1)).lower(*arguments) for step in steps)
+        options: Any = {"donate_argnums": (0, 1), "out_shardings": (*placed, None)}
+        lowered = (jax.jit(step, **options).lower(*arguments) for step in steps)
         compiling = pool.map(lambda step: step.compile(), lowered)
         params, state = start(key)
         our_step, stock_step = compiling

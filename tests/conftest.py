@@ -12,7 +12,7 @@ import hypothesis
 import jax
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_compilation_cache", False)
 
 from jax_cutlass._src.lowering.backend import BACKENDS
@@ -32,8 +32,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 if not ON_GPU:
-    emulator.library()
-    BACKENDS["cpu"] = emulator.backend()
+    emulator.install()
 
 
 def pytest_configure(config):

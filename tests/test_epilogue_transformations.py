@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
@@ -282,16 +282,6 @@ def test_shard_map_sums_the_gradients_of_replicated_arrays():
     assert check(program, normal(8, 5), *LAYER[1:4], normal(8, 8)) == 3
 
 
-@pytest.mark.emulator
-def test_a_partitioned_program_runs_its_epilogue_in_xla():
-    x = jax.device_put(normal(8, 5), NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x")))
-    args, default = (
-        (x, *LAYER[1:4], normal(8, 8)),
-        functools.partial(jc.matmul, precision="highest"),
-    )
-    assert_close(jax.jit(layer(default))(*args), layer(reference)(*args))
-
-
 def test_xla_runs_the_backward_products_of_bfloat16_on_the_cpu(monkeypatch):
     def gradient(**options):
         def loss(x, w):
@@ -303,3 +293,15 @@ def test_xla_runs_the_backward_products_of_bfloat16_on_the_cpu(monkeypatch):
 
     monkeypatch.delitem(BACKENDS, "cpu", raising=False)
     assert_close(gradient(), gradient(implementation="xla"))
+
+
+def test_gradients_hold_under_the_experimental_checkpoint():
+    def gradient(product):
+        return jax.grad(lambda x, w: product(x, w, epilogue=jax.nn.gelu).sum())(*LAYER[:2])
+
+    expected = gradient(reference)
+    jax.config.update("jax_remat3", True)
+    try:
+        assert_close(gradient(matmul), expected)
+    finally:
+        jax.config.update("jax_remat3", False)

@@ -1,5 +1,6 @@
 """The examples run as programs, and agree with plain JAX."""
 
+import os
 import re
 import subprocess
 import sys
@@ -15,7 +16,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def run(name, *arguments):
     command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
     # They import the installed package, as a user's program would.
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    return subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
 
 
 def output(name, *arguments, tolerance=1e-3):
@@ -34,7 +36,7 @@ def test_short_examples(name):
 @pytest.mark.parametrize(
     ("options", "tolerance", "product"),
     [
-        ([], 1e-3, "f32[8,64,64] x f32[64,256]"),
+        (["--mesh", *(["1", "1"] if ON_GPU else ["2", "2"])], 1e-3, "f32[8,64,64] x f32[64,256]"),
         (["--dtype=bfloat16", "--vocabulary=301"], 3e-2, "bf16[8,64,64] x bf16[64,301]"),
     ],
     ids=["float32", "bfloat16"],
@@ -57,7 +59,11 @@ def test_the_transformer_refuses_a_text_that_it_cannot_use(tmp_path, name, repor
     assert report in finished.stderr
 
 
-def test_the_transformer_needs_a_token_for_every_byte():
-    finished = run("train_transformer", "--vocabulary=255")
+@pytest.mark.parametrize(
+    ("options", "report"),
+    [("--vocabulary=255", "must be at least 256"), ("--mesh 3 1", "must divide the batch")],
+)
+def test_the_transformer_refuses_sizes_that_cannot_work(options, report):
+    finished = run("train_transformer", *options.split())
     assert finished.returncode == 2
-    assert "--vocabulary must be at least 256" in finished.stderr
+    assert report in finished.stderr

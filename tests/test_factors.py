@@ -17,7 +17,7 @@ ROWS, WIDTH, HIDDEN = 12, 8, 24
 ROUNDING = 2.0**-8  # The largest relative error of one rounding to bfloat16.
 
 
-def narrow(*shape, seed=0):
+def noise(*shape, seed=0):
     return normal(*shape, dtype="bfloat16", seed=seed)
 
 
@@ -62,8 +62,8 @@ def fused_backward(fn, *args):
     return sum(line.startswith("backward") and "fuses convert mul," in line for line in lines)
 
 
-X, W, BIAS = narrow(ROWS, WIDTH), narrow(WIDTH, HIDDEN) / 4, narrow(HIDDEN)
-UP, DOWN = narrow(WIDTH, HIDDEN, seed=1) / 4, narrow(HIDDEN, WIDTH) / 4
+X, W, BIAS = noise(ROWS, WIDTH), noise(WIDTH, HIDDEN) / 4, noise(HIDDEN)
+UP, DOWN = noise(WIDTH, HIDDEN, seed=1) / 4, noise(HIDDEN, WIDTH) / 4
 
 
 def layer(product, epilogue):
@@ -92,7 +92,7 @@ def swiglu_mlp(product):
 
 mlps = pytest.mark.parametrize(
     ("make", "weights", "calls"),
-    [(gelu_mlp, (W, BIAS, DOWN, narrow(WIDTH)), 6), (swiglu_mlp, (W, UP, DOWN), 8)],
+    [(gelu_mlp, (W, BIAS, DOWN, noise(WIDTH)), 6), (swiglu_mlp, (W, UP, DOWN), 8)],
     ids=["gelu", "swiglu"],
 )
 
@@ -186,7 +186,7 @@ def test_the_backward_product_applies_the_factors(make, weights, calls, wrap):
     def program(product):
         return pulled_back(wrap(make(product)))
 
-    args = (narrow(4, 3, WIDTH), *weights)
+    args = (noise(4, 3, WIDTH), *weights)
     assert fused_backward(program(matmul), *args) == 1
     assert kernel_calls(program(matmul), *args) == calls + (wrap is jax.checkpoint)
     check(program, *args)
@@ -206,7 +206,7 @@ def test_the_hidden_layer_may_be_the_right_operand():
     def program(product):
         return pulled_back(lambda a, *args: product(a, layer(product, gelu)(*args)))
 
-    args = (narrow(5, ROWS), X, W, BIAS)
+    args = (noise(5, ROWS), X, W, BIAS)
     assert fused_backward(program(matmul), *args) == 1
     check(program, *args)
 
@@ -235,7 +235,7 @@ def test_a_shared_cotangent_is_computed_once(rest, calls):
             lambda x, w, c, *more: rest(product, layer(product, gelu)(x, w, c), *more)
         )
 
-    args = (X, W, BIAS, narrow(ROWS, HIDDEN), DOWN)
+    args = (X, W, BIAS, noise(ROWS, HIDDEN), DOWN)
     assert fused_backward(program(matmul), *args) == 0
     assert kernel_calls(program(matmul), *args) == calls
     check(program, *args)
@@ -263,13 +263,13 @@ def test_a_training_loop_launches_each_product_once(instruments):
 
 @mlps
 def test_gradients_for_each_example(make, weights, calls):
-    check(lambda product: mapped(pulled_back(make(product))), narrow(3, 4, WIDTH), *weights)
+    check(lambda product: mapped(pulled_back(make(product))), noise(3, 4, WIDTH), *weights)
 
 
 @mlps
 def test_jvp(make, weights, calls):
     args = (X, *weights)
-    dots = tuple(narrow(*arg.shape, seed=5) for arg in args)
+    dots = tuple(noise(*arg.shape, seed=5) for arg in args)
     check(lambda product: functools.partial(jax.jvp, make(product)), args, dots)
 
 

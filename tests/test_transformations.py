@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-import jax_cutlass as jc
 from tests.strategies import dot_cases
 from tests.support import assert_same, copies, dot_general, integers, kernel_calls, matmul
 
@@ -150,13 +149,3 @@ def test_shard_map_gives_right_gradients_to_replicated_operands(a_spec, b_spec, 
         return jax.value_and_grad(squares(sharded), (0, 1))
 
     assert check(program, integers(8, 16, limit=2), integers(16, 24, limit=2)) == 3
-
-
-@pytest.mark.emulator
-def test_a_partitioned_program_goes_to_xla_and_gathers_nothing():
-    rows = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x"))
-    a, b = jax.device_put(integers(8, 16), rows), integers(16, 4)
-    product = jax.jit(functools.partial(jc.matmul, precision="highest"))
-    assert_same(product(a, b), reference(a, b))
-    assert "all-gather" not in product.lower(a, b).compile().as_text()
-    assert "XLA partitions" in str(jc.explain(product, a, b))

@@ -111,6 +111,7 @@ class Call:
             result.weak_type,
             self.batch_invariant,
             kernel_required=self.implementation == "cuda",
+            out_sharding=compat.explicit_sharding(result),
         )
 
 

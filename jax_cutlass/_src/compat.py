@@ -1,17 +1,22 @@
 """All that leans on parts of JAX that are undocumented or that differ between its versions."""
 
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # For `jax.jit`. From JAX 0.11 on, True leaves the call in the jaxpr.
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
+NO_MESH = AbstractMesh((), ())
+
+_VIEWS = ("stablehlo.transpose", "stablehlo.reshape", "sdy.sharding_constraint")
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
@@ -24,10 +29,51 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return bool(getattr(context, "num_devices", 1) > 1)
 
 
+def is_in_shard_map(ctx: mlir.LoweringRuleContext) -> bool:
+    return bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+
+
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """`custom_partitioning` insists on a list of devices, of which we need only the length."""
+    context: Any = ctx.module_context.axis_context
+    count = context.mesh.size if hasattr(context, "mesh") else context.num_devices
+    named = mlir.ShardingContext(count, (jax.devices()[0],) * count)
+    return dataclasses.replace(ctx, module_context=ctx.module_context.replace(axis_context=named))
+
+
+def block_notes(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:
+    """A dictionary that lasts while one block of a program, such as a branch, is lowered."""
+    key = __name__, mlir.ir.InsertionPoint.current.block
+    notes: dict[Any, Any] = ctx.module_context.cached_primitive_lowerings.setdefault(key, {})
+    return notes
+
+
+def tiling(array: Any) -> np.ndarray[Any, Any]:
+    """For an array that a partitioning rule is given: the first device that holds each tile."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return np.zeros((1,) * array.ndim, int)
+    tiles = sharding.tile_assignment_dimensions()[: array.ndim]
+    return np.reshape(sharding.tile_assignment_devices(), (*tiles, -1))[..., 0]
+
+
+def lowered_with(
+    traced: Any, rules: Mapping[core.Primitive, Callable[..., Any]], platform: str
+) -> Any:
+    """Lowers a traced program with other rules for these primitives."""
+    pairs: Any = tuple(rules.items())
+    parameters = mlir.LoweringParameters(override_lowering_rules=pairs)
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
 def producing_view(value: Any) -> tuple[Any, list[int] | None] | None:
-    """If a transpose or a reshape makes this MLIR value: its operand, and a transpose's order."""
+    """If this MLIR value is a view of another: that one, and a transpose's order."""
     operation = getattr(value.owner, "operation", None)
-    if operation is None or operation.name not in ("stablehlo.transpose", "stablehlo.reshape"):
+    if operation is None or operation.name not in _VIEWS:
         return None
     transposes = operation.name == "stablehlo.transpose"
     return operation.operands[0], list(operation.attributes["permutation"]) if transposes else None
@@ -48,16 +94,35 @@ def tangent(value: Any) -> Any:
     return getattr(value, "tangent", None) if isinstance(value, jax.core.Tracer) else None
 
 
-def result_aval(operand: Any, shape: tuple[int, ...], dtype: Any, weak_type: bool) -> Any:
-    """Unsharded, and like `operand` in its mesh, its memory and its varying axes."""
-    sharding = operand.sharding.update(spec=PartitionSpec())
+def result_aval(
+    operand: Any,
+    shape: tuple[int, ...],
+    dtype: Any,
+    weak_type: bool,
+    sharding: NamedSharding | None,
+) -> Any:
+    """Like `operand` in its memory and its varying axes, and without `sharding` in its mesh."""
+    sharding = sharding or operand.sharding.update(spec=PartitionSpec())
     return operand.update(shape=shape, dtype=dtype, weak_type=weak_type, sharding=sharding)
 
 
-def has_sharded_type(aval: Any) -> bool:
-    """Whether its type says how it is sharded, or that a sum over devices is done or pending."""
-    manual = aval.manual_axis_type
-    return bool(aval.sharding.mesh.explicit_axes or manual.reduced or manual.unreduced)
+def explicit_sharding(aval: Any) -> NamedSharding | None:
+    """None unless the type can say how the array is sharded."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def mapped_mesh_axis(operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
+    """In a batching rule, the explicit mesh axes along which the mapped axis is sharded."""
+    pairs = zip(map(jax.typeof, operands), axes, strict=True)
+    entries = (aval.sharding.spec[axis] for aval, axis in pairs if axis is not None)
+    return next(filter(None, entries), None)
+
+
+def is_reduced_or_unreduced(aval: Any) -> bool:
+    """Whether its type says that a sum over devices is done or pending."""
+    return any(
+        kind.reduced or kind.unreduced for kind in (aval.manual_axis_type, aval.sharding.spec)
+    )
 
 
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:
@@ -82,6 +147,11 @@ def called_jaxpr(equation: core.JaxprEqn) -> tuple[core.Jaxpr, Sequence[Any]] | 
         return None
     body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
     return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+
+
+def can_transpose_checkpoints() -> bool:
+    """JAX's experimental `checkpoint` cannot stand in a JVP rule."""
+    return not jax.config.values.get("jax_remat3")
 
 
 def calls_only_jit(jaxpr: core.Jaxpr) -> bool:

@@ -1,5 +1,6 @@
 """`explain`: what each product in a function would run, and why."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +17,25 @@ from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
 from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
+from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan
 from jax_cutlass._src.primitive import product_p
+from jax_cutlass._src.sharding.moves import parts
+from jax_cutlass._src.sharding.share import local_p
+from jax_cutlass._src.survey import Dealt, Survey
 
 # These lower to a reshape, or to nothing.
-_VIEWS = ("copy", "name", "pvary", "reshape", "squeeze", "stop_gradient")
+_VIEWS = (
+    "copy",
+    "name",
+    "pvary",
+    "reshape",
+    "reshard",
+    "sharding_constraint",
+    "squeeze",
+    "stop_gradient",
+)
 
 
 class Report:
@@ -37,8 +51,8 @@ class Report:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Says what each product in `jax.jit(fn)(*args, **kwargs)` would run, backward ones included.
 
-    It traces `fn`, and neither compiles nor runs anything. `jax.ShapeDtypeStruct`s may stand for
-    arrays. Other arguments are passed as they are.
+    It traces `fn` and runs nothing. On an automatic mesh, it has XLA partition the program.
+    `jax.ShapeDtypeStruct`s may stand for arrays. Other arguments are passed as they are.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "ndim")}
@@ -49,13 +63,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         )
         return fn(*all_args, **all_kwargs)
 
-    closed = jax.make_jaxpr(of_arrays)(arrays)
+    traced = jax.jit(of_arrays).trace(arrays)
+    closed = traced.jaxpr
     jaxpr, used = compat.without_dead_code(closed.jaxpr)
     inputs = (*itertools.compress(arrays.values(), used), *closed.consts)
     placed = [getattr(array, "sharding", None) for array in inputs]
     mesh = jax.sharding.get_abstract_mesh()
     partitioned = mesh.size > 1 or any(map(_spans_devices, placed)) or _names_devices(jaxpr)
-    return Report(tuple(_lines(jaxpr, _Scope(default_platform(), partitioned))))
+    setting = Setting(default_platform(), partitioned)
+    survey = functools.cache(lambda: Survey(traced, setting.platform))
+    return Report(tuple(_lines(jaxpr, _Scope(setting, survey))))
 
 
 def _spans_devices(value: Any) -> bool:
@@ -76,8 +93,8 @@ def _names_devices(jaxpr: Jaxpr) -> bool:
 
 @dataclass(frozen=True)
 class _Scope:
-    platform: str
-    partitioned: bool
+    setting: Setting
+    survey: Callable[[], Survey]
     names: str = ""
     given: Sequence[Stored] = ()  # A call's arguments, as they really lie.
 
@@ -112,7 +129,9 @@ def _lines(jaxpr: Jaxpr, outer: _Scope) -> Iterator[str]:
         elif equation.primitive in (product_p, fused_p):
             yield f"{_heading(equation, scope)}: {_outcome(equation, scope, seen, real)}"
         if (automatic := compat.leaves_axes_automatic(equation)) is not None:
-            scope = replace(scope, partitioned=automatic)
+            scope = replace(
+                scope, setting=Setting(scope.setting.platform, automatic, in_shard_map=True)
+            )
         if equation.primitive.name == "jit":
             scope = replace(scope, given=list(map(real, equation.invars)))
         for inner in compat.inner_jaxprs(equation):
@@ -125,10 +144,19 @@ def _outcome(
     product, operands = equation.params["product"], equation.invars
     avals, orders = [var.aval for var in operands], list(map(seen, operands))
     epilogue = equation.params.get("epilogue")
-    chosen = route(product, epilogue, avals, orders, scope.platform, partitioned=scope.partitioned)
+    chosen = route(product, epilogue, avals, orders, scope.setting)
     if isinstance(chosen, XlaRoute):
         raises = product.kernel_required and chosen is not EMPTY
         return f"{'an error' if raises else 'XLA'}, because {chosen.reason}"
+    mark = read_mark(scope.names)
+    obstacle = mark.value if mark else epilogue and epilogue.obstacle
+    rest = f"; XLA finishes the epilogue, which uses {obstacle}" if obstacle else ""
+    if scope.setting.partitioned:
+        shares = dict.fromkeys(
+            _share(dealt, bool(epilogue), scope) for dealt in scope.survey().of(equation)
+        )
+        unknown = f"kernels for each device's share, unknown here ({scope.survey().failure})"
+        return ("; or ".join(shares) or unknown) + rest
     copied = [
         name
         for name, var, copies in zip(("lhs", "rhs", "rhs"), operands, chosen.copies, strict=False)
@@ -139,12 +167,18 @@ def _outcome(
     for name, how in zip(("lhs", "rhs"), chosen.repackings, strict=True):
         if how:
             moves.append(f"{'transposes' if how.inner > 1 else 'pads'} {name}")
-    parts = [_describe(chosen.plan), *_fusion(epilogue), *(moves or ["no copies"])]
-    mark = read_mark(scope.names)
-    obstacle = mark.value if mark else epilogue and epilogue.obstacle
-    return ", ".join(parts) + (
-        f"; XLA finishes the epilogue, which uses {obstacle}" if obstacle else ""
-    )
+    return ", ".join([_describe(chosen.plan), *_fusion(epilogue), *(moves or ["no copies"])]) + rest
+
+
+def _share(dealt: Dealt, fused: bool, outer: _Scope) -> str:
+    placement, jaxpr = dealt
+    scope = _Scope(Setting(outer.setting.platform, partitioned=False), outer.survey)
+    (local,) = (equation for equation in jaxpr.eqns if equation.primitive is local_p)
+    stored = _stored_orders(jaxpr)
+    text = f"on each device {_heading(local, scope)}, {_outcome(local, scope, stored, stored)}"
+    if (devices := parts(placement.mesh, placement.summed)) > 1:
+        text += f", then a sum over {devices} devices" + ", then the epilogue in XLA" * fused
+    return text
 
 
 def _fusion(epilogue: Epilogue | None) -> Iterator[str]:

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.fusion.graph import Graph, Step
-from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, scaled_sum
+from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, broadcast_like, scaled_sum
 
 _SCALINGS = ("mul", "div", "neg")
 # Without `select_n`: it stops a NaN, which a factor of zero would let through.
@@ -52,10 +52,10 @@ class Factoring:
         return [*saved, *(residuals[value] for value in self.kept)]
 
     def tangent(self, saved: Sequence[Any], *dots: Any) -> list[jax.Array]:
-        count, shape = len(self.frontier), self.graph.avals[self.graph.outputs[0]].shape
+        count, aval = len(self.frontier), self.graph.avals[self.graph.outputs[0]]
         known = dict(zip(self.kept, saved[count:], strict=True))
         heads = self.graph.evaluate(known | dict(enumerate(dots, self.residuals)), self.frontier)
-        whole = [jnp.broadcast_to(head, shape) for head in heads]
+        whole = [broadcast_like(head, aval) for head in heads]
         return [scaled_sum(zip(whole, saved[:count], strict=True))]
 
 

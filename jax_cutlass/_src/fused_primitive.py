@@ -22,9 +22,9 @@ from jax_cutlass._src.factors import find_factoring
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
 from jax_cutlass._src.lowering.product import Product
-from jax_cutlass._src.lowering.rule import lower
 from jax_cutlass._src.primitive import multiply, product_aval, product_p
 from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, partners, scaled, scaled_sum_p, summed_to
+from jax_cutlass._src.sharding.rule import lower
 
 fused_p = Primitive("jax_cutlass_fused_product")
 fused_p.multiple_results = True
@@ -164,7 +164,8 @@ def _forward(
             result, *saved = factored.bind()
             return [result], functools.partial(tangent, saved)
 
-    if residual_bytes <= input_bytes or saving.epilogue.jaxpr.effects:
+    can_recompute = compat.can_transpose_checkpoints() and not saving.epilogue.jaxpr.effects
+    if residual_bytes <= input_bytes or not can_recompute:
         results = saving.bind()
         return results[:count], jax.tree.unflatten(trees[0], results[count:])
 
@@ -252,7 +253,6 @@ def _transpose_scaled_sum(cotangent: Any, *operands: Any) -> list[Any]:
         product = dataclasses.replace(
             params["product"],
             dtype=jnp.dtype(jnp.float32),
-            preferred_dtype=jnp.dtype(jnp.float32),
             cotangent_dtype=FACTOR_DTYPE if narrow else None,
             scaled=frozenset(),
         )
@@ -267,6 +267,7 @@ def _batch(
     operands: Sequence[Any], axes: Sequence[int | None], *, product: Product, epilogue: Epilogue
 ) -> tuple[list[Any], list[int]]:
     (lhs_axis, *weight_axes), captured_axes = _split(axes, epilogue)
+    mesh_axis = compat.mapped_mesh_axis(operands, axes)
     if product.batch_invariant and {lhs_axis, *weight_axes} == {None}:
         # XLA's functions round differently, so the kernel must run for each member of the batch.
         size = next(x.shape[i] for x, i in zip(operands, axes, strict=True) if i is not None)
@@ -286,8 +287,7 @@ def _batch(
     else:
         matrices, captured = _split(operands, epilogue)
         finish = jax.vmap(epilogue, (*[0] * epilogue.accumulators, *captured_axes))
-        contraction = product.contraction.mapped(lhs_axis, weight_axes[0])
-        mapped = dataclasses.replace(product, contraction=contraction)
+        mapped = product.mapped(lhs_axis, weight_axes[0], mesh_axis)
         results = trace_fused(lambda *own: finish(*own, *captured), matrices, mapped).bind()
     return results, [0] * len(results)
 

@@ -20,7 +20,7 @@ class Handoff(Enum):
     ASKED = 'implementation="xla" was asked for'
     DTYPE = "kernels take only float32, float16 and bfloat16 operands and results"
     ALGORITHM = "the only dot algorithm that kernels follow is F32_F32_F32"
-    SHARDING = "it is sharded explicitly (kernels run inside shard_map)"
+    SHARDING = "an operand or the result has reduced or unreduced mesh axes"
     KEYWORD = "it has a keyword argument that only JAX implements"
     # For these, the epilogue alone goes to XLA.
     EFFECTS = EFFECTS
@@ -36,9 +36,9 @@ def find_handoff(
     is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     if is_algorithm and precision is not lax.DotAlgorithmPreset.F32_F32_F32:
         return Handoff.ALGORITHM
-    if keywords.get("out_sharding") is not None or any(map(compat.has_sharded_type, avals)):
+    if any(map(compat.is_reduced_or_unreduced, avals)):
         return Handoff.SHARDING
-    if any(value is not None for value in keywords.values()):
+    if any(value is not None for name, value in keywords.items() if name != "out_sharding"):
         return Handoff.KEYWORD
     return None
 

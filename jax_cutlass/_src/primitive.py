@@ -12,9 +12,9 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.lowering.product import Product
-from jax_cutlass._src.lowering.rule import lower
 from jax_cutlass._src.model.contraction import Contraction
 from jax_cutlass._src.scaled_sum import is_scaled_sum
+from jax_cutlass._src.sharding.rule import lower
 
 
 class _ProductPrimitive(Primitive):
@@ -50,9 +50,8 @@ def _run_eagerly(lhs: jax.Array, rhs: jax.Array, *, product: Product) -> jax.Arr
 
 
 def product_aval(lhs: Any, rhs: Any, *, product: Product) -> Any:
-    sizes = product.contraction.sizes(lhs.shape, rhs.shape)
-    shape = tuple(sizes[label] for label in product.contraction.out)
-    return compat.result_aval(lhs, shape, product.dtype, product.weak_type)
+    shape = product.contraction.result_shape(lhs.shape, rhs.shape)
+    return compat.result_aval(lhs, shape, product.dtype, product.weak_type, product.out_sharding)
 
 
 def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[Any]:
@@ -60,11 +59,19 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[
     for_lhs = ad.is_undefined_primal(lhs)
     target = (lhs if for_lhs else rhs).aval
     scaled = frozenset(["out"] if ("lhs" if for_lhs else "rhs") in product.scaled else [])
-    backward = dataclasses.replace(product, cotangent_dtype=None, scaled=scaled)
+    backward = dataclasses.replace(
+        product,
+        preferred_dtype=product.cotangent_dtype or product.preferred_dtype,
+        dtype=target.dtype,
+        weak_type=target.weak_type,
+        cotangent_dtype=None,
+        scaled=scaled,
+        out_sharding=product.out_sharding
+        and product.out_sharding.update(spec=target.sharding.spec),
+    )
 
     def gradient(left: jax.Array, right: jax.Array, contraction: Contraction) -> jax.Array:
-        changes = {"contraction": contraction, "dtype": target.dtype, "weak_type": target.weak_type}
-        return multiply(left, right, dataclasses.replace(backward, **changes))
+        return multiply(left, right, dataclasses.replace(backward, contraction=contraction))
 
     if isinstance(cotangent, ad.Zero):
         return [None, None]
@@ -78,7 +85,7 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, product: Product
 ) -> tuple[jax.Array, int]:
-    mapped = dataclasses.replace(product, contraction=product.contraction.mapped(*axes))
+    mapped = product.mapped(axes[0], axes[1], compat.mapped_mesh_axis(operands, axes))
     lhs, rhs = operands
     return multiply(lhs, rhs, mapped), 0
 

@@ -50,7 +50,13 @@ def summed_to(cotangent: jax.Array, aval: Any) -> jax.Array:
     """As the cotangent of an operand with that type, which may have been broadcast."""
     axes = [axis for axis, size in enumerate(aval.shape) if size != cotangent.shape[axis]]
     wide = cotangent.astype(aval.dtype)
-    return wide.sum(axes, keepdims=True) if axes else wide
+    summed = wide.sum(axes, keepdims=True) if axes else wide
+    sharding = compat.explicit_sharding(aval)
+    return jax.sharding.reshard(summed, sharding) if sharding else summed
+
+
+def broadcast_like(value: jax.Array, aval: Any) -> jax.Array:
+    return jnp.broadcast_to(value, aval.shape, out_sharding=compat.explicit_sharding(aval))
 
 
 def _evaluate(*operands: jax.Array) -> jax.Array:
@@ -59,14 +65,13 @@ def _evaluate(*operands: jax.Array) -> jax.Array:
 
 
 def _aval(*operands: Any) -> Any:
-    shape = lax.broadcast_shapes(*(operand.shape for operand in operands))
-    return compat.result_aval(operands[0], shape, FACTOR_DTYPE, weak_type=False)
+    return jax.make_jaxpr(_evaluate)(*operands).out_avals[0]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
     result = scaled_sum_p.bind(*primals)
     return result, scaled_sum(
-        (jnp.broadcast_to(tangent, result.shape), partner)
+        (broadcast_like(tangent, jax.typeof(result)), partner)
         for tangent, partner in zip(tangents, partners(primals), strict=True)
         if not isinstance(tangent, ad.Zero)
     )

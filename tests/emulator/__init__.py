@@ -8,7 +8,7 @@ import jax
 
 from jax_cutlass._src.kernels.binary import Binary
 from jax_cutlass._src.launch.handler import TARGET
-from jax_cutlass._src.lowering.backend import Backend
+from jax_cutlass._src.lowering.backend import BACKENDS, Backend
 from jax_cutlass._src.model.card import card_named
 from tests.emulator.build import INCLUDE, emulator_library, host_library
 
@@ -56,3 +56,9 @@ def backend(arch="sm_90a", include=INCLUDE):
         return Binary.from_cubin(os.fsencode(host_library(source.text, card.capability, include)))
 
     return Backend(lambda: card, compile_kernel)
+
+
+def install():
+    """From now on, products on the CPU run our kernels."""
+    library()
+    BACKENDS["cpu"] = backend()

@@ -49,6 +49,16 @@ class Partition:
     def arrays(self) -> list[int]:
         return [operand.value for operand in self.operands if operand.value is not None]
 
+    def with_indices_in_memory(self) -> Function:
+        """The function, if each index comes as an array of int32."""
+        nodes = (
+            node._replace(dtype="int32")
+            if node.operation == OPERAND and self.operands[node.arguments[0]].value is None
+            else node
+            for node in self.function.nodes
+        )
+        return Function(self.function.accumulators, tuple(nodes), self.function.results)
+
 
 def partition(graph: Graph, accumulators: int, invariant: bool) -> Partition:
     """The graph's first inputs are the accumulators.

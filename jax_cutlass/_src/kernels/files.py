@@ -27,8 +27,18 @@ def include_directory() -> Path:
 
 @functools.cache
 def headers_digest() -> str:
+    return _digest(include_directory(), "*.h")
+
+
+@functools.cache
+def package_digest() -> str:
+    """Covers all that decides which kernel a product gets."""
+    return headers_digest() + _digest(Path(__file__).parents[1], "*.py")
+
+
+def _digest(directory: Path, pattern: str) -> str:
     digest = hashlib.sha256()
-    for header in sorted(include_directory().rglob("*.h")):
-        digest.update(header.relative_to(include_directory()).as_posix().encode() + b"\0")
-        digest.update(header.read_bytes() + b"\0")
+    for file in sorted(directory.rglob(pattern)):
+        digest.update(file.relative_to(directory).as_posix().encode() + b"\0")
+        digest.update(file.read_bytes() + b"\0")
     return digest.hexdigest()

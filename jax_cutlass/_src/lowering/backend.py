@@ -56,9 +56,12 @@ BACKENDS = {"cuda": Backend(_cuda_card, _cuda_compile)}
 
 
 def default_platform() -> str:
+    """What a program would be planned for if nothing placed it."""
+    return "cuda" if os.environ.get(_ARCH_VARIABLE) else local_platform()
+
+
+def local_platform() -> str:
     """Where a program would run if nothing placed it."""
-    if os.environ.get(_ARCH_VARIABLE):
-        return "cuda"
     chosen = jax.config.jax_default_device
     platform = getattr(chosen, "platform", chosen) or jax.default_backend()
     return "cuda" if platform == "gpu" and _cuda_devices() else str(platform)

@@ -12,6 +12,7 @@ from jax_cutlass._src.fusion.partition import Operand
 from jax_cutlass._src.lowering.backend import BACKENDS
 from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction, Labels
@@ -53,12 +54,11 @@ def route(
     epilogue: Epilogue | None,
     avals: Sequence[Any],
     orders: Sequence[Stored],
-    platform: str,
-    *,
-    partitioned: bool,
+    setting: Setting,
 ) -> KernelRoute | XlaRoute:
     """`avals` and `orders` are the operands'."""
     lhs, rhs, *_ = avals
+    platform = setting.platform
     if platform not in BACKENDS:
         return XlaRoute(f"the platform is {platform}, and kernels need cuda alone")
     card = BACKENDS[platform].card()
@@ -68,8 +68,8 @@ def route(
         return XlaRoute("its shape is symbolic")
     if lhs.size == 0 or rhs.size == 0 or (epilogue and not epilogue.partition.results):
         return EMPTY
-    if partitioned:
-        return XlaRoute("XLA partitions the program over devices (kernels run inside shard_map)")
+    if obstacle := setting.obstacle(product):
+        return XlaRoute(obstacle)
     return route_on(card, product, epilogue, avals, orders)
 
 

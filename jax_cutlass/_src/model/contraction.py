@@ -58,6 +58,9 @@ class Contraction:
     def sizes(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> dict[int, int]:
         return dict(zip(self.lhs + self.rhs, (*lhs_shape, *rhs_shape), strict=True))
 
+    def result_shape(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(map(self.sizes(lhs_shape, rhs_shape).__getitem__, self.out))
+
     def mapped(self, lhs_axis: int | None, rhs_axis: int | None) -> "Contraction":
         """With one more label, at these axes of the operands and first in the result."""
         label = max(self.lhs + self.rhs, default=0) + 1

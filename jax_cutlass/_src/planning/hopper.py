@@ -70,10 +70,10 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
     if hopper_obstacle(problem):
         return
     for a, b, exchanged in _operand_forms(problem):
-        for tile in HOPPER_TILES:
-            layouts = (a.k_contiguous, b.k_contiguous)
+        layouts = (a.k_contiguous, b.k_contiguous)
+        for tile in HOPPER_TILES if a.suits_tma(0) and b.suits_tma(0) else ():
             kernel = HopperSpec(tile, a.dtype, b.dtype, problem.output, *layouts, exchanged)
-            if _exists(kernel, problem.accumulators) and a.suits_tma(0) and b.suits_tma(0):
+            if _exists(kernel, problem.accumulators):
                 whole = HopperPlan(kernel, problem.k, 1, None, a, b, card.sms // tile.cluster)
                 yield from _dealt_out(whole, problem, batch_invariant)
 

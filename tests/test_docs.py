@@ -1,4 +1,4 @@
-"""The snippets of docs/models.md, run on models that were written without jax_cutlass."""
+"""The snippets of the docs. Those for models run on ones written without jax_cutlass."""
 
 import io
 import re
@@ -14,9 +14,14 @@ from jax.sharding import PartitionSpec as P
 from jax_cutlass._src.launch.handler import TARGET
 from tests.support import assert_close, kernel_calls, normal
 
-PAGE = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+
+def snippets(page):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.S)
+
+
 # A new snippet fails this line until it has a name, and a test.
-LINEN, INTERCEPTED, NNX, EQUINOX, LAYERS, SHARDED = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+LINEN, INTERCEPTED, NNX, EQUINOX, LAYERS, SHARDED = snippets("models")
 
 X = normal(12, 8)
 SCORES = 6  # Attention's two products of activations, and their four gradients.
@@ -162,3 +167,22 @@ def test_sharded_layer():
     specs = [layer.kernel[...].sharding.spec for layer in (mlp.gate, mlp.up, mlp.down)]
     assert specs == [P(None, "model"), P(None, "model"), P("model", None)]
     assert_close(names["y"], swiglu(mlp, X))
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+def test_the_sharded_layers(capsys):
+    (snippet,) = snippets("sharding")
+    up, down = normal(8, 16), normal(16, 8)
+    assert_close(run(snippet, x=X, up=up, down=down)["y"], jax.nn.relu(X @ up) @ down)
+    assert "f32[6,4] x f32[4,8] -> f32[6,8], kernel jc_" in capsys.readouterr().out
+
+
+def test_exporting_and_the_cache_setting(monkeypatch):
+    exporting, setting = snippets("ahead-of-time")
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90a")
+    stored = run(exporting, x=X, w=normal(8, 8))["stored"]
+    assert TARGET in jax.export.deserialize(stored).mlir_module()
+    flag = "jax_remove_custom_partitioning_ptr_from_cache_key"
+    run(setting)
+    assert jax.config.values[flag]
+    jax.config.update(flag, False)

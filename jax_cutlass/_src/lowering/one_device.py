@@ -1,0 +1,84 @@
+"""Lowers a product that one device runs whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+
+from jax_cutlass._src.lowering.custom_call import Array, custom_call
+from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.lowering.routing import KernelRoute, XlaRoute, route
+from jax_cutlass._src.lowering.setting import Setting
+from jax_cutlass._src.lowering.stored import stored_value
+from jax_cutlass._src.lowering.xla import around_kernel, emit, fall_back
+from jax_cutlass._src.model.contraction import Labels
+from jax_cutlass._src.model.problem import Repacking
+
+
+def lower_on_one_device(
+    ctx: mlir.LoweringRuleContext, *values: Any, product: Product, epilogue: Epilogue | None
+) -> Sequence[Any]:
+    setting = Setting.of(ctx)
+    orders, sources = zip(*map(stored_value, values), strict=True)
+    chosen = route(product, epilogue, ctx.avals_in, orders, setting)
+    if isinstance(chosen, XlaRoute):
+        return fall_back(ctx, values, product, epilogue, chosen)
+
+    types: Sequence[Any] = ctx.avals_in
+    given = [Array(source, aval.dtype) for source, aval in zip(sources, types, strict=True)]
+    layout = _layout(product.contraction.out, chosen.arrangement.memory.out)
+
+    def kernel(arrays: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        inputs = _matrices(ctx, product, chosen, values, given)
+        numbers = epilogue.partition.arrays if epilogue else []
+        for number, array, aval in zip(numbers, arrays, avals, strict=True):
+            # What was captured stays as it lies, and what XLA has computed lies plainly.
+            inputs.append(
+                given[number + 1] if number + 1 < len(given) else Array(array, aval.dtype)
+            )
+        return custom_call(ctx, setting.platform, chosen, layout, inputs, results)
+
+    return around_kernel(ctx, values, epilogue, kernel)
+
+
+def _matrices(
+    ctx: mlir.LoweringRuleContext,
+    product: Product,
+    chosen: KernelRoute,
+    values: Sequence[Any],
+    given: Sequence[Array],
+) -> list[Array]:
+    """In the kernel's order. XLA copies those for which the call names another layout."""
+    labels, memory = product.contraction, chosen.arrangement.memory
+    layouts = _layout(labels.lhs, memory.lhs), _layout(labels.rhs, memory.rhs)
+
+    def matrix(i: int) -> Array:
+        layout = layouts[min(i, 1)]
+        if repacking := chosen.repackings[min(i, 1)]:
+            return _repacked(ctx, values[i], given[i].dtype, layout, repacking)
+        return Array(values[i], given[i].dtype, layout) if chosen.copies[i] else given[i]
+
+    matrices = list(map(matrix, range(len(chosen.copies))))
+    return matrices[::-1] if chosen.arrangement.swapped else matrices
+
+
+def _repacked(
+    ctx: mlir.LoweringRuleContext, value: Any, dtype: Any, layout: tuple[int, ...], how: Repacking
+) -> Array:
+    def repack(array: jax.Array) -> list[jax.Array]:
+        stored = lax.transpose(array, layout[::-1]).reshape(-1, how.line, how.inner)
+        padding = [(0, 0, 0), (0, how.pitch - how.line, 0)]
+        return [lax.pad(stored.mT.reshape(-1, how.line), np.zeros((), dtype), padding)]
+
+    aval = ShapedArray(tuple(value.type.shape), dtype)
+    return Array(emit(ctx, repack, [value], [aval])[0], dtype)
+
+
+def _layout(labels: Labels, memory: Labels) -> tuple[int, ...]:
+    """Minor to major."""
+    return tuple(labels.index(label) for label in reversed(memory))

@@ -1,0 +1,41 @@
+"""What devices do together, inside the code that each runs on its own blocks."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_cutlass._src.model.contraction import Labels
+from jax_cutlass._src.sharding.moves import Split, Step
+from jax_cutlass._src.sharding.placement import Placement
+
+
+def moved(block: jax.Array, steps: Sequence[Step]) -> jax.Array:
+    for axes, leaves, joins in steps:
+        if joins is None:
+            block = lax.all_gather(block, axes, axis=leaves, tiled=True)
+        elif leaves is None:
+            size = block.shape[joins] // lax.axis_size(axes)
+            block = lax.dynamic_slice_in_dim(block, lax.axis_index(axes) * size, size, joins)
+        else:
+            block = lax.all_to_all(block, axes, joins, leaves, tiled=True)
+    return block
+
+
+def without_padding(block: jax.Array, axis: int, split: Split, size: int) -> jax.Array:
+    """XLA pads the blocks of an axis that does not split evenly, with any values at all."""
+    if not split or size % lax.axis_size(split) == 0:
+        return block
+    rest = size - lax.axis_index(split) * block.shape[axis]
+    inside = lax.broadcasted_iota(np.int32, block.shape, axis) < rest
+    return lax.select(inside, block, lax.full_like(block, 0))
+
+
+def added_up(partial: jax.Array, labels: Labels, placement: Placement) -> jax.Array:
+    left = placement.summed
+    for axis, label in enumerate(labels):
+        if scatter := placement.result[label][len(placement.product[label]) :]:
+            partial = lax.psum_scatter(partial, scatter, scatter_dimension=axis, tiled=True)
+            left = tuple(name for name in left if name not in scatter)
+    return lax.psum(partial, left) if left else partial

@@ -1,0 +1,127 @@
+"""How an array gets from one sharding to another, and what that costs.
+
+XLA reshards the arrays of a partitioned custom call well only in simple ways. For others, such as a
+mesh axis that passes from one axis of a partly replicated array to another, it gathers everything.
+The devices' own code then makes the move.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jax.sharding import PartitionSpec
+
+Mesh = Mapping[Hashable, int]  # The size of each axis.
+Split = tuple[Hashable, ...]  # The mesh axes along one axis of an array, major to minor.
+Splits = tuple[Split, ...]  # For each axis of an array.
+
+_MAX_PERMUTATIONS = 24  # All of four axes. More would slow the compiler.
+
+
+class Step(NamedTuple):
+    """Mesh axes stop splitting one axis of the array, start splitting another, or both."""
+
+    axes: Split
+    leaves: int | None
+    joins: int | None
+
+
+class Move(NamedTuple):
+    """Between the rest of the program and the devices' product, in either direction."""
+
+    share: float  # Of the whole array, what each device receives.
+    border: Splits  # As XLA hands the array to the devices' own code, or takes it from that.
+    steps: tuple[Step, ...] = ()  # Of that code.
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return PartitionSpec(*(split or None for split in self.border))
+
+
+def parts(mesh: Mesh, *splits: Split) -> int:
+    return math.prod(mesh[axis] for split in splits for axis in split)
+
+
+def starts(split: Split) -> list[Split]:
+    """Longest first."""
+    return [split[:length] for length in range(len(split), -1, -1)]
+
+
+def common(*splits: Split) -> Split:
+    return next(s for s in starts(splits[0]) if all(s == other[: len(s)] for other in splits))
+
+
+def cheapest_move(
+    mesh: Mesh,
+    shape: tuple[int, ...],
+    forms: Sequence[Splits],
+    inside: Splits,
+    leaving: bool,
+    explicit: bool,
+) -> Move:
+    """The array lies, or is wanted, as the first form says. XLA has already made the others."""
+    outside = forms[0]
+    source, target = (inside, outside) if leaving else (outside, inside)
+    held, block = 1 / parts(mesh, *source), 1 / parts(mesh, *target)
+    counts = [(parts(mesh, old), parts(mesh, new)) for old, new in zip(source, target, strict=True)]
+    if (kept := tuple(map(common, source, target))) == source or inside in forms:
+        return Move(0, inside)
+    nested = any(all(pair[i] % pair[1 - i] == 0 for pair in counts) for i in (0, 1))
+    moves = [Move(block - held if kept == target else block if nested else 1, inside)]
+    for border in (*forms, *itertools.islice(_permuted(mesh, outside), _MAX_PERMUTATIONS)):
+        pairs = zip(shape * 2, border + inside, strict=True)
+        found = _stepwise(mesh, *((inside, border) if leaving else (border, inside)))
+        if found and all(size % parts(mesh, split) == 0 for size, split in pairs):
+            permuting = 0 if border in forms else 1 / parts(mesh, *outside)
+            moves.append(Move(permuting + found[0], border, found[1]))
+    best = min(moves, key=lambda move: move.share)
+    # XLA's own exchange is made only once for all products.
+    lone = best.border == outside and [None in step for step in best.steps] == [False]
+    replicated = parts(mesh, *source) < math.prod(mesh.values())
+    return Move(best.share, inside) if lone and (explicit or not replicated) else best
+
+
+def _permuted(mesh: Mesh, splits: Splits, used: Split = ()) -> Iterator[Splits]:
+    """Those that make blocks of the same shape, and first the splits themselves."""
+    if not splits:
+        yield ()
+        return
+    free = [axis for axis in dict.fromkeys((*splits[0], *mesh)) if axis not in used]
+    for order in itertools.permutations(free, len(splits[0])):
+        if parts(mesh, order) == parts(mesh, splits[0]):
+            yield from ((order, *rest) for rest in _permuted(mesh, splits[1:], used + order))
+
+
+def _stepwise(mesh: Mesh, source: Splits, target: Splits) -> tuple[float, tuple[Step, ...]] | None:
+    """Slices first and gathers last, so that the exchanges move small blocks."""
+    current, steps, share = list(source), [], 0.0
+    while tuple(current) != target:
+        if (step := _next_step(tuple(current), target)) is None:
+            return None
+        steps.append(step)
+        held, count = 1 / parts(mesh, *current), parts(mesh, step.axes)
+        if step.leaves is not None:
+            current[step.leaves] = current[step.leaves][: -len(step.axes)]
+            share += held * (count - 1) / (1 if step.joins is None else count)
+        if step.joins is not None:
+            current[step.joins] += step.axes
+    return share, tuple(steps)
+
+
+def _next_step(current: Splits, target: Splits) -> Step | None:
+    kept = list(map(len, map(common, current, target)))
+    extra = [own[length:] for own, length in zip(current, kept, strict=True)]
+    missing = {i: target[i][kept[i] :] for i in range(len(target)) if not extra[i]}
+    for joins, axes in missing.items():
+        if axes and not any(axes[0] in own for own in current):
+            return Step(axes[:1], None, joins)
+    for joins, axes in missing.items():
+        for leaves, spare in enumerate(extra):
+            for start in starts(axes)[:-1]:
+                if spare[-len(start) :] == start:
+                    return Step(start, leaves, joins)
+    for leaves, spare in enumerate(extra):
+        if spare and not any(spare[-1] in own for own in target):
+            return Step(spare[-1:], leaves, None)
+    return None

@@ -1,0 +1,121 @@
+"""Chooses which mesh axes split which of a product's axes, so that the fewest bytes move."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax_cutlass._src.model.contraction import Contraction
+from jax_cutlass._src.sharding.moves import (
+    Mesh,
+    Move,
+    Split,
+    Splits,
+    cheapest_move,
+    common,
+    parts,
+    starts,
+)
+
+ByLabel = Mapping[int | None, Split]
+
+
+class Sharded(NamedTuple):
+    """An input as it lies, or a result as it is wanted."""
+
+    labels: tuple[int | None, ...]  # None is for an axis of size 1.
+    shape: tuple[int, ...]
+    element_bytes: int
+    forms: tuple[Splits, ...]  # After its own, those that earlier products have had XLA make.
+
+    def along(self, label: int) -> list[Split]:
+        return [dict(zip(self.labels, form, strict=True)).get(label, ()) for form in self.forms]
+
+
+@dataclass(frozen=True)
+class Placement:
+    mesh: Mesh
+    product: ByLabel  # While the devices multiply.
+    result: ByLabel  # After the sum, which may scatter the result along more axes.
+    summed: Split  # The axes over which devices add their partial sums.
+    inputs: tuple[Move, ...]
+    results: tuple[Move, ...]
+
+
+def place(
+    labels: Contraction,
+    mesh: Mesh,
+    matrices: Sequence[Sharded],
+    captured: Sequence[Sharded],
+    results: Sequence[Sharded],
+    sum_bytes: int,
+    *,
+    batch_invariant: bool,
+    explicit: bool,
+) -> Placement:
+    """`sum_bytes` is the size of one element's partial sums."""
+    arrays = (*matrices, *captured, *results)
+    on_summed = {axis for x in matrices for label in labels.summed for axis in x.along(label)[0]}
+
+    def options(label: int) -> list[Split]:
+        own = [x.along(label)[0] for x in (*results, *arrays)]
+        if label not in labels.summed:
+            # As XLA does. Another choice may move less, but what this gathers is used again.
+            free = next(start for start in starts(own[0]) if on_summed.isdisjoint(start))
+            fixed = max(free, *(common(x.along(label)[0], own[0]) for x in matrices), key=len)
+        elif batch_invariant:
+            return [common(*(x.along(label)[0] for x in matrices))]
+        else:
+            # Gathering what all matrices split alike may move less too, but repeats the work.
+            fixed = common(*(split for x in matrices for split in x.along(label)))
+        found = (start for split in own for start in starts(split))
+        return list(dict.fromkeys(start for start in found if start[: len(fixed)] == fixed))
+
+    @functools.cache
+    def move_to(array: Sharded, inside: Splits, leaving: bool) -> Move:
+        return cheapest_move(mesh, array.shape, array.forms, inside, leaving, explicit)
+
+    def move(array: Sharded, by_label: ByLabel, leaving: bool = False) -> Move:
+        return move_to(array, tuple(by_label.get(label, ()) for label in array.labels), leaving)
+
+    def placements() -> Iterator[Placement]:
+        every = list(dict.fromkeys(labels.lhs + labels.rhs))
+        for chosen in itertools.product(*map(options, every)):
+            if len(used := sum(chosen, ())) == len(set(used)):
+                product: ByLabel = dict(zip(every, chosen, strict=True))
+                summed = sum((product[label] for label in labels.summed), ())
+                result = _scattered(mesh, product, summed, results[0])
+                inputs = [move(x, product) for x in matrices]
+                inputs += [move(x, result) for x in captured]
+                leaving = tuple(move(x, result, leaving=True) for x in results)
+                yield Placement(mesh, product, result, summed, tuple(inputs), leaving)
+
+    def cost(placement: Placement) -> tuple[float, int]:
+        pairs = zip(arrays, placement.inputs + placement.results, strict=True)
+        moved = sum(math.prod(x.shape) * x.element_bytes * way.share for x, way in pairs)
+        before, after = (
+            math.prod(results[0].shape)
+            * sum_bytes
+            / parts(mesh, *map(splits.__getitem__, labels.out))
+            for splits in (placement.product, placement.result)
+        )
+        # A reduce-scatter, and then an all-reduce over the axes that are left.
+        moved += before + after - 2 * before / parts(mesh, placement.summed)
+        return moved, -parts(mesh, *placement.product.values())
+
+    return min(placements(), key=cost)
+
+
+def _scattered(mesh: Mesh, product: ByLabel, summed: Split, wanted: Sharded) -> ByLabel:
+    """The result's splits, if the sum leaves each device only the part that it is to keep."""
+    result = dict(product)
+    for label, size, split in zip(wanted.labels, wanted.shape, wanted.forms[0], strict=True):
+        own = product[label]
+        for start in starts(split):
+            scatters = start[: len(own)] == own and {*start[len(own) :]} <= {*summed}
+            if scatters and size % parts(mesh, start) == 0:
+                result[label] = start
+                break
+    return result

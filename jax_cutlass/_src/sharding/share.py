@@ -1,0 +1,180 @@
+"""What each device does: it multiplies its blocks, adds up with the others, and then finishes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_cutlass._src.fusion.evaluation import evaluate
+from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
+from jax_cutlass._src.lowering.fallback import warn_once
+from jax_cutlass._src.lowering.one_device import lower_on_one_device
+from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.lowering.stored import Stored
+from jax_cutlass._src.model.contraction import Labels
+from jax_cutlass._src.model.function import CONSTANT, Function
+from jax_cutlass._src.sharding.collectives import added_up, moved, without_padding
+from jax_cutlass._src.sharding.moves import Mesh, Splits, parts
+from jax_cutlass._src.sharding.placement import Placement, Sharded, place
+
+# For each matrix, the forms that other products have had XLA make of it, which XLA does only once.
+History = Sequence[dict[Hashable, list[Splits]]]
+
+# A device's product. It exists only while a program is lowered, and so has no other rules.
+local_p = Primitive("jax_cutlass_local_product")
+local_p.multiple_results = True
+mlir.register_lowering(local_p, lower_on_one_device, cacheable=False)
+
+
+@local_p.def_abstract_eval
+def _local_avals(lhs: Any, rhs: Any, *_: Any, product: Product, epilogue: Epilogue | None) -> Any:
+    if epilogue:
+        return [var.aval for var in epilogue.jaxpr.outvars]
+    return [ShapedArray(product.contraction.result_shape(lhs.shape, rhs.shape), product.dtype)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """A product and the kernel's part of its epilogue, for blocks of any size.
+
+    Its inputs are the matrices and the function's operands, each with its axes in the order in
+    which they lie in memory. Its `repr` has all that it depends on.
+    """
+
+    product: Product
+    sizes: Mapping[int, int]
+    inputs: tuple[tuple[int | None, ...], ...]  # Their labels. None is for an axis of size 1.
+    function: Function | None
+    constants: tuple[bytes, ...]
+    explicit: bool  # Its mesh.
+
+    @property
+    def matrices(self) -> int:
+        return 1 + (self.function.accumulators if self.function else 1)
+
+    def place(
+        self, mesh: Mesh, avals: Sequence[Any], splits: Sequence[Splits], history: History
+    ) -> Placement:
+        """`avals` and `splits` are those of the inputs and then of the results."""
+        product, count = self.product, len(self.inputs)
+        labels = self.inputs + (product.contraction.out,) * (len(avals) - count)
+        forms = [[own] for own in splits]
+        for i, earlier in enumerate(history):
+            forms[i] = earlier.setdefault((*mesh.items(), splits[i]), forms[i])
+        arrays = [
+            Sharded(own, aval.shape, aval.dtype.itemsize, tuple(made))
+            for own, aval, made in zip(labels, avals, forms, strict=True)
+        ]
+        sum_dtype = product.sum_dtype(avals[0].dtype, avals[1].dtype)
+        placement = place(
+            product.contraction,
+            mesh,
+            arrays[: self.matrices],
+            arrays[self.matrices : count],
+            arrays[count:],
+            (self.matrices - 1) * sum_dtype.itemsize,
+            batch_invariant=product.batch_invariant,
+            explicit=self.explicit,
+        )
+        for made, move in zip(forms, placement.inputs, strict=False):
+            if move.border not in made:
+                made.append(move.border)
+        return placement
+
+    def run(self, placement: Placement, *given: jax.Array) -> list[jax.Array]:
+        blocks = [moved(x, way.steps) for x, way in zip(given, placement.inputs, strict=True)]
+        product = self.product
+        lhs, *weights = (self._matrix(placement, i, blocks[i]) for i in range(self.matrices))
+        finish = functools.partial(self._finish, blocks)
+        if parts(placement.mesh, placement.summed) == 1:
+            results = _multiply(product, lhs, weights, finish if self.function else None)
+        else:
+            if product.batch_invariant:
+                warn_once("a part of this product: the sum over devices that split its summed axis")
+            dtype = product.sum_dtype(lhs.dtype, weights[0].dtype)
+            both = (lambda *sums: sums) if len(weights) > 1 else None
+            partials = _multiply(dataclasses.replace(product, dtype=dtype), lhs, weights, both)
+            results = finish(*(added_up(x, product.contraction.out, placement) for x in partials))
+        return [moved(x, way.steps) for x, way in zip(results, placement.results, strict=True)]
+
+    def _matrix(self, placement: Placement, index: int, block: jax.Array) -> jax.Array:
+        labels, stored = self.product.contraction, self.inputs[index]
+        for label in labels.summed:
+            split = placement.product[label]
+            block = without_padding(block, stored.index(label), split, self.sizes[label])
+        return lax.transpose(block, list(map(stored.index, labels.rhs if index else labels.lhs)))
+
+    def _finish(self, blocks: Sequence[jax.Array], *sums: jax.Array) -> list[jax.Array]:
+        if self.function is None:
+            return [sums[0].astype(self.product.dtype)]
+        out, shape = self.product.contraction.out, sums[0].shape
+        pairs = list(zip(blocks, self.inputs, strict=True))[self.matrices :]
+        operands = [_expanded(block, stored, out, shape) for block, stored in pairs]
+        constants = map(np.frombuffer, self.constants, self.function.dtypes(CONSTANT))
+        return evaluate(self.function, sums, operands, [value for (value,) in constants])
+
+
+Run = Callable[..., list[jax.Array]]  # Such as `Share.run`.
+
+
+def share_of(
+    product: Product, epilogue: Epilogue | None, avals: Sequence[Any], orders: Sequence[Stored]
+) -> tuple[Share, Callable[..., list[jax.Array]]]:
+    """Also returns what makes its inputs from the stored matrices and the kernel's other arrays.
+
+    `avals` and `orders` are those of the primitive's operands.
+    """
+    labels = product.contraction
+    sizes = labels.sizes(avals[0].shape, avals[1].shape)
+    own: list[Sequence[int | None]] = [labels.lhs]
+    own += [labels.rhs] * (epilogue.accumulators if epilogue else 1)
+    matrices = len(own)
+    axes = [order.axes for order in orders[:matrices]]
+    indices, function, constants = {}, None, tuple[bytes, ...]()
+    if epilogue:
+        part = epilogue.partition
+        function = part.with_indices_in_memory()
+        constants = tuple(constant.tobytes() for constant in part.constants)
+        for value, along in part.operands:
+            if value is None:  # A block's own index would start at zero on every device.
+                indices[len(own)] = 1 if along[0] is None else sizes[labels.out[along[0]]]
+            own.append([None if axis is None else labels.out[axis] for axis in along])
+            if value is not None and value + 1 < len(orders):
+                axes.append(orders[value + 1].axes)
+            else:
+                axes.append(tuple(range(len(along))))
+
+    def inputs(*arrays: jax.Array) -> list[jax.Array]:
+        every = list(arrays)
+        for position, size in indices.items():
+            every.insert(position, lax.iota(np.int32, size))
+        return every[:matrices] + list(map(lax.transpose, every[matrices:], axes[matrices:]))
+
+    stored = tuple(tuple(x[axis] for axis in order) for x, order in zip(own, axes, strict=True))
+    local = dataclasses.replace(product, out_sharding=None, scaled=frozenset())
+    return Share(local, sizes, stored, function, constants, product.is_explicit), inputs
+
+
+def _multiply(product: Product, lhs: jax.Array, weights: Sequence[jax.Array], finish: Any) -> Any:
+    epilogue, captured = None, list[Any]()
+    if finish:
+        shape = product.contraction.result_shape(lhs.shape, weights[0].shape)
+        sums = [ShapedArray(shape, product.dtype)] * len(weights)
+        epilogue, captured = trace_epilogue(finish, sums, product.batch_invariant)
+    return local_p.bind(lhs, *weights, *captured, product=product, epilogue=epilogue)
+
+
+def _expanded(
+    block: jax.Array, stored: Sequence[int | None], out: Labels, shape: Sequence[int]
+) -> jax.Array:
+    axes = [out.index(label) for label in stored if label is not None]
+    wide = lax.squeeze(block, [axis for axis, label in enumerate(stored) if label is None])
+    ordered = lax.transpose(wide, [axes.index(axis) for axis in sorted(axes)])
+    return lax.broadcast_in_dim(ordered, shape, sorted(axes))
