@@ -15,7 +15,7 @@ from jax_cutlass._src.model.function import (
     Node,
     identity,
 )
-from jax_cutlass._src.model.spec import HopperSpec, HopperTile
+from jax_cutlass._src.model.spec import HopperSpec, HopperTile, TableSpec
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 
@@ -32,6 +32,7 @@ pair = FusedOutput(function, (Access(True, *maps), Access(False, *maps)))
 nodes = [*identity(1).nodes, Node(OPERAND, "float16", (0,)), Node(OPERAND, "float16", (1,))]
 function = Function(1, (*nodes, Node("multiply_add", "float16", (0, 1, 2))), (3,))
 residual = FusedOutput(function, (Access(True, *maps), Access(True, maps[0], maps[0], maps[2])))
+picked = replace(residual, accesses=(Access(True, maps[0], AxisMap(1, False, True), maps[2]),) * 2)
 narrow = tiled_kernels("float16", card)[0]
 specs = [
     *one_of_each.values(),
@@ -40,6 +41,11 @@ specs = [
     HopperSpec(HopperTile(128, 256, False, 2), "bfloat16", "bfloat16", pair, True, False),
     HopperSpec(HopperTile(128, 64, False, 1), "float32", "float32", "float32", True, False, True),
     HopperSpec(HopperTile(128, 128, True, 1), "float16", "float16", residual, True, True),
+    HopperSpec(
+        HopperTile(64, 64, True, 1), "float16", "float16", "float16", False, False, False, "depth"
+    ),
+    replace(narrow, out=picked, ragged="rows"),
+    TableSpec(),
 ]
 for number, spec in enumerate(specs):
     (directory / f"{number}.cc").write_text(kernel_source(spec).text, encoding="utf-8")

@@ -64,6 +64,8 @@ def _chart(machine: str, results: list[Result]) -> Figure:
     bars = axes.barh([result.name for result in results], speeds, color=colors)
     axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.08, y=0.01)
     axes.invert_yaxis()
     axes.set(title=machine, xlabel="XLA's time / jax_cutlass's time")

@@ -48,24 +48,30 @@ class Row:
     batch_invariant: bool = False
     scales: tuple[float, ...] = ()  # Each operand's standard deviation, unless all are 1.
     alternatives: tuple[Alternative, ...] = ()
+    # With these, the products are ragged, and an array of them is the last operand.
+    group_sizes: tuple[int, ...] = ()
+    unread_bytes: int = 0
 
     @property
     def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return tuple(jax.ShapeDtypeStruct(shape, self.numerics.dtype) for shape in self.shapes)
+        arrays = [jax.ShapeDtypeStruct(shape, self.numerics.dtype) for shape in self.shapes]
+        sizes = [jax.ShapeDtypeStruct((len(self.group_sizes),), "int32")]
+        return tuple(arrays + sizes if self.group_sizes else arrays)
 
     def ours(self, *operands: jax.Array) -> Any:
+        invariant = functools.partial(jc.matmul, batch_invariant=self.batch_invariant)
+        product: Matmul = jc.ragged_dot if self.group_sizes else invariant
         matmul = functools.partial(
-            jc.matmul,
-            precision=self.numerics.precision,
-            batch_invariant=self.batch_invariant,
-            implementation="cuda",
+            product, precision=self.numerics.precision, implementation="cuda"
         )
         return self.program(matmul, *operands)
 
     def baseline(self, *operands: jax.Array) -> Any:
-        def matmul(a: jax.Array, b: Any, epilogue: Matmul = lambda acc: acc) -> jax.Array:
-            precision = self.numerics.precision
-            return epilogue(*(jnp.matmul(a, w, precision=precision) for w in jax.tree.leaves(b)))
+        product: Matmul = jax.lax.ragged_dot if self.group_sizes else jnp.matmul
+        product = functools.partial(product, precision=self.numerics.precision)
+
+        def matmul(a: jax.Array, b: Any, *sizes: Any, epilogue: Matmul = lambda acc: acc) -> Any:
+            return epilogue(*(product(a, w, *sizes) for w in jax.tree.leaves(b)))
 
         return self.program(matmul, *operands)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.alternatives import PADDED, PALLAS, TRANSPOSED
+from benchmarks.ragged import ragged
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
 
 _GELU = Epilogue("bias and exact GELU", lambda acc, bias: jax.nn.gelu(acc + bias, False), ("n",))
@@ -137,6 +138,15 @@ TABLES = {
             _scan_step,
             scales=(1, 1, 768**-0.5, 0.1, 0.5 * 3072**-0.5, 0.1),
         ),
+    ],
+    "ragged": [
+        ragged("ragged-8", (16384, 8, 14336, 4096), 6.6),
+        ragged("ragged-128", (32768, 128, 1536, 2048), 68),
+        ragged("ragged-decode", (256, 128, 1536, 2048), 1.55),
+        ragged("ragged-backward", (32768, 128, 1536, 2048), 100, backward=True),
+        ragged("ragged-tf32", (16384, 16, 1536, 2048), numerics=TF32),
+        ragged("ragged-tf32-backward", (16384, 16, 1536, 2048), numerics=TF32, backward=True),
+        ragged("ragged-float32", (16384, 16, 1536, 2048), numerics=FLOAT32),
     ],
     "layouts": [
         plain(FLOAT32, "layouts-a", (4096, 4096, 4096), transposed="A"),

@@ -56,7 +56,7 @@ def describe_machine() -> str:
 
 def _moved_bytes(row: Row) -> int:
     arrays = (*row.operands, *jax.tree.leaves(jax.eval_shape(row.baseline, *row.operands)))
-    return sum(array.size * array.dtype.itemsize for array in arrays)
+    return sum(array.size * array.dtype.itemsize for array in arrays) - row.unread_bytes
 
 
 def _set_count(row: Row) -> int:
@@ -92,12 +92,11 @@ def compile_alternatives(row: Row) -> dict[Alternative, Compiled]:
 
 
 def random_set(row: Row, seed: int) -> tuple[jax.Array, ...]:
-    keys = jax.random.split(jax.random.key(seed), len(row.operands))
-    operands = (
-        jax.random.normal(key, like.shape, like.dtype)
-        for key, like in zip(keys, row.operands, strict=True)
-    )
-    return tuple(map(jnp.multiply, operands, row.scales) if row.scales else operands)
+    keys = jax.random.split(jax.random.key(seed), len(row.shapes))
+    pairs = zip(keys, row.shapes, strict=True)
+    arrays = [jax.random.normal(key, shape, row.numerics.dtype) for key, shape in pairs]
+    sizes = [jnp.array(row.group_sizes, "int32")] if row.group_sizes else []
+    return (*(map(jnp.multiply, arrays, row.scales) if row.scales else arrays), *sizes)
 
 
 def measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Compiled]) -> Result:

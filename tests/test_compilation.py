@@ -83,8 +83,10 @@ def compiled_logs(monkeypatch, arch, fn, *args):
     return logs
 
 
-@pytest.mark.parametrize("row", TABLES["epilogue"] + TABLES["fused"], ids=lambda row: row.name)
-def test_kernels_with_usual_epilogues_spill_no_register(monkeypatch, row):
+@pytest.mark.parametrize(
+    "row", TABLES["epilogue"] + TABLES["fused"] + TABLES["ragged"], ids=lambda row: row.name
+)
+def test_usual_fused_and_ragged_kernels_spill_no_register(monkeypatch, row):
     for log in compiled_logs(monkeypatch, "sm_90a", row.ours, *row.operands):
         assert_runs_at_full_speed(log)
 

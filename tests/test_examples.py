@@ -33,6 +33,14 @@ def test_short_examples(name):
     output(name)
 
 
+def test_the_mixture_of_experts_learns():
+    text = output("mixture_of_experts", "--size=tiny", tolerance=2e-2)
+    losses = [float(loss) for loss in re.findall(r"^ +\d+ +(\d\.\d+) ", text, re.MULTILINE)]
+    assert losses[-1] < losses[0] / 2
+    assert "backward ragged" in text
+    assert "peak MB" in text
+
+
 @pytest.mark.parametrize(
     ("options", "tolerance", "product"),
     [

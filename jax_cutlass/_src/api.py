@@ -1,5 +1,6 @@
-"""`matmul` and `dot_general`."""
+"""`matmul`, `dot_general` and `ragged_dot`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax_cutlass._src.epilogue_call import with_epilogue
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.model.contraction import DimensionNumbers
 from jax_cutlass._src.primitive import multiply
+from jax_cutlass._src.ragged_call import RaggedCall
 from jax_cutlass._src.scaled_sum import is_scaled_sum
 
 Weights = ArrayLike | tuple[ArrayLike, ArrayLike]
@@ -72,11 +74,40 @@ def dot_general(
     return _product(lhs, rhs, call, epilogue)
 
 
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: Weights,
+    group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    *,
+    epilogue: Callable[..., ArrayLike] | None = None,
+    implementation: Implementation = None,
+    **jax_keywords: Any,
+) -> jax.Array:
+    """`jax.lax.ragged_dot` on jax_cutlass's kernels. The other arguments are `matmul`'s.
+
+    Args:
+        lhs: The rows, of shape (m, k), sorted by group.
+        rhs: Each group's weights, of shape (groups, k, n).
+        group_sizes: How many rows each group has. A negative size counts as zero, and groups stop
+            at the last row. The product is zero in rows that no group has.
+        group_offset: With it, `rhs` holds only the groups of `group_sizes` from this one on, and
+            the product is zero in the rows of all others.
+    """
+    options = (precision, preferred_element_type, False, implementation)
+    call = RaggedCall.checked(None, *options, **jax_keywords)
+    call = dataclasses.replace(call, group_sizes=group_sizes, group_offset=group_offset)
+    return _product(lhs, rhs, call, epilogue)
+
+
 def _product(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None) -> jax.Array:
     if epilogue is None and isinstance(rhs, tuple) and all(hasattr(x, "ndim") for x in rhs):
         raise TypeError("a pair of weights needs an epilogue that combines the two accumulators")
     # JAX differentiates even an inlined jit apart, which would hide a scaled sum from the product.
-    plain = _plain if any(is_scaled_sum(compat.tangent(x)) for x in (lhs, rhs)) else _jitted_plain
+    hides = any(is_scaled_sum(compat.tangent(x)) for x in (lhs, rhs))
+    plain = _plain if hides or isinstance(call, RaggedCall) else _jitted_plain
     result: jax.Array = (
         plain(lhs, rhs, call) if epilogue is None else with_epilogue(lhs, rhs, call, epilogue)
     )
@@ -89,8 +120,8 @@ def _plain(lhs: Any, rhs: Any, call: Call) -> jax.Array:
         call.announce(resolved)
         with marked(resolved):
             return call.in_jax()(lhs, rhs)
-    (lhs, rhs), product = resolved
-    return multiply(lhs, rhs, product)
+    operands, product = resolved
+    return multiply(product, *operands)
 
 
 # jit's cache spares eager calls the tracing, and its key holds every setting of JAX's that matters

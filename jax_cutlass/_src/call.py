@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from jax_cutlass._src.model.contraction import Contraction, DimensionNumbers
 
 Implementation = Literal["cuda", "xla"] | None
 
-_KEYWORDS = {fn: set(inspect.signature(fn).parameters) for fn in (jnp.matmul, lax.dot_general)}
-
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -37,6 +35,12 @@ class Call:
     keywords: tuple[tuple[str, Any], ...]  # The others for JAX's function.
     batch_invariant: bool
     implementation: Implementation
+
+    dot: ClassVar[str] = "dot_general"  # The primitive in what `as_traced` does.
+
+    @staticmethod
+    def stands_for(dimension_numbers: DimensionNumbers | None) -> Callable[..., jax.Array]:
+        return jnp.matmul if dimension_numbers is None else lax.dot_general
 
     @classmethod
     def checked(
@@ -54,23 +58,35 @@ class Call:
             )
         if not isinstance(batch_invariant, bool | np.bool_):
             raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
-        stands_for = jnp.matmul if dimension_numbers is None else lax.dot_general
-        if unknown := keywords.keys() - _KEYWORDS[stands_for]:
+        if unknown := keywords.keys() - _parameters(cls.stands_for(dimension_numbers)):
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         for_jax = (dimension_numbers, precision, preferred_element_type, tuple(keywords.items()))
         numbers, precision, preferred, items = _hashable(for_jax)
         return cls(numbers, precision, preferred, items, bool(batch_invariant), implementation)
 
+    def options(self) -> dict[str, Any]:
+        own = {"precision": self.precision, "preferred_element_type": self.preferred_element_type}
+        return dict(self.keywords) | own
+
     def in_jax(self) -> Callable[[Any, Any], jax.Array]:
-        keywords = dict(self.keywords)
-        keywords.update(
-            precision=self.precision, preferred_element_type=self.preferred_element_type
-        )
         if self.dimension_numbers is None:
-            return functools.partial(jnp.matmul, **keywords)
+            return functools.partial(jnp.matmul, **self.options())
         return functools.partial(
-            lax.dot_general, dimension_numbers=self.dimension_numbers, **keywords
+            lax.dot_general, dimension_numbers=self.dimension_numbers, **self.options()
         )
+
+    def as_traced(self) -> Callable[[Any, Any], jax.Array]:
+        """It has the errors and the types of `in_jax`."""
+        return self.in_jax()
+
+    def operands(
+        self, matrices: list[jax.Array], params: dict[str, Any]
+    ) -> tuple[list[jax.Array], Contraction]:
+        """Of our primitive, given the parameters of JAX's."""
+        if self.dimension_numbers is None:
+            return _matmul_contraction(*matrices)
+        ranks = (matrices[0].ndim, matrices[1].ndim)
+        return matrices, Contraction.from_dimension_numbers(*ranks, params["dimension_numbers"])
 
     def announce(self, handoff: Handoff) -> None:
         required = self.implementation == "cuda"
@@ -83,26 +99,19 @@ class Call:
     ) -> Handoff | tuple[list[jax.Array], Product]:
         """The primitive's matrices and parameters, or why JAX's function must run."""
         for rhs in weights:
-            traced = jax.make_jaxpr(self.in_jax())(lhs, rhs)
-            (dot,) = _dots(traced.jaxpr)
+            traced = jax.make_jaxpr(self.as_traced())(lhs, rhs)
+            (dot,) = _dots(traced.jaxpr, self.dot)
             (result,) = traced.out_avals
             precision = dot.params["precision"]
             if precision in (None, lax.DotAlgorithmPreset.DEFAULT):
                 precision = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
             if self.implementation == "xla":
                 return Handoff.ASKED
-            avals = [*(var.aval for var in dot.invars), result]
+            avals = [*(var.aval for var in dot.invars[:2]), result]
             if handoff := find_handoff(avals, precision, dict(self.keywords)):
                 return handoff
 
-        matrices = list(map(jnp.asarray, (lhs, *weights)))
-        if self.dimension_numbers is None:
-            matrices, contraction = _matmul_contraction(*matrices)
-        else:
-            ranks = (matrices[0].ndim, matrices[1].ndim)
-            contraction = Contraction.from_dimension_numbers(
-                *ranks, dot.params["dimension_numbers"]
-            )
+        matrices, contraction = self.operands(list(map(jnp.asarray, (lhs, *weights))), dot.params)
         return matrices, Product(
             contraction,
             precision,
@@ -115,18 +124,23 @@ class Call:
         )
 
 
+@functools.cache
+def _parameters(fn: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(fn).parameters)
+
+
 def _hashable(value: Any) -> Any:
     if isinstance(value, np.ndarray | jax.Array):
         value = value.tolist()
     return tuple(map(_hashable, value)) if type(value) in (list, tuple, range) else value
 
 
-def _dots(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def _dots(jaxpr: Jaxpr, name: str) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
-        if equation.primitive is lax.dot_general_p:
+        if equation.primitive.name == name:
             yield equation
         for inner in compat.inner_jaxprs(equation):
-            yield from _dots(inner)
+            yield from _dots(inner, name)
 
 
 def _matmul_contraction(a: jax.Array, *weights: jax.Array) -> tuple[list[jax.Array], Contraction]:

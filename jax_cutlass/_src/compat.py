@@ -111,6 +111,19 @@ def explicit_sharding(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def with_automatic_axes(
+    fn: Callable[..., jax.Array], out_sharding: NamedSharding | None
+) -> Callable[..., jax.Array]:
+    """For a function that cannot work out the types of an explicit mesh."""
+    if out_sharding is None:
+        return fn
+    axes = out_sharding.mesh.explicit_axes
+    wrapped: Callable[..., jax.Array] = jax.sharding.auto_axes(
+        fn, axes=axes, out_sharding=out_sharding
+    )
+    return wrapped
+
+
 def mapped_mesh_axis(operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
     """In a batching rule, the explicit mesh axes along which the mapped axis is sharded."""
     pairs = zip(map(jax.typeof, operands), axes, strict=True)

@@ -18,7 +18,7 @@ def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) 
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the accumulator, not {epilogue!r}")
     weights = _weights(rhs)
-    plain = [jax.eval_shape(call.in_jax(), lhs, weight) for weight in weights]
+    plain = [jax.eval_shape(call.as_traced(), lhs, weight) for weight in weights]
     if len(shapes := dict.fromkeys(map(jnp.shape, weights))) > 1:
         raise ValueError(f"a pair of weights needs one shape, not {' and '.join(map(str, shapes))}")
     shape, dtype = plain[0].shape, jnp.result_type(*(result.dtype for result in plain))
@@ -37,10 +37,11 @@ def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) 
 
     matrices, product = resolved
     # No narrower than an operand, whose gradient it makes, or than the result's own cotangent.
-    widths = {dtype, *(matrix.dtype for matrix in matrices)}
+    dtypes = [matrix.dtype for matrix in matrices[: 1 + len(weights)]]
+    widths = {dtype, *dtypes}
     narrow = dtype if len(widths) == 1 else None
     product = dataclasses.replace(product, weak_type=False, cotangent_dtype=narrow)
-    trace = trace_fused if matrices[1].dtype == matrices[-1].dtype else trace_with_second_apart
+    trace = trace_fused if dtypes[1] == dtypes[-1] else trace_with_second_apart
     fused = trace(finish, matrices, product)
     if (product.kernel_required or product.batch_invariant) and fused.epilogue.obstacle:
         reason = f"epilogue uses {fused.epilogue.obstacle}"

@@ -16,13 +16,13 @@ from jax_cutlass._src.handoff import read_mark
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
 from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan
 from jax_cutlass._src.primitive import product_p
 from jax_cutlass._src.sharding.moves import parts
-from jax_cutlass._src.sharding.share import local_p
 from jax_cutlass._src.survey import Dealt, Survey
 
 # These lower to a reshape, or to nothing.
@@ -122,7 +122,7 @@ def _lines(jaxpr: Jaxpr, outer: _Scope) -> Iterator[str]:
     seen, real = _stored_orders(jaxpr), _stored_orders(jaxpr, outer.given)
     for equation in jaxpr.eqns:
         scope = replace(outer, names=f"{outer.names}/{equation.source_info.name_stack}", given=())
-        if equation.primitive is lax.dot_general_p:
+        if equation.primitive.name in ("dot_general", "ragged_dot_general"):
             handoff = read_mark(scope.names)
             reason = handoff.value if handoff else "it does not go through jax_cutlass"
             yield f"{_heading(equation, scope)}: XLA, because {reason}"
@@ -157,6 +157,8 @@ def _outcome(
         )
         unknown = f"kernels for each device's share, unknown here ({scope.survey().failure})"
         return ("; or ".join(shares) or unknown) + rest
+    if product.ragged and product.ragged.mapped:
+        rest = ", for each member of the batch in turn" + rest
     copied = [
         name
         for name, var, copies in zip(("lhs", "rhs", "rhs"), operands, chosen.copies, strict=False)
@@ -207,7 +209,9 @@ def _heading(equation: JaxprEqn, scope: _Scope) -> str:
     epilogue = equation.params.get("epilogue")
     lhs, *weights = map(short, equation.invars[: 1 + (epilogue.accumulators if epilogue else 1)])
     rhs = f"({', '.join(weights)})" if len(weights) > 1 else weights[0]
-    return f"{direction}{lhs} x {rhs} -> {short(equation.outvars[0])}"
+    product = equation.params.get("product")
+    ragged = "ragged " * bool(product.ragged if product else "ragged" in equation.primitive.name)
+    return f"{direction}{ragged}{lhs} x {rhs} -> {short(equation.outvars[0])}"
 
 
 def _describe(plan: Plan) -> str:

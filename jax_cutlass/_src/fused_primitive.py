@@ -1,7 +1,8 @@
 """The primitive for products with an epilogue, and its rules.
 
-It takes the left operand, one or two right operands, and the arrays that the epilogue captured. Its
-rules transform the epilogue's jaxpr with JAX's own transformations, which honour custom rules.
+It takes the left operand, one or two right operands, the arrays that the epilogue captured, and a
+ragged product's sizes. Its rules transform the epilogue's jaxpr with JAX's own transformations,
+which honour custom rules.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from jax_cutlass._src.factors import find_factoring
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
 from jax_cutlass._src.lowering.product import Product
-from jax_cutlass._src.primitive import multiply, product_aval, product_p
+from jax_cutlass._src.primitive import multiply, product_aval, product_p, product_tangent
 from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, partners, scaled, scaled_sum_p, summed_to
 from jax_cutlass._src.sharding.rule import lower
 
@@ -38,7 +39,7 @@ class Fused:
 
     product: Product
     epilogue: Epilogue
-    matrices: Sequence[jax.Array]
+    matrices: Sequence[jax.Array]  # With a ragged product's sizes last.
     captured: Sequence[Any]
 
     def bind(self) -> list[Any]:
@@ -51,7 +52,8 @@ class Fused:
         fused = [first == i and epilogue.depends(i) for i, first in enumerate(firsts)]
         plain = [first == i and not fused[i] for i, first in enumerate(firsts)]
         inner, needed = epilogue.pruned(fused)
-        operands = (*self.matrices, *itertools.compress(self.captured, needed))
+        matrices, sizes = self.product.apart_from_sizes(self.matrices)
+        operands = (*matrices, *itertools.compress(self.captured, needed), *sizes)
         inside = iter(
             fused_p.bind(*operands, product=self.product, epilogue=inner) if any(fused) else ()
         )
@@ -60,14 +62,18 @@ class Fused:
         return [made[first] for first in firsts]
 
     def unfused(self) -> list[Any]:
-        lhs, *weights = self.matrices
-        return self.epilogue(*(multiply(lhs, rhs, self.product) for rhs in weights), *self.captured)
+        (lhs, *weights), sizes = self.product.apart_from_sizes(self.matrices)
+        accumulators = (multiply(self.product, lhs, rhs, *sizes) for rhs in weights)
+        return self.epilogue(*accumulators, *self.captured)
 
 
 def trace_fused(finish: Finish, matrices: Sequence[jax.Array], product: Product) -> Fused:
-    lhs, *weights = matrices = compat.vary_together(*matrices)
-    aval = product_aval(jax.typeof(lhs), jax.typeof(weights[0]), product=product)
-    epilogue, captured = trace_epilogue(finish, [aval] * len(weights), product.batch_invariant)
+    matrices = compat.vary_together(*matrices)
+    (_, *weights), _ = product.apart_from_sizes(matrices)
+    avals = [product_aval(*map(jax.typeof, matrices), product=product)] * len(weights)
+    epilogue, captured = trace_epilogue(
+        finish, avals, product.batch_invariant, bool(product.ragged)
+    )
     return Fused(product, epilogue, matrices, captured)
 
 
@@ -75,14 +81,15 @@ def trace_with_second_apart(
     finish: Finish, matrices: Sequence[jax.Array], product: Product
 ) -> Fused:
     """For weights that one kernel cannot read side by side. Neither is copied."""
-    lhs, first, second = matrices
-    accumulator = multiply(lhs, second, product)
-    return trace_fused(lambda own: finish(own, accumulator), (lhs, first), product)
+    lhs, first, second, *sizes = matrices
+    accumulator = multiply(product, lhs, second, *sizes)
+    return trace_fused(lambda own: finish(own, accumulator), (lhs, first, *sizes), product)
 
 
 def _split(operands: Sequence[Any], epilogue: Epilogue) -> tuple[Sequence[Any], Sequence[Any]]:
-    """The matrices, and the captured arrays."""
-    return operands[: 1 + epilogue.accumulators], operands[1 + epilogue.accumulators :]
+    """The matrices with any sizes, and the captured arrays."""
+    start, end = 1 + epilogue.accumulators, 1 + len(epilogue.jaxpr.invars)
+    return [*operands[:start], *operands[end:]], operands[start:end]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,14 +114,13 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, epilogue: Epilogue
 ) -> tuple[list[Any], list[Any]]:
     matrices, captured = _split(primals, epilogue)
+    (lhs, *weights), sizes = product.apart_from_sizes(matrices)
     (lhs_dot, *weight_dots), captured_dots = _split(tangents, epilogue)
 
     def accumulator_dot(rhs: jax.Array, rhs_dot: Any) -> Any:
-        pairs = [(lhs_dot, rhs), (matrices[0], rhs_dot)]
-        terms = [multiply(*pair, product) for pair in pairs if not any(map(_is_zero, pair))]
-        return functools.reduce(jnp.add, terms) if terms else None
+        return product_tangent(product, (lhs, rhs, *sizes), (lhs_dot, rhs_dot))
 
-    dots = [*map(accumulator_dot, matrices[1:], weight_dots), *captured_dots]
+    dots = [*map(accumulator_dot, weights, weight_dots), *captured_dots]
     moving = [i for i, dot in enumerate(dots) if dot is not None and not _is_zero(dot)]
 
     def linearize(inputs: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -247,9 +253,9 @@ def _transpose_scaled_sum(cotangent: Any, *operands: Any) -> list[Any]:
         return [scaled(accumulator, factor).astype(FACTOR_DTYPE) for factor in factors]
 
     matrices, params = compat.producer(cotangent, product_p) or ((), {})
-    if matrices and "out" in params["product"].scaled:
+    if matrices and "out" in params["product"].scaled and params["product"].takes_epilogue:
         # That leaves the plain product dead, for JAX or XLA to remove.
-        narrow = all(matrix.dtype == FACTOR_DTYPE for matrix in matrices)
+        narrow = all(matrix.dtype == FACTOR_DTYPE for matrix in matrices[:2])
         product = dataclasses.replace(
             params["product"],
             dtype=jnp.dtype(jnp.float32),
@@ -267,6 +273,12 @@ def _batch(
     operands: Sequence[Any], axes: Sequence[int | None], *, product: Product, epilogue: Epilogue
 ) -> tuple[list[Any], list[int]]:
     (lhs_axis, *weight_axes), captured_axes = _split(axes, epilogue)
+    if product.ragged:
+        with marked(Handoff.MAPPED_RAGGED):
+            unfused = jax.vmap(
+                lambda *xs: Fused(product, epilogue, *_split(xs, epilogue)).unfused(), tuple(axes)
+            )
+            return unfused(*operands), [0] * len(epilogue.jaxpr.outvars)
     mesh_axis = compat.mapped_mesh_axis(operands, axes)
     if product.batch_invariant and {lhs_axis, *weight_axes} == {None}:
         # XLA's functions round differently, so the kernel must run for each member of the batch.
@@ -297,6 +309,7 @@ def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn |
         return [False] * len(equation.invars), None
     epilogue, captured = equation.params["epilogue"].pruned(used)
     kept = [True] * (1 + epilogue.accumulators) + captured
+    kept += [True] * (len(equation.invars) - len(kept))
     return kept, equation.replace(
         invars=list(itertools.compress(equation.invars, kept)),
         outvars=list(itertools.compress(equation.outvars, used)),

@@ -21,10 +21,12 @@ class Handoff(Enum):
     DTYPE = "kernels take only float32, float16 and bfloat16 operands and results"
     ALGORITHM = "the only dot algorithm that kernels follow is F32_F32_F32"
     SHARDING = "an operand or the result has reduced or unreduced mesh axes"
+    RANK = "kernels take a ragged product only of a matrix and a stack of matrices"
     KEYWORD = "it has a keyword argument that only JAX implements"
     # For these, the epilogue alone goes to XLA.
     EFFECTS = EFFECTS
     MAPPED = "a vmap over captured arrays alone, so that the product runs only once"
+    MAPPED_RAGGED = "a vmap over a ragged product"
 
 
 def find_handoff(
@@ -51,5 +53,5 @@ def marked(handoff: Handoff) -> Iterator[None]:
 
 
 def read_mark(name_stack: str) -> Handoff | None:
-    found = re.search(rf"{_SCOPE}([a-z]+)", name_stack)
+    found = re.search(rf"{_SCOPE}([a-z_]+)", name_stack)
     return Handoff.__members__.get(found[1].upper()) if found else None

@@ -1,4 +1,4 @@
-"""The primitive for dense products, and its rules."""
+"""The primitive for products without an epilogue, and its rules."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -34,27 +35,45 @@ class _ProductPrimitive(Primitive):
 product_p = _ProductPrimitive("jax_cutlass_product")
 
 
-def multiply(lhs: jax.Array, rhs: jax.Array, product: Product) -> jax.Array:
-    result: jax.Array = product_p.bind(*compat.vary_together(lhs, rhs), product=product)
+def multiply(product: Product, *operands: jax.Array) -> jax.Array:
+    """The operands are the two matrices, and then a ragged product's sizes."""
+    result: jax.Array = product_p.bind(*compat.vary_together(*operands), product=product)
     return result
 
 
 @functools.lru_cache(maxsize=1024)
-def _jitted(product: Product) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    return jax.jit(functools.partial(multiply, product=product))
+def _jitted(product: Product) -> Callable[..., jax.Array]:
+    return jax.jit(functools.partial(multiply, product))
 
 
-def _run_eagerly(lhs: jax.Array, rhs: jax.Array, *, product: Product) -> jax.Array:
+def _run_eagerly(*operands: jax.Array, product: Product) -> jax.Array:
     with jax.disable_jit(False):
-        return _jitted(product)(lhs, rhs)
+        return _jitted(product)(*operands)
 
 
-def product_aval(lhs: Any, rhs: Any, *, product: Product) -> Any:
-    shape = product.contraction.result_shape(lhs.shape, rhs.shape)
-    return compat.result_aval(lhs, shape, product.dtype, product.weak_type, product.out_sharding)
+def product_aval(*operands: Any, product: Product) -> Any:
+    shape = product.result_shape([operand.shape for operand in operands])
+    return compat.result_aval(
+        operands[0], shape, product.dtype, product.weak_type, product.out_sharding
+    )
 
 
-def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[Any]:
+def product_tangent(product: Product, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """None if neither matrix has a tangent."""
+    (lhs, rhs, *sizes), (lhs_dot, rhs_dot, *_) = primals, tangents
+    pairs = [(lhs_dot, rhs), (lhs, rhs_dot)]
+    moving = (pair for pair in pairs if not any(isinstance(x, ad.Zero) for x in pair))
+    terms = [multiply(product, *pair, *sizes) for pair in moving]
+    return functools.reduce(ad.add_jaxvals, terms) if terms else None
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -> tuple[Any, Any]:
+    result = product_p.bind(*primals, product=product)
+    tangent = product_tangent(product, primals, tangents)
+    return result, ad.Zero(jax.typeof(result)) if tangent is None else tangent
+
+
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, product: Product) -> list[Any]:
     labels = product.contraction
     for_lhs = ad.is_undefined_primal(lhs)
     target = (lhs if for_lhs else rhs).aval
@@ -71,32 +90,34 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, product: Product) -> list[
     )
 
     def gradient(left: jax.Array, right: jax.Array, contraction: Contraction) -> jax.Array:
-        return multiply(left, right, dataclasses.replace(backward, contraction=contraction))
+        return multiply(dataclasses.replace(backward, contraction=contraction), left, right, *sizes)
 
+    gradients: list[Any] = [None] * (2 + len(sizes))
     if isinstance(cotangent, ad.Zero):
-        return [None, None]
+        return gradients
     if product.cotangent_dtype is not None:
         cotangent = cotangent.astype(product.cotangent_dtype)
     if for_lhs:
-        return [gradient(cotangent, rhs, Contraction(labels.out, labels.rhs, labels.lhs)), None]
-    return [None, gradient(lhs, cotangent, Contraction(labels.lhs, labels.out, labels.rhs))]
+        gradients[0] = gradient(cotangent, rhs, Contraction(labels.out, labels.rhs, labels.lhs))
+    else:
+        gradients[1] = gradient(lhs, cotangent, Contraction(labels.lhs, labels.out, labels.rhs))
+    return gradients
 
 
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, product: Product
 ) -> tuple[jax.Array, int]:
-    mapped = product.mapped(axes[0], axes[1], compat.mapped_mesh_axis(operands, axes))
-    lhs, rhs = operands
-    return multiply(lhs, rhs, mapped), 0
+    mesh_axis = compat.mapped_mesh_axis(operands, axes)
+    lhs, rhs, *sizes = operands
+    if maps_sizes := bool(sizes) and axes[2] is not None:
+        sizes = [jnp.moveaxis(sizes[0], axes[2] or 0, 0)]
+    mapped = product.mapped(axes[0], axes[1], mesh_axis, sizes=maps_sizes)
+    return multiply(mapped, lhs, rhs, *sizes), 0
 
 
 product_p.def_impl(_run_eagerly)
 product_p.def_abstract_eval(product_aval)
-ad.defjvp(
-    product_p,
-    lambda tangent, _, rhs, product: multiply(tangent, rhs, product),
-    lambda tangent, lhs, _, product: multiply(lhs, tangent, product),
-)
+ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.primitive_batchers[product_p] = _batch
 # A cacheable rule is lowered as a function, and cannot see where its operands come from.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 
 from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.fusion.relaxation import relaxed
@@ -35,6 +36,7 @@ Axes = tuple[int | None, ...]
 class Operand(NamedTuple):
     value: int | None  # None for the index along the one axis in `axes`.
     axes: Axes
+    picks: int | None = None  # The value that picks one of its rows for each row of the result.
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Partition:
 
     @property
     def arrays(self) -> list[int]:
-        return [operand.value for operand in self.operands if operand.value is not None]
+        values = (value for operand in self.operands for value in (operand.value, operand.picks))
+        return [value for value in values if value is not None]
 
     def with_indices_in_memory(self) -> Function:
         """The function, if each index comes as an array of int32."""
@@ -60,10 +63,11 @@ class Partition:
         return Function(self.function.accumulators, tuple(nodes), self.function.results)
 
 
-def partition(graph: Graph, accumulators: int, invariant: bool) -> Partition:
+def partition(graph: Graph, accumulators: int, invariant: bool, gathers: bool) -> Partition:
     """The graph's first inputs are the accumulators.
 
     If `invariant`, an element's bits depend neither on the sizes nor on which results are wanted.
+    If `gathers`, the kernel's rows are the result's, and it can read `table[index_of_row]`.
     """
     first = tuple(range(accumulators))
     fused, later, obstacle = set(first), set[int](), None
@@ -81,7 +85,7 @@ def partition(graph: Graph, accumulators: int, invariant: bool) -> Partition:
             obstacle = obstacle or f"{step.name}{accuracy}, which cannot be fused"
 
     results = tuple(dict.fromkeys(value for value in wanted if value in fused))
-    kernel = _KernelPart(graph, accumulators, invariant)
+    kernel = _KernelPart(graph, accumulators, invariant, gathers)
     for step in steps:
         kernel.add_step(step)
     builder = kernel.builder
@@ -131,13 +135,28 @@ def _viewed_axes(step: Step, graph: Graph, axes: Axes) -> Axes | None:
     return None
 
 
+def _picks_rows(step: Step, graph: Graph) -> bool:
+    """Whether it is `table[indices]`, which clamps them."""
+    if step.name != "gather":
+        return False
+    params, (table, indices) = step.equation.params, (graph.avals[value] for value in step.inputs)
+    modes = (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
+    return (
+        params["dimension_numbers"] == lax.GatherDimensionNumbers((1,), (0,), (0,))
+        and params["slice_sizes"] == (1, *table.shape[1:])
+        and params["mode"] in modes
+        and indices.dtype == np.int32
+    )
+
+
 class _KernelPart:
-    def __init__(self, graph: Graph, accumulators: int, invariant: bool) -> None:
+    def __init__(self, graph: Graph, accumulators: int, invariant: bool, gathers: bool) -> None:
         self.builder = Builder()
         self.operands: list[Operand] = []
         self.shape = graph.avals[0].shape
         self._graph = graph
         self._invariant = invariant
+        self._gathers = gathers
         self._whole = _whole(self.shape)
         self._nodes = {
             (value, self._whole): self.builder.add(ACCUMULATOR, "float32", value)
@@ -186,6 +205,11 @@ class _KernelPart:
                 Operand(None, (axes[step.equation.params["dimension"]],)), "int64"
             )
             return self.builder.add("convert", dtype, index)
+        if step and self._gathers and axes == (0, 1) and _picks_rows(step, graph):
+            table, index = step.inputs
+            if graph.avals[table].shape[0] == 1:
+                return self._read(table, (None, 1), depth + 1)
+            return self._operand(Operand(table, axes, index), dtype)
         if step and depth < _MAX_DEPTH and self._belongs_in_kernel(step, axes):
             return self._computed(step, axes, depth)
         return self._operand(Operand(value, axes), dtype)

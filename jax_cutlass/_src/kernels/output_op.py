@@ -145,7 +145,10 @@ def _fetch_ahead(output: FusedOutput) -> int:
 
 def _operand_type(dtype: str, access: Access) -> str:
     maps = (access.batch, access.rows, access.columns)
-    axes = ", ".join(f"jc::AxisMap<{runs}, {str(unit).lower()}>" for runs, unit in maps)
+    axes = ", ".join(
+        "jc::IndexedAxisMap" if indexed else f"jc::AxisMap<{runs}, {str(unit).lower()}>"
+        for runs, unit, indexed in maps
+    )
     kind = f"CapturedArray<{CXX_TYPES[dtype]}, " if access.in_memory else "AxisIndex<"
     return f"jc::{kind}jc::ElementMap<{axes}>>"
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jax_cutlass._src.kernels.files import headers_digest
@@ -13,6 +14,7 @@ from jax_cutlass._src.model.spec import (
     KernelSpec,
     MmaSpec,
     ReduceSpec,
+    TableSpec,
     TinySpec,
 )
 
@@ -43,17 +45,31 @@ def kernel_source(spec: KernelSpec) -> Source:
         case MmaSpec():
             return _mma(spec)
         case ReduceSpec():
-            name = f"jc_split_k_reduce_{_type_names(spec.out)}"
+            name, types = f"jc_split_k_reduce_{_type_names(spec.out)}", {"OutputOp": spec.out}
             return _source(
-                name, "split_k_reduce", "SplitKReduce<Config>", spec, {}, kThreads=spec.threads
+                name, "split_k_reduce", "SplitKReduce<Config>", spec, types, kThreads=spec.threads
             )
+        case TableSpec():
+            kernel = ("jc_group_table", "group_table", "GroupTable<Config>")
+            return _source(*kernel, spec, {}, kThreads=spec.threads)
         case TinySpec():
             return _tiny(spec)
 
 
 def _signature(spec: GemmSpec | HopperSpec | MmaSpec | TinySpec) -> str:
     layouts = ("n" if spec.a_k_contiguous else "t") + ("t" if spec.b_k_contiguous else "n")
-    return f"{_type_names(spec.a, spec.b, spec.out)}_{layouts}"
+    ragged = f"ragged_{_ragged(spec)}_" if _ragged(spec) else ""
+    return f"{ragged}{_type_names(spec.a, spec.b, spec.out)}_{layouts}"
+
+
+def _ragged(spec: KernelSpec) -> str:
+    return spec.ragged if isinstance(spec, GemmSpec | HopperSpec) else ""
+
+
+def _schedule(spec: GemmSpec | HopperSpec | MmaSpec) -> str:
+    exchanged = "Exchanged" * (isinstance(spec, HopperSpec) and spec.exchanged)
+    name = f"{exchanged}Ragged{_ragged(spec).capitalize()}" if _ragged(spec) else "Dense"
+    return f"  template <int kM, int kN> using Schedule = jc::{name}Schedule<kM, kN>;"
 
 
 def _tiny(spec: TinySpec) -> Source:
@@ -62,7 +78,7 @@ def _tiny(spec: TinySpec) -> Source:
         "tiny_gemm",
         "TinyGemm<Config>",
         spec,
-        {"ElementA": spec.a, "ElementB": spec.b},
+        {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out},
         kCell=spec.cell,
         kThreads=spec.threads,
         kMinBlocks=spec.min_blocks,
@@ -78,7 +94,7 @@ def _gemm(spec: GemmSpec) -> Source:
         "simt_gemm",
         "SimtGemm<Config>",
         spec,
-        {"ElementA": spec.a, "ElementB": spec.b},
+        {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out},
         kRows=tile.rows,
         kColumns=tile.columns,
         kDepth=tile.depth,
@@ -102,7 +118,7 @@ def _mma(spec: MmaSpec) -> Source:
         "mma_gemm",
         "MmaGemm<Config>",
         spec,
-        {"ElementA": spec.a, "ElementB": spec.b},
+        {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out},
         kRows=tile.rows,
         kColumns=tile.columns,
         kDepth=tile.depth,
@@ -128,13 +144,14 @@ def _hopper(spec: HopperSpec) -> Source:
         "hopper_gemm",
         f"HopperGemm<Config, jc::{epilogue}Epilogue>",
         spec,
-        {"Element": spec.a},
+        {"Element": spec.a, "OutputOp": spec.out},
         kRows=tile.rows,
         kColumns=tile.columns,
         kStages=spec.stages,
         kBuffers=spec.buffers,
         kGroup=spec.group,
         kUnrolled=isinstance(spec.out, str),
+        kRaggedRows=spec.ragged == "rows",
         kCluster=tile.cluster,
         kPingPong=tile.ping_pong,
         kConsumers=tile.consumers,
@@ -149,18 +166,27 @@ def _type_names(*dtypes: Output) -> str:
 
 
 def _source(
-    name: str, header: str, template: str, spec: KernelSpec, elements: dict[str, str], **values: int
+    name: str,
+    header: str,
+    template: str,
+    spec: KernelSpec,
+    types: Mapping[str, Output],
+    **values: int,
 ) -> Source:
-    shared_floats = 0 if isinstance(spec, ReduceSpec | TinySpec) else spec.shared_floats
+    tiled = spec if isinstance(spec, GemmSpec | HopperSpec | MmaSpec) else None
     clustered = isinstance(spec, HopperSpec) and spec.tile.cluster > 1
-    out = spec.out
-    operator = f"jc::StoreOutput<{CXX_TYPES[out]}>" if isinstance(out, str) else "FusedOutput"
+
+    def spelled(alias: str, value: Output) -> str:
+        if not isinstance(value, str):
+            return "FusedOutput"
+        return f"jc::StoreOutput<{CXX_TYPES[value]}>" if alias == "OutputOp" else CXX_TYPES[value]
+
     lines = [
         f'#include "jax_cutlass/kernel/{header}.h"',
-        *([] if isinstance(out, str) else [output_op_source(out)]),
+        *(output_op_source(value) for value in types.values() if not isinstance(value, str)),
         "struct Config {",
-        *(f"  using {alias} = {CXX_TYPES[dtype]};" for alias, dtype in elements.items()),
-        f"  using OutputOp = {operator};",
+        *(f"  using {alias} = {spelled(alias, value)};" for alias, value in types.items()),
+        *([_schedule(tiled)] if tiled else []),
         *(
             f"  static constexpr auto {key} = {str(value).lower()};"
             for key, value in values.items()
@@ -168,7 +194,7 @@ def _source(
         "};",
         f"using Kernel = jc::{template};",
         f"static_assert(Kernel::kThreads == {spec.threads});",
-        f"static_assert(Kernel::kSharedFloats == {shared_floats});",
+        f"static_assert(Kernel::kSharedFloats == {tiled.shared_floats if tiled else 0});",
         f"JC_DEFINE_{'CLUSTER_' * clustered}KERNEL({name}, Kernel)",
     ]
     return Source(name, "\n".join(lines) + "\n")

@@ -1,11 +1,22 @@
 """The grid and the parameters of each kernel in a plan. Each mirrors its header's Params."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_cutlass._src.launch.output import call_buffers, output_params, padded, tensor_ref
 from jax_cutlass._src.launch.params import Field, Pointer, TensorMap, divisor
-from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
+from jax_cutlass._src.launch.schedules import batch_shape, schedule_params
+from jax_cutlass._src.model.plan import (
+    HopperPlan,
+    Plan,
+    TiledPlan,
+    TinyPlan,
+    TinyRegion,
+    ceil_div,
+    result_tile,
+    table_entries,
+    tile_count,
+)
 from jax_cutlass._src.model.problem import BATCH_AXES, ELEMENT_BYTES, Matrices, Operand, Problem
 from jax_cutlass._src.model.spec import (
     LINE_BYTES,
@@ -14,9 +25,8 @@ from jax_cutlass._src.model.spec import (
     KernelSpec,
     MmaSpec,
     ReduceSpec,
+    TableSpec,
 )
-
-_BAND_TILES = 8  # TileOrder::kBandTiles
 
 # The driver's numbers. 16-bit values move as bits, and float32 is rounded to tf32 on the way.
 _MAPPED_TYPES = {"bfloat16": 1, "float16": 1, "float32": 11}
@@ -37,7 +47,11 @@ class Launch:
 
 def workspace_floats(problem: Problem, plan: Plan) -> list[int]:
     """The size of each extra result that the call needs."""
-    if not isinstance(plan, TinyPlan) and plan.reduce:
+    if isinstance(plan, TinyPlan):
+        return []
+    if problem.groups:
+        return [4 * table_entries(problem, plan)]
+    if plan.reduce:
         return [plan.splits * problem.matrices * problem.m * problem.n] * problem.accumulators
     return []
 
@@ -53,6 +67,8 @@ def launches(problem: Problem, plan: Plan) -> list[Launch]:
             else _hopper(problem, plan, output)
         )
 
+    if problem.groups:
+        return [_group_table(problem, plan), product(output_params(problem))]
     if plan.reduce is None:
         return [product(output_params(problem))]
     size = problem.m * problem.n
@@ -62,14 +78,19 @@ def launches(problem: Problem, plan: Plan) -> list[Launch]:
     return [product(partials), _reduce(problem, plan.reduce, plan.splits)]
 
 
-def _batch_shape(problem: Problem) -> Field:
-    return tuple(map(divisor, padded(problem.batch, 1)[:-1]))
-
-
-def _tile_order(rows: int, columns: int) -> Field:
-    return tuple(
-        map(divisor, (rows * columns, _BAND_TILES * columns, rows % _BAND_TILES or _BAND_TILES))
+def _group_table(problem: Problem, plan: TiledPlan | HopperPlan) -> Launch:
+    assert problem.groups is not None
+    buffers, by_tiles = call_buffers(problem), problem.ragged == "rows"
+    params = (
+        buffers.group_sizes[0],
+        buffers.workspaces[0],
+        problem.matrices,
+        int(problem.groups.has_lead),
+        problem.m if by_tiles else problem.k,
+        int(by_tiles),
+        divisor(result_tile(plan)[0]),
     )
+    return Launch(TableSpec(), (1, 1, 1), 3 * (problem.matrices + 2), params)
 
 
 def _is_hot(problem: Problem, plan: TiledPlan, operand: Matrices, outer: int, readers: int) -> bool:
@@ -87,18 +108,13 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
     params = (
         tensor_ref(buffers.a, problem.a),
         tuple(tensor_ref(b, problem.b) for b in buffers.b),
-        problem.m,
-        problem.n,
-        problem.k,
         int(_is_hot(problem, plan, problem.a, problem.m, columns)),
         int(_is_hot(problem, plan, problem.b, problem.n, rows)),
-        plan.split_depth,
         padded(problem.batch, 1)[-1],
-        _batch_shape(problem),
-        _tile_order(rows, columns),
+        schedule_params(problem, plan),
         output,
     )
-    grid = (rows * columns * problem.matrices, plan.splits, 1)
+    grid = (tile_count(problem, plan), plan.splits, 1)
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)
 
 
@@ -119,6 +135,10 @@ def _tensor_map(
 def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines: int) -> Field:
     """mainloop/mapped_operand.h."""
     matrix = (problem.k, outer) if operand.k_contiguous else (outer, problem.k)
+    if problem.ragged == "depth":  # As the windows of mainloop/warpgroup_mainloop.h.
+        matrix = (outer, LINE_BYTES // ELEMENT_BYTES[operand.dtype])
+        problem = replace(problem, batch=(problem.k,))
+        operand = replace(operand, batch_strides=(operand.stride,))
     return _tensor_map(problem, data, operand, matrix, lines), tensor_ref(data, operand), matrix
 
 
@@ -135,8 +155,7 @@ def _result_maps(problem: Problem) -> Field:
 
 def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
     tile, depth, buffers = plan.kernel.tile, plan.kernel.depth, call_buffers(problem)
-    rows, columns = tile.count(*plan.extents(problem))
-    items = rows * columns * problem.matrices
+    items = tile_count(problem, plan)
     sides = [(plan.a, problem.m, (buffers.a,)), (plan.b, problem.n, buffers.b)]
     (a, m, (a_data,)), (b, n, b_data) = sides[::-1] if plan.kernel.exchanged else sides
     a_rows = min(tile.rows, m) if a.k_contiguous else tile.rows
@@ -148,15 +167,10 @@ def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
     )
     params = (
         operands,
-        m,
-        n,
-        problem.k,
-        plan.split_depth,
         items * plan.splits,
         plan.clusters,
         divisor(items),
-        _batch_shape(problem),
-        _tile_order(rows, columns),
+        schedule_params(problem, plan),
         output,
         _result_maps(problem) if plan.kernel.warp_tiles else bytes(1),
     )
@@ -172,7 +186,7 @@ def _reduce(problem: Problem, kernel: ReduceSpec, splits: int) -> Launch:
         splits,
         divisor(problem.n),
         divisor(problem.m),
-        _batch_shape(problem),
+        batch_shape(problem),
         output_params(problem),
     )
     return Launch(kernel, (ceil_div(elements, kernel.threads), 1, 1), 0, params)

@@ -14,6 +14,7 @@ class Buffers(NamedTuple):
     a: Pointer
     b: tuple[Pointer, ...]
     captured: tuple[Pointer, ...]
+    group_sizes: tuple[Pointer, ...]  # One or none.
     results: tuple[Pointer, ...]
     workspaces: tuple[Pointer, ...]
 
@@ -22,9 +23,9 @@ def call_buffers(problem: Problem) -> Buffers:
     pointers = map(Pointer, itertools.count())
     captured, results = 0, 1
     if fusion := problem.fusion:
-        captured = sum(access.in_memory for access in fusion.output.accesses)
+        captured = sum(access.in_memory + access.rows.indexed for access in fusion.output.accesses)
         results = len(fusion.output.function.results)
-    counts = (problem.accumulators, captured, results, problem.accumulators)
+    counts = (problem.accumulators, captured, bool(problem.groups), results, problem.accumulators)
     return Buffers(next(pointers), *(tuple(itertools.islice(pointers, n)) for n in counts))
 
 
@@ -43,8 +44,12 @@ def output_params(problem: Problem) -> Field:
     if fusion := problem.fusion:
         captured = iter(buffers.captured)
         for access, element_map in zip(fusion.output.accesses, fusion.maps, strict=True):
-            maps = tuple(map(_axis_map, element_map))
-            fields.append((next(captured), maps) if access.in_memory else maps)
+            data = [next(captured)] if access.in_memory else []
+            batch, rows, columns = map(_axis_map, element_map)
+            if access.rows.indexed:
+                ((stride, lines),) = element_map[1]
+                rows = (next(captured), Offset(stride), lines - 1)
+            fields.append((*data, (batch, rows, columns)))
         fields += fusion.constants
     return tuple(fields)
 

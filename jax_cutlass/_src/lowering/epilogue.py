@@ -23,6 +23,7 @@ class Epilogue:
     jaxpr: Jaxpr
     accumulators: int
     batch_invariant: bool
+    gathers: bool = False  # As `partition` takes it.
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return list(jax.core.eval_jaxpr(self.jaxpr, (), *inputs))
@@ -59,11 +60,14 @@ class Epilogue:
 
     @functools.cached_property
     def partition(self) -> Partition:
-        return partition(self.graph, self.accumulators, self.batch_invariant)
+        return partition(self.graph, self.accumulators, self.batch_invariant, self.gathers)
 
 
 def trace_epilogue(
-    fn: Callable[..., Sequence[Any]], accumulator_avals: Sequence[Any], batch_invariant: bool
+    fn: Callable[..., Sequence[Any]],
+    accumulator_avals: Sequence[Any],
+    batch_invariant: bool,
+    gathers: bool = False,
 ) -> tuple[Epilogue, list[Any]]:
     """Also returns the arrays that `fn` closes over."""
     closed = jax.make_jaxpr(fn)(*accumulator_avals)
@@ -74,4 +78,4 @@ def trace_epilogue(
 
     captured_avals = [var.aval for var in closed.jaxpr.constvars]
     jaxpr = jax.make_jaxpr(opened)(accumulator_avals, captured_avals).jaxpr
-    return Epilogue(jaxpr, len(accumulator_avals), batch_invariant), captured
+    return Epilogue(jaxpr, len(accumulator_avals), batch_invariant, gathers), captured

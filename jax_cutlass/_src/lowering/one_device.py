@@ -7,10 +7,12 @@ import jax
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cutlass._src.lowering.custom_call import Array, custom_call
 from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.mapped import for_each_member
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.routing import KernelRoute, XlaRoute, route
 from jax_cutlass._src.lowering.setting import Setting
@@ -30,7 +32,12 @@ def lower_on_one_device(
         return fall_back(ctx, values, product, epilogue, chosen)
 
     types: Sequence[Any] = ctx.avals_in
-    given = [Array(source, aval.dtype) for source, aval in zip(sources, types, strict=True)]
+    if product.ragged and product.ragged.mapped:
+        plain = [ShapedArray(aval.shape, aval.dtype) for aval in types]
+        return emit(
+            ctx, lambda *xs: [for_each_member(_member, product, xs, in_turn=True)], values, plain
+        )
+    given, sizes = product.apart_from_sizes(list(map(Array, sources, (x.dtype for x in types))))
     layout = _layout(product.contraction.out, chosen.arrangement.memory.out)
 
     def kernel(arrays: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -41,9 +48,26 @@ def lower_on_one_device(
             inputs.append(
                 given[number + 1] if number + 1 < len(given) else Array(array, aval.dtype)
             )
-        return custom_call(ctx, setting.platform, chosen, layout, inputs, results)
+        return custom_call(ctx, setting.platform, chosen, layout, [*inputs, *sizes], results)
 
-    return around_kernel(ctx, values, epilogue, kernel)
+    return around_kernel(ctx, values[: len(given)], epilogue, kernel)
+
+
+# A device's product. It exists only while a program is lowered, and so has no other rules.
+local_p = Primitive("jax_cutlass_local_product")
+local_p.multiple_results = True
+mlir.register_lowering(local_p, lower_on_one_device, cacheable=False)
+
+
+@local_p.def_abstract_eval
+def _local_avals(*operands: Any, product: Product, epilogue: Epilogue | None) -> Any:
+    if epilogue:
+        return [var.aval for var in epilogue.jaxpr.outvars]
+    return [ShapedArray(product.result_shape([x.shape for x in operands]), product.dtype)]
+
+
+def _member(product: Product, *operands: jax.Array) -> Any:
+    return local_p.bind(*operands, product=product, epilogue=None)[0]
 
 
 def _matrices(

@@ -17,11 +17,12 @@ from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction, Labels
 from jax_cutlass._src.model.plan import HopperPlan, Plan
-from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, Problem, Repacking
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, MAX_GROUPS, Problem, Repacking
 from jax_cutlass._src.planning.fusion import Strides, with_function
 from jax_cutlass._src.planning.hopper import hopper_obstacle
 from jax_cutlass._src.planning.layout import Arrangement, arrangements
 from jax_cutlass._src.planning.planner import choose
+from jax_cutlass._src.planning.ragged import ragged_arrangement
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,6 @@ def route(
     setting: Setting,
 ) -> KernelRoute | XlaRoute:
     """`avals` and `orders` are the operands'."""
-    lhs, rhs, *_ = avals
     platform = setting.platform
     if platform not in BACKENDS:
         return XlaRoute(f"the platform is {platform}, and kernels need cuda alone")
@@ -66,7 +66,9 @@ def route(
         return XlaRoute(card)
     if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
         return XlaRoute("its shape is symbolic")
-    if lhs.size == 0 or rhs.size == 0 or (epilogue and not epilogue.partition.results):
+    if 0 in product.sizes([aval.shape for aval in avals]).values() or (
+        epilogue and not epilogue.partition.results
+    ):
         return EMPTY
     if obstacle := setting.obstacle(product):
         return XlaRoute(obstacle)
@@ -85,24 +87,34 @@ def route_on(
     dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
     insists = product.kernel_required or product.batch_invariant
     tensor_cores = _may_use_tensor_cores(product, dtypes[:2], card)
+    # XLA multiplies each row by every group's weights, which outweighs its tensor cores.
+    insists |= product.ragged is not None and "float32" in dtypes[:2]
     if tensor_cores and not insists and not card.has_warpgroup_mma:
         return XlaRoute(
             f"it may use tensor cores, and our kernels for those need Hopper, not {card.arch}"
         )
 
-    labels = product.contraction
+    labels, ragged = product.contraction, product.ragged
     stored = Contraction(
         tuple(labels.lhs[axis] for axis in orders[0].axes),
         tuple(labels.rhs[axis] for axis in orders[1].axes),
         labels.out,
     )
-    sizes = labels.sizes(lhs.shape, rhs.shape)
+    sizes = product.sizes([aval.shape for aval in avals])
     accumulators = epilogue.accumulators if epilogue else 1
     if epilogue and (dtype := epilogue.partition.function.stores_only()) in ELEMENT_BYTES:
         dtypes, epilogue = (*dtypes[:2], dtype), None
-    options = list(arrangements(stored, sizes, dtypes, accumulators, tensor_cores))
+    if ragged is None:
+        options = list(arrangements(stored, sizes, dtypes, accumulators, tensor_cores))
+    elif sizes[ragged.groups] > MAX_GROUPS:
+        return XlaRoute(f"it has more than {MAX_GROUPS} groups")
+    else:
+        member = labels.without(ragged.mapped) if ragged.mapped else stored
+        options = [ragged_arrangement(member, ragged, sizes, dtypes, accumulators, tensor_cores)]
+        insists = True
     if epilogue:
-        options = list(map(_fusing(epilogue, labels.out, sizes, orders[1:]), options))
+        inputs = product.apart_from_sizes(orders)[0][1:]
+        options = list(map(_fusing(epilogue, labels.out, sizes, inputs), options))
     chosen = choose(options, card, product.batch_invariant)
     if chosen is None:
         if product.batch_invariant and (obstacle := hopper_obstacle(options[-1].problem)):
@@ -131,7 +143,12 @@ def _fusing(
             given = orders[value] if value < len(orders) else None
             steps = (given or Stored.plain(epilogue.graph.avals[value].shape)).strides
         pairs = zip(operand.axes, steps, strict=True)
-        return Strides({out[a]: step for a, step in pairs if a is not None}, value is not None)
+        lines = (
+            0 if value is None or operand.picks is None else epilogue.graph.avals[value].shape[0]
+        )
+        return Strides(
+            {out[a]: step for a, step in pairs if a is not None}, value is not None, lines
+        )
 
     return functools.partial(
         with_function,

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from jax.interpreters import mlir
 
+from jax_cutlass._src import compat
 from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.fallback import announce_fallback
+from jax_cutlass._src.lowering.mapped import for_each_member
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute
 from jax_cutlass._src.lowering.setting import Setting
@@ -45,14 +47,24 @@ def lower_in_xla(
     product: Product,
     epilogue: Epilogue | None,
 ) -> list[Any]:
-    def reference(lhs: Any, *rest: Any) -> list[Any]:
-        count = epilogue.accumulators if epilogue else 1
-        matrices = [lhs, *rest[:count]]
+    def multiply(*operands: Any) -> Any:
+        if product.ragged is None:
+            return product.reference(*operands)
+
+        def members(*operands: Any) -> Any:
+            return for_each_member(Product.reference, product, operands, in_turn=False)
+
+        return compat.with_automatic_axes(members, product.out_sharding)(*operands)
+
+    def reference(*operands: Any) -> list[Any]:
+        arrays, sizes = product.apart_from_sizes(operands)
+        count = 1 + (epilogue.accumulators if epilogue else 1)
+        matrices = arrays[:count]
         if "cpu" in Setting.of(ctx).platform and product.preferred_dtype == np.float32:
             # There XLA has bfloat16 products with float32 sums only in some layouts.
             matrices = [matrix.astype(np.float32) for matrix in matrices]
-        accumulators = [product.reference(matrices[0], rhs) for rhs in matrices[1:]]
-        return epilogue(*accumulators, *rest[count:]) if epilogue else accumulators
+        accumulators = [multiply(matrices[0], rhs, *sizes) for rhs in matrices[1:]]
+        return epilogue(*accumulators, *arrays[count:]) if epilogue else accumulators
 
     return emit(ctx, reference, values, ctx.avals_in)
 
@@ -63,7 +75,10 @@ def around_kernel(
     epilogue: Epilogue | None,
     kernel: Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]],
 ) -> list[Any]:
-    """`kernel` takes the arrays that its function reads, their avals, and its results' avals."""
+    """`values` end with the captured arrays.
+
+    `kernel` takes the arrays that its function reads, their avals, and its results' avals.
+    """
     if epilogue is None:
         return kernel([], [], ctx.avals_out)
     graph, part = epilogue.graph, epilogue.partition

@@ -2,15 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 Labels = tuple[int, ...]
 DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
 
+class Ragged(NamedTuple):
+    """A product counts only the terms whose row lies in their group.
+
+    Its last operand has the groups' sizes. The label of the groups is in just one of the other
+    arrays, and that of the rows in the remaining two.
+    """
+
+    rows: int
+    groups: int
+    has_lead: bool  # Whether the sizes follow the number of rows before the first group.
+    mapped: Labels = ()  # The labels that `vmap` has added,
+    sizes: Labels = ()  # and those of them that the sizes have, before their axis of groups.
+
+
 @dataclass(frozen=True)
 class Contraction:
-    """A label for each axis. Every label is in at least two of the three arrays.
+    """A label for each axis. Unless it is ragged, every label is in two arrays or more.
 
     Unlike dimension numbers, this can put the result's axes in any order, so gradients and `vmap`
     need no transposes.
@@ -32,7 +46,7 @@ class Contraction:
 
     @property
     def summed(self) -> Labels:
-        return _without(self.lhs, self.out)
+        return _without(self.lhs + _without(self.rhs, self.lhs), self.out)
 
     @property
     def batch(self) -> Labels:
@@ -58,12 +72,12 @@ class Contraction:
     def sizes(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> dict[int, int]:
         return dict(zip(self.lhs + self.rhs, (*lhs_shape, *rhs_shape), strict=True))
 
-    def result_shape(self, lhs_shape: Sequence[int], rhs_shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(map(self.sizes(lhs_shape, rhs_shape).__getitem__, self.out))
+    def without(self, labels: Labels) -> "Contraction":
+        return Contraction(*(_without(own, labels) for own in (self.lhs, self.rhs, self.out)))
 
     def mapped(self, lhs_axis: int | None, rhs_axis: int | None) -> "Contraction":
         """With one more label, at these axes of the operands and first in the result."""
-        label = max(self.lhs + self.rhs, default=0) + 1
+        label = max(self.lhs + self.rhs + self.out, default=0) + 1
 
         def insert(labels: Labels, axis: int | None) -> Labels:
             return labels if axis is None else (*labels[:axis], label, *labels[axis:])

@@ -73,6 +73,7 @@ class AxisMap(NamedTuple):
 
     runs: int
     contiguous: bool
+    indexed: bool = False  # Its one run is taken in the order that an array of indices gives.
 
 
 class Access(NamedTuple):

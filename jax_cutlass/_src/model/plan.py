@@ -71,3 +71,28 @@ class HopperPlan:
 
 
 Plan = TiledPlan | TinyPlan | HopperPlan
+
+
+def result_tile(plan: TiledPlan | HopperPlan) -> tuple[int, int]:
+    """The rows and columns of the sums that a block, or a cluster, makes at once."""
+    if isinstance(plan, TiledPlan):
+        return plan.kernel.tile.rows, plan.kernel.tile.columns
+    tile = plan.kernel.tile
+    rows = tile.rows * tile.cluster
+    return (tile.columns, rows) if plan.kernel.exchanged else (rows, tile.columns)
+
+
+def table_entries(problem: Problem, plan: TiledPlan | HopperPlan) -> int:
+    """The most that any sizes of its groups need. Two more stretches of rows are no group's."""
+    if problem.ragged == "depth":
+        return problem.matrices
+    return min(problem.m, problem.m // result_tile(plan)[0] + problem.matrices + 2)
+
+
+def tile_count(problem: Problem, plan: TiledPlan | HopperPlan) -> int:
+    """In one split of K, and at most."""
+    rows, columns = result_tile(plan)
+    across = ceil_div(problem.n * problem.accumulators, columns)
+    if problem.ragged == "rows":
+        return table_entries(problem, plan) * across
+    return ceil_div(problem.m, rows) * across * problem.matrices

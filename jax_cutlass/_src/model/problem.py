@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_cutlass._src.model.function import FusedOutput, Output
 
@@ -14,6 +14,8 @@ BATCH_AXES = 4
 
 # Kernels count rows, columns, depth and blocks in 32 bits, and step a few tiles past an end.
 MAX_EXTENT = 2**31 - 2**16
+
+MAX_GROUPS = 4096  # kernel/group_table.h must hold them in any card's shared memory.
 
 # What TMA needs of a stride, in bytes.
 TMA_BYTES = 16
@@ -68,6 +70,13 @@ class Fusion:
     constants: tuple[bytes, ...]
 
 
+class Groups(NamedTuple):
+    """A problem with these has one batch axis, of groups. Each has a range of its rows or of K."""
+
+    along: Literal["rows", "depth"]
+    has_lead: bool  # Whether their sizes follow that of a range which is no group's.
+
+
 @dataclass(frozen=True)
 class Problem:
     """out[m, n] = sum over k of a[m, k] * b[k, n], for each index of `batch`, innermost first."""
@@ -83,10 +92,15 @@ class Problem:
     # With it, `out` stands for each of its results, and is float32 unless all have 16 bits.
     fusion: Fusion | None = None
     tensor_cores: bool = False  # Whether its precision allows them.
+    groups: Groups | None = None
 
     @property
     def output(self) -> Output:
         return self.fusion.output if self.fusion else self.out.dtype
+
+    @property
+    def ragged(self) -> str:
+        return self.groups.along if self.groups else ""
 
     @property
     def matrices(self) -> int:

@@ -55,6 +55,7 @@ class GemmSpec:
     b_k_contiguous: bool
     async_copy: bool
     max_blocks: int  # That the card keeps on one SM, however small.
+    ragged: str = ""  # As a problem's.
 
     @property
     def threads(self) -> int:
@@ -150,6 +151,13 @@ class ReduceSpec:
 
 
 @dataclass(frozen=True)
+class TableSpec:
+    """The first step of a ragged product, kernel/group_table.h."""
+
+    threads: int = 8 * _WARP
+
+
+@dataclass(frozen=True)
 class TinySpec:
     """Batches of tiny matrices, kernel/tiny_gemm.h."""
 
@@ -197,6 +205,7 @@ class HopperSpec:
     a_k_contiguous: bool
     b_k_contiguous: bool
     exchanged: bool = False  # It multiplies B's transpose by A's, and `tile` is of that product.
+    ragged: str = ""  # As a problem's.
 
     @property
     def threads(self) -> int:
@@ -268,4 +277,4 @@ class HopperSpec:
         return (_HOPPER_SHARED_FLOATS - self._other_floats(buffers)) // self._stage_floats
 
 
-KernelSpec = GemmSpec | HopperSpec | MmaSpec | ReduceSpec | TinySpec
+KernelSpec = GemmSpec | HopperSpec | MmaSpec | ReduceSpec | TableSpec | TinySpec

@@ -13,6 +13,7 @@ from jax_cutlass._src.planning.layout import Arrangement
 class Strides(NamedTuple):
     by_label: Mapping[int, int]  # An operand does not vary along the labels that are missing.
     in_memory: bool
+    lines: int = 0  # If an array of indices picks one of them for each row.
 
 
 def with_function(
@@ -33,9 +34,12 @@ def with_function(
         return tuple(found) if any(run.stride for run in found) else ()
 
     maps, accesses = [], []
-    for strides, in_memory in operands:
-        maps.append(tuple(runs(labels, strides) for labels in arrangement.coordinates))
-        forms = (AxisMap(len(found), [run.stride for run in found] == [1]) for found in maps[-1])
+    for strides, in_memory, lines in operands:
+        found = [runs(labels, strides) for labels in arrangement.coordinates]
+        forms = [AxisMap(len(axis), [run.stride for run in axis] == [1]) for axis in found]
+        if lines:
+            found[1], forms[1] = (Run(found[1][0].stride, lines),), AxisMap(1, False, indexed=True)
+        maps.append(tuple(found))
         accesses.append(Access(in_memory, *forms))
     fusion = Fusion(FusedOutput(function, tuple(accesses)), tuple(maps), constants)
     out = arrangement.problem.out

@@ -1,12 +1,11 @@
 """The plans that Hopper's tensor-core kernel offers for a problem."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import NARROW_TYPES
-from jax_cutlass._src.model.plan import HopperPlan, ceil_div, round_up
+from jax_cutlass._src.model.plan import HopperPlan, ceil_div, round_up, tile_count
 from jax_cutlass._src.model.problem import (
     BATCH_AXES,
     ELEMENT_BYTES,
@@ -59,6 +58,8 @@ def hopper_obstacle(problem: Problem) -> str | None:
         return "operands of two types"
     if len(problem.batch) >= BATCH_AXES:  # A tensor map has one fewer than a problem may.
         return "four batch axes that do not merge"
+    if problem.ragged == "depth" and problem.a.dtype not in NARROW_TYPES:
+        return "float32 that is ragged along its summed axis"  # TMA cannot start inside 16 bytes.
     maps = problem.fusion.maps if problem.fusion else ()
     if sum(max(1, len(axis)) for operand in maps for axis in operand) > _MAX_RUNS:
         return "so many captured arrays with so many axes"
@@ -72,7 +73,9 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
     for a, b, exchanged in _operand_forms(problem):
         layouts = (a.k_contiguous, b.k_contiguous)
         for tile in HOPPER_TILES if a.suits_tma(0) and b.suits_tma(0) else ():
-            kernel = HopperSpec(tile, a.dtype, b.dtype, problem.output, *layouts, exchanged)
+            kernel = HopperSpec(
+                tile, a.dtype, b.dtype, problem.output, *layouts, exchanged, problem.ragged
+            )
             if _exists(kernel, problem.accumulators):
                 whole = HopperPlan(kernel, problem.k, 1, None, a, b, card.sms // tile.cluster)
                 yield from _dealt_out(whole, problem, batch_invariant)
@@ -118,11 +121,11 @@ def _exists(kernel: HopperSpec, accumulators: int) -> bool:
 
 def _dealt_out(whole: HopperPlan, problem: Problem, batch_invariant: bool) -> Iterator[HopperPlan]:
     """`whole` has all of the card's clusters, and no split."""
-    items = math.prod(whole.kernel.tile.count(*whole.extents(problem))) * problem.matrices
+    items = tile_count(problem, whole)
     if items > MAX_EXTENT:
         return
     yield dataclasses.replace(whole, clusters=min(whole.clusters, items))
-    if batch_invariant or whole.kernel.tile not in SPLITTING_TILES:
+    if batch_invariant or problem.groups or whole.kernel.tile not in SPLITTING_TILES:
         return
     counts = (whole.clusters // items, 2 * whole.clusters // items)
     for depth in split_depths(problem, counts, whole.kernel.depth):

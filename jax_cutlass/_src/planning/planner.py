@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.plan import Plan, TiledPlan
+from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
 from jax_cutlass._src.planning.cost import CostModel
 from jax_cutlass._src.planning.hopper import hopper_kernels, hopper_plans
 from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
 from jax_cutlass._src.planning.mma import mma_kernels, mma_plans
+from jax_cutlass._src.planning.ragged import ragged_cycles
 from jax_cutlass._src.planning.tiled import tiled_kernels, tiled_plans
 from jax_cutlass._src.planning.tiny import tiny_kernels, tiny_plans
 
@@ -24,6 +25,11 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return []
     plans: list[Plan] = []
+    if problem.groups:
+        if problem.tensor_cores and card.has_warpgroup_mma:
+            plans += hopper_plans(problem, card, batch_invariant)
+        tiled = tiled_plans(problem, card, batch_invariant)
+        return plans or [plan for plan in tiled if card.fits(plan.kernel.shared_floats)]
     if problem.a.dtype == problem.b.dtype and problem.tensor_cores and card.has_warpgroup_mma:
         plans += hopper_plans(problem, card, batch_invariant)
         if batch_invariant:
@@ -51,10 +57,18 @@ def choose(
         if best and best[0] <= margin * (copying + _MODEL.least_cycles(problem, card)):
             continue
         for plan in candidates(problem, card, batch_invariant):
-            cycles = margin * (copying + _MODEL.total_cycles(problem, plan, card))
+            cycles = margin * (copying + _cycles(problem, plan, card))
             if best is None or cycles < best[0]:
                 best = cycles, arrangement, plan
     return best[1:] if best else None
+
+
+def _cycles(problem: Problem, plan: Plan, card: Card) -> float:
+    if problem.groups and not isinstance(plan, TinyPlan):
+        return _MODEL.repacking_cycles(problem, plan, card) + ragged_cycles(
+            _MODEL, problem, plan, card
+        )
+    return _MODEL.total_cycles(problem, plan, card)
 
 
 def usual_kernels(card: Card) -> list[KernelSpec]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import Output
-from jax_cutlass._src.model.plan import TiledPlan, ceil_div
+from jax_cutlass._src.model.plan import TiledPlan, ceil_div, tile_count
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import GemmSpec, MmaSpec, ReduceSpec, Tile
 from jax_cutlass._src.planning.splits import partial_sums, split_depths
@@ -26,17 +26,18 @@ def tiled_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator
             pair and tile.columns < _MIN_PAIR_COLUMNS
         ):
             kernel = _kernel(tile, card, (*dtypes, problem.output), layouts)
-            yield from plans_of(kernel, problem, card, may_split=not batch_invariant)
+            kernel = dataclasses.replace(kernel, ragged=problem.ragged)
+            may_split = not (batch_invariant or problem.groups)
+            yield from plans_of(kernel, problem, card, may_split=may_split)
 
 
 def plans_of(
     kernel: GemmSpec | MmaSpec, problem: Problem, card: Card, *, may_split: bool
 ) -> Iterator[TiledPlan]:
-    across = ceil_div(problem.n * problem.accumulators, kernel.tile.columns)
-    tiles = ceil_div(problem.m, kernel.tile.rows) * across * problem.matrices
-    if tiles > MAX_EXTENT:
+    whole = TiledPlan(kernel, problem.k, 1, None)
+    if (tiles := tile_count(problem, whole)) > MAX_EXTENT:
         return
-    yield TiledPlan(kernel, problem.k, 1, None)
+    yield whole
     # These give every SM a whole number of blocks, as nearly as may be.
     counts = (card.sms * blocks // tiles for blocks in (1, 2, 3, 4, 6, 8, 12) if may_split)
     if depths := split_depths(problem, counts, kernel.tile.depth):

@@ -25,7 +25,7 @@ ByLabel = Mapping[int | None, Split]
 class Sharded(NamedTuple):
     """An input as it lies, or a result as it is wanted."""
 
-    labels: tuple[int | None, ...]  # None is for an axis of size 1.
+    labels: tuple[int | None, ...]  # None is for an axis that stays whole.
     shape: tuple[int, ...]
     element_bytes: int
     forms: tuple[Splits, ...]  # After its own, those that earlier products have had XLA make.
@@ -54,24 +54,37 @@ def place(
     *,
     batch_invariant: bool,
     explicit: bool,
+    ragged: bool,
 ) -> Placement:
     """`sum_bytes` is the size of one element's partial sums."""
     arrays = (*matrices, *captured, *results)
     on_summed = {axis for x in matrices for label in labels.summed for axis in x.along(label)[0]}
 
+    def customary(label: int) -> Split:
+        """XLA's choice. Another may move less, but repeat work or forgo a gather that is reused."""
+        if label in labels.summed:
+            return common(
+                *(
+                    form
+                    for x in matrices
+                    for form in x.along(label)[: 1 if batch_invariant else None]
+                )
+            )
+        wanted = results[0].along(label)[0]
+        free = next(start for start in starts(wanted) if on_summed.isdisjoint(start))
+        return max(free, *(common(x.along(label)[0], wanted) for x in matrices), key=len)
+
+    every = list(dict.fromkeys(labels.lhs + labels.rhs + labels.out))
+    fixed = {label: customary(label) for label in every}
+    busy = set().union(*fixed.values())
+
     def options(label: int) -> list[Split]:
-        own = [x.along(label)[0] for x in (*results, *arrays)]
-        if label not in labels.summed:
-            # As XLA does. Another choice may move less, but what this gathers is used again.
-            free = next(start for start in starts(own[0]) if on_summed.isdisjoint(start))
-            fixed = max(free, *(common(x.along(label)[0], own[0]) for x in matrices), key=len)
-        elif batch_invariant:
-            return [common(*(x.along(label)[0] for x in matrices))]
-        else:
-            # Gathering what all matrices split alike may move less too, but repeats the work.
-            fixed = common(*(split for x in matrices for split in x.along(label)))
-        found = (start for split in own for start in starts(split))
-        return list(dict.fromkeys(start for start in found if start[: len(fixed)] == fixed))
+        if batch_invariant and label in labels.summed:
+            return [fixed[label]]
+        found = (start for x in (*results, *arrays) for start in starts(x.along(label)[0]))
+        # A ragged product's weights may dwarf its rows, so its mesh axes may split any label.
+        least = () if ragged else fixed[label]
+        return list(dict.fromkeys(start for start in found if start[: len(least)] == least))
 
     @functools.cache
     def move_to(array: Sharded, inside: Splits, leaving: bool) -> Move:
@@ -81,9 +94,8 @@ def place(
         return move_to(array, tuple(by_label.get(label, ()) for label in array.labels), leaving)
 
     def placements() -> Iterator[Placement]:
-        every = list(dict.fromkeys(labels.lhs + labels.rhs))
         for chosen in itertools.product(*map(options, every)):
-            if len(used := sum(chosen, ())) == len(set(used)):
+            if len(used := sum(chosen, ())) == len(set(used)) and busy <= set(used):
                 product: ByLabel = dict(zip(every, chosen, strict=True))
                 summed = sum((product[label] for label in labels.summed), ())
                 result = _scattered(mesh, product, summed, results[0])

@@ -1,5 +1,6 @@
 """The lowering rule of both primitives."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -45,14 +46,17 @@ def lower_shares(
 ) -> list[Any]:
     """`target` names all that `run` depends on, beyond its arguments."""
     orders = [stored_value(value)[0] for value in values]
+    epilogue = epilogue and dataclasses.replace(epilogue, gathers=False)
     share, inputs = share_of(product, epilogue, ctx.avals_in, orders)
     matrices, stored, history = zip(
         *(_stored(ctx, values[i], ctx.avals_in[i], orders[i].axes) for i in range(share.matrices)),
         strict=True,
     )
+    others, sizes = product.apart_from_sizes(values)
 
     def kernel(arrays: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        given, types = [*matrices, *arrays], [*stored, *avals]
+        given = [*matrices, *arrays, *sizes]
+        types: list[Any] = [*stored, *avals, *ctx.avals_in[len(others) :]]
         work = (share, history, run, results)
         if product.is_explicit:
             return emit(ctx, lambda *xs: run_explicitly(*work, *inputs(*xs)), given, types)
@@ -69,7 +73,7 @@ def lower_shares(
         shardings = [aval.sharding for aval in results]
         return emit(ctx, lambda *xs: jax.sharding.reshard(list(xs), shardings), made, results)
 
-    return around_kernel(ctx, values, epilogue, kernel)
+    return around_kernel(ctx, others, epilogue, kernel)
 
 
 def _stored(

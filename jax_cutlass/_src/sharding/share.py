@@ -6,20 +6,21 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from jax_cutlass._src.fusion.evaluation import evaluate
 from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
 from jax_cutlass._src.lowering.fallback import warn_once
-from jax_cutlass._src.lowering.one_device import lower_on_one_device
+from jax_cutlass._src.lowering.groups import group_bounds, sizes_with_lead
+from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.stored import Stored
-from jax_cutlass._src.model.contraction import Labels
+from jax_cutlass._src.model.contraction import Labels, Ragged
 from jax_cutlass._src.model.function import CONSTANT, Function
+from jax_cutlass._src.model.plan import ceil_div
 from jax_cutlass._src.sharding.collectives import added_up, moved, without_padding
 from jax_cutlass._src.sharding.moves import Mesh, Splits, parts
 from jax_cutlass._src.sharding.placement import Placement, Sharded, place
@@ -27,30 +28,20 @@ from jax_cutlass._src.sharding.placement import Placement, Sharded, place
 # For each matrix, the forms that other products have had XLA make of it, which XLA does only once.
 History = Sequence[dict[Hashable, list[Splits]]]
 
-# A device's product. It exists only while a program is lowered, and so has no other rules.
-local_p = Primitive("jax_cutlass_local_product")
-local_p.multiple_results = True
-mlir.register_lowering(local_p, lower_on_one_device, cacheable=False)
-
-
-@local_p.def_abstract_eval
-def _local_avals(lhs: Any, rhs: Any, *_: Any, product: Product, epilogue: Epilogue | None) -> Any:
-    if epilogue:
-        return [var.aval for var in epilogue.jaxpr.outvars]
-    return [ShapedArray(product.contraction.result_shape(lhs.shape, rhs.shape), product.dtype)]
-
 
 @dataclasses.dataclass(frozen=True)
 class Share:
     """A product and the kernel's part of its epilogue, for blocks of any size.
 
-    Its inputs are the matrices and the function's operands, each with its axes in the order in
-    which they lie in memory. Its `repr` has all that it depends on.
+    Its inputs are the matrices, the function's operands and a ragged product's sizes, each with its
+    axes in the order in which they lie in memory. Its `repr` has all that it depends on.
     """
 
     product: Product
     sizes: Mapping[int, int]
-    inputs: tuple[tuple[int | None, ...], ...]  # Their labels. None is for an axis of size 1.
+    inputs: tuple[
+        tuple[int | None, ...], ...
+    ]  # Their labels. None is for an axis that stays whole.
     function: Function | None
     constants: tuple[bytes, ...]
     explicit: bool  # Its mesh.
@@ -82,6 +73,7 @@ class Share:
             (self.matrices - 1) * sum_dtype.itemsize,
             batch_invariant=product.batch_invariant,
             explicit=self.explicit,
+            ragged=product.ragged is not None,
         )
         for made, move in zip(forms, placement.inputs, strict=False):
             if move.border not in made:
@@ -91,31 +83,46 @@ class Share:
     def run(self, placement: Placement, *given: jax.Array) -> list[jax.Array]:
         blocks = [moved(x, way.steps) for x, way in zip(given, placement.inputs, strict=True)]
         product = self.product
-        lhs, *weights = (self._matrix(placement, i, blocks[i]) for i in range(self.matrices))
+        matrices = [self._matrix(placement, i, blocks[i]) for i in range(self.matrices)]
+        if product.ragged:
+            matrices.append(self._own_sizes(product.ragged, placement, blocks.pop()))
+            product = dataclasses.replace(product, ragged=product.ragged._replace(has_lead=True))
         finish = functools.partial(self._finish, blocks)
         if parts(placement.mesh, placement.summed) == 1:
-            results = _multiply(product, lhs, weights, finish if self.function else None)
+            results = _multiply(product, matrices, finish if self.function else None)
         else:
             if product.batch_invariant:
                 warn_once("a part of this product: the sum over devices that split its summed axis")
-            dtype = product.sum_dtype(lhs.dtype, weights[0].dtype)
-            both = (lambda *sums: sums) if len(weights) > 1 else None
-            partials = _multiply(dataclasses.replace(product, dtype=dtype), lhs, weights, both)
+            dtype = product.sum_dtype(matrices[0].dtype, matrices[1].dtype)
+            both = (lambda *sums: sums) if self.matrices > 2 else None
+            partials = _multiply(dataclasses.replace(product, dtype=dtype), matrices, both)
             results = finish(*(added_up(x, product.contraction.out, placement) for x in partials))
         return [moved(x, way.steps) for x, way in zip(results, placement.results, strict=True)]
 
     def _matrix(self, placement: Placement, index: int, block: jax.Array) -> jax.Array:
         labels, stored = self.product.contraction, self.inputs[index]
-        for label in labels.summed:
-            split = placement.product[label]
-            block = without_padding(block, stored.index(label), split, self.sizes[label])
+        for axis, label in enumerate(stored):
+            if label is not None and label not in labels.out:
+                block = without_padding(block, axis, placement.product[label], self.sizes[label])
         return lax.transpose(block, list(map(stored.index, labels.rhs if index else labels.lhs)))
+
+    def _own_sizes(self, ragged: Ragged, placement: Placement, sizes: jax.Array) -> jax.Array:
+        """Of the device's groups, within its rows."""
+
+        def block(label: int) -> tuple[Any, int]:
+            split = placement.product[label]
+            count = ceil_div(self.sizes[label], parts(placement.mesh, split))
+            return lax.axis_index(split) * count if split else 0, count
+
+        first, rows = block(ragged.rows)
+        bounds = group_bounds(sizes, self.sizes[ragged.rows], ragged.has_lead)
+        return sizes_with_lead(jnp.clip(bounds - first, 0, rows), *block(ragged.groups))
 
     def _finish(self, blocks: Sequence[jax.Array], *sums: jax.Array) -> list[jax.Array]:
         if self.function is None:
             return [sums[0].astype(self.product.dtype)]
         out, shape = self.product.contraction.out, sums[0].shape
-        pairs = list(zip(blocks, self.inputs, strict=True))[self.matrices :]
+        pairs = list(zip(blocks, self.inputs, strict=False))[self.matrices :]
         operands = [_expanded(block, stored, out, shape) for block, stored in pairs]
         constants = map(np.frombuffer, self.constants, self.function.dtypes(CONSTANT))
         return evaluate(self.function, sums, operands, [value for (value,) in constants])
@@ -132,7 +139,7 @@ def share_of(
     `avals` and `orders` are those of the primitive's operands.
     """
     labels = product.contraction
-    sizes = labels.sizes(avals[0].shape, avals[1].shape)
+    sizes = product.sizes([aval.shape for aval in avals])
     own: list[Sequence[int | None]] = [labels.lhs]
     own += [labels.rhs] * (epilogue.accumulators if epilogue else 1)
     matrices = len(own)
@@ -142,14 +149,17 @@ def share_of(
         part = epilogue.partition
         function = part.with_indices_in_memory()
         constants = tuple(constant.tobytes() for constant in part.constants)
-        for value, along in part.operands:
+        for value, along, _ in part.operands:
             if value is None:  # A block's own index would start at zero on every device.
                 indices[len(own)] = 1 if along[0] is None else sizes[labels.out[along[0]]]
             own.append([None if axis is None else labels.out[axis] for axis in along])
-            if value is not None and value + 1 < len(orders):
+            if value is not None and value < len(epilogue.jaxpr.invars):
                 axes.append(orders[value + 1].axes)
             else:
                 axes.append(tuple(range(len(along))))
+    if product.ragged:
+        own.append([*product.ragged.sizes, None])
+        axes.append(tuple(range(len(own[-1]))))
 
     def inputs(*arrays: jax.Array) -> list[jax.Array]:
         every = list(arrays)
@@ -162,13 +172,14 @@ def share_of(
     return Share(local, sizes, stored, function, constants, product.is_explicit), inputs
 
 
-def _multiply(product: Product, lhs: jax.Array, weights: Sequence[jax.Array], finish: Any) -> Any:
+def _multiply(product: Product, operands: Sequence[jax.Array], finish: Any) -> Any:
     epilogue, captured = None, list[Any]()
+    matrices, sizes = product.apart_from_sizes(operands)
     if finish:
-        shape = product.contraction.result_shape(lhs.shape, weights[0].shape)
-        sums = [ShapedArray(shape, product.dtype)] * len(weights)
+        shape = product.result_shape([operand.shape for operand in operands])
+        sums = [ShapedArray(shape, product.dtype)] * (len(matrices) - 1)
         epilogue, captured = trace_epilogue(finish, sums, product.batch_invariant)
-    return local_p.bind(lhs, *weights, *captured, product=product, epilogue=epilogue)
+    return local_p.bind(*matrices, *captured, *sizes, product=product, epilogue=epilogue)
 
 
 def _expanded(

@@ -28,14 +28,6 @@
 
 namespace jc {
 
-// Where a tile starts in its matrix, and that matrix's size.
-struct OutputWindow {
-  int row;
-  int column;
-  int rows;
-  int columns;
-};
-
 template <class Operand>
 inline constexpr bool kIsMatrix = Operand::kByRow && Operand::kByColumn;
 

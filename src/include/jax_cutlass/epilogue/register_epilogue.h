@@ -12,7 +12,8 @@
 
 namespace jc {
 
-// Config gives kColumns, OutputOp, and kBuffers: the chunks that may be on their way at once.
+// Config gives kColumns, OutputOp, kRaggedRows, and kBuffers: the chunks that may be on their way
+// at once.
 template <class Config, int kBands>
 class RegisterEpilogue {
   using OutputOp = typename Config::OutputOp;
@@ -229,7 +230,9 @@ class RegisterEpilogue {
   JC_DEVICE void store(const OutputOp& op, int chunk) const {
     const OutputWindow window = place(chunk);
     const auto at = [&](int axis) { return static_cast<int>(batch_.index[axis]); };
-    bool mapped = params_.mappable != 0;
+    // TMA knows where the matrix ends, but not where a group does.
+    bool mapped = params_.mappable != 0 &&
+                  !(Config::kRaggedRows && window.rows - window.row < WarpTile::kRows);
     op.for_each_result([&](auto result) { mapped &= is_aligned(result.at(0, 0)); });
     if (mapped) publish_stores();
     sync_warp();  // The tiles are whole.

@@ -9,19 +9,21 @@
 #include "jax_cutlass/epilogue/transposing_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
 #include "jax_cutlass/mainloop/warpgroup_mainloop.h"
-#include "jax_cutlass/tile/tile_order.h"
+#include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
-// Config gives kPingPong, kConsumers, and what WarpgroupMainloop and the epilogue need. An epilogue
-// is made for each tile before the mainloop, with a window that starts at the warp's first row.
+// Config gives kPingPong, kConsumers, Schedule, and what WarpgroupMainloop and the epilogue need.
+// An epilogue is made for each tile before the mainloop, with a window that starts at the warp's
+// first row.
 template <class Config, template <class, int> class EpilogueOf>
 struct HopperGemm {
   using OutputOp = typename Config::OutputOp;
   static constexpr int kParts = OutputOp::kAccumulators;
-  using Mainloop = WarpgroupMainloop<Config, kParts>;
+  using Schedule = typename Config::template Schedule<Config::kRows * Config::kCluster,
+                                                      Config::kColumns / kParts>;
+  using Mainloop = WarpgroupMainloop<Config, kParts, Schedule>;
   using Ring = typename Mainloop::Ring;
-  using Span = typename Mainloop::Span;
 
   static constexpr int kGroupWarps = 4;
   static constexpr int kGroupThreads = kGroupWarps * kWarpSize;
@@ -43,40 +45,36 @@ struct HopperGemm {
   // split is added to the outermost batch coordinate of the output, as in TiledGemm.
   struct Params {
     typename Mainloop::Operands operands;
-    int m;
-    int n;
-    int k;
-    int split_depth;
-    unsigned items;
+    unsigned items;  // Unless the schedule is ragged.
     unsigned clusters;
     Divisor split_items;
-    BatchShape batch;
-    TileOrder order;
+    typename Schedule::Params schedule;
     typename OutputOp::Params output;
     typename Epilogue::Params epilogue;
   };
 
-  struct Item : Span {
-    unsigned split;
-  };
-
   static JC_DEVICE int rank() { return static_cast<int>(block_index_x() % kCluster); }
 
-  static JC_DEVICE Item locate(const Params& params, unsigned item) {
-    const Division split = params.split_items.divide(item);
-    const Division matrix = params.order.matrix_tiles.divide(split.remainder);
-    const TileCoord tile = params.order.locate(matrix.remainder);
-    const int k = static_cast<int>(split.quotient) * params.split_depth;
-    const int depth = min_of(params.split_depth, params.k - k);
-    return {{params.batch.unravel(matrix.quotient), (tile.row * kCluster + rank()) * Config::kRows,
-             tile.column * (Config::kColumns / kParts), k,
-             (depth + Mainloop::kDepth - 1) / Mainloop::kDepth},
-            split.quotient};
+  static JC_DEVICE unsigned items(const Params& params) {
+    if constexpr (Schedule::kRagged) {
+      return Schedule::tiles(params.schedule);
+    } else {
+      return params.items;
+    }
+  }
+
+  static JC_DEVICE Work locate(const Params& params, unsigned item) {
+    const Division split = Schedule::kRagged ? Division{0, item} : params.split_items.divide(item);
+    Work work = Schedule::locate(params.schedule, split.remainder, split.quotient);
+    work.window.row += rank() * Config::kRows;
+    work.result.index[kBatchAxes - 1] += split.quotient;
+    return work;
   }
 
   template <bool kMapped>
   static JC_DEVICE void produce(const Params& params, Ring ring) {
-    for (unsigned item = block_index_x() / kCluster; item < params.items; item += params.clusters) {
+    const unsigned end = items(params);
+    for (unsigned item = block_index_x() / kCluster; item < end; item += params.clusters) {
       if constexpr (kMapped) {
         Mainloop::load(params.operands, locate(params, item), rank(), ring);
       } else {
@@ -98,27 +96,34 @@ struct HopperGemm {
     float sums[kBands][Config::kColumns / 2] = {};
 
     unsigned count = 0;
-    for (unsigned index = block_index_x() / kCluster; index < params.items;
-         index += params.clusters, ++count) {
-      Item item = locate(params, index);
+    const unsigned end = items(params);
+    for (unsigned item = block_index_x() / kCluster; item < end; item += params.clusters, ++count) {
+      const Work work = locate(params, item);
+      const int steps = Mainloop::steps(work);
       if constexpr (Config::kPingPong) {
         if (static_cast<int>(count % 2) != group) {
-          ring.skip(item.steps);
+          ring.skip(steps);
           continue;
         }
       }
-      item.batch.index[kBatchAxes - 1] += item.split;
-      const int first_row = item.row + row + warp % kGroupWarps * (kMmaRows / kGroupWarps);
-      Epilogue epilogue(params.epilogue, params.output, item.batch,
-                        {first_row, item.column, params.m, params.n}, slice, lane);
+      OutputWindow window = work.window;
+      const bool idle = Config::kRaggedRows && window.row + row >= window.rows;
+      window.row += row + warp % kGroupWarps * (kMmaRows / kGroupWarps);
+      Epilogue epilogue(params.epilogue, params.output, work.result, window, slice, lane);
 
       if constexpr (Config::kPingPong) {
         // A barrier tells only two phases apart, so the other's stages must have come first.
         wait_for_phase(turns + 8 * group, (count / 2 + 1 - group) % 2);
       }
-      Mainloop::multiply(item.steps, row, lane, ring, sums, [&] {
+      const auto yield = [&] {
         if (Config::kPingPong && lane == 0) arrive(turns + 8 * (1 - group));
-      });
+      };
+      if (idle) {
+        Mainloop::pass(steps, lane, ring);
+        yield();
+        continue;
+      }
+      Mainloop::multiply(steps, row, lane, ring, sums, yield);
       epilogue.write(sums);
     }
     Epilogue::finish();

@@ -57,7 +57,7 @@ struct MappedOperand {
       const int along = at.contiguous + unit * kUnit;
       const int across = at.strided + line % Tile::kChunkLines;
       Vector<Element, kUnit> values{};
-      if (along < extent.contiguous && across < extent.strided) {
+      if (along < extent.contiguous && across >= 0 && across < extent.strided) {
         const Element* source = matrices.matrix(batch) + across * matrices.stride + along;
         JC_UNROLL
         for (int i = 0; i < kUnit; ++i) {

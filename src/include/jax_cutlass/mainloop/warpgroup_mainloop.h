@@ -5,13 +5,18 @@
 #include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/mainloop/mapped_operand.h"
 #include "jax_cutlass/mainloop/stage_ring.h"
+#include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
 // Config gives Element, the tile (kRows, kColumns), kKContiguousA, kKContiguousB, kStages and
 // kCluster. A cluster's blocks lie one below the other, and share B. B is kParts operands side by
 // side.
-template <class Config, int kParts>
+//
+// With a ragged depth, K may end anywhere in the operands. Each then is mapped as a batch of
+// windows, one stage deep, of which one starts at every value of K. The last stage begins before
+// its window, so that TMA fills in zeros there and never reads what follows the end.
+template <class Config, int kParts, class Schedule>
 struct WarpgroupMainloop {
   using Element = typename Config::Element;
   using TileA = SwizzledTile<Element, Config::kRows, Config::kKContiguousA>;
@@ -33,44 +38,42 @@ struct WarpgroupMainloop {
     }
   };
 
-  // The stages of one tile.
-  struct Span {
-    BatchCoord batch;
-    int row;
-    int column;
-    int k;
-    int steps;
-  };
+  // Without depth, one stage from outside the operands gives the zeros. Setting the sums in any
+  // other way would make every wgmma wait for the one before it.
+  static JC_DEVICE int steps(const Work& work) {
+    const int steps = (work.depth + kDepth - 1) / kDepth;
+    return Schedule::kRagged ? max_of(steps, 1) : steps;
+  }
 
-  static JC_DEVICE void load(const Operands& operands, const Span& span, int rank, Ring& ring) {
+  static JC_DEVICE void load(const Operands& operands, const Work& work, int rank, Ring& ring) {
     JC_UNROLL_BY(1)
-    for (int step = 0; step < span.steps; ++step, ring.advance()) {
-      const int k = span.k + step * kDepth;
+    for (int step = 0; step < steps(work); ++step, ring.advance()) {
+      const auto [batch, k] = source(work, step);
       ring.wait_until_empty();
       const SharedAddress barrier = ring.expect_copies(operands.copied_bytes);
-      operands.a.template load<TileA, 1>(ring.data(), barrier, span.batch, span.row, k, 0);
+      operands.a.template load<TileA, 1>(ring.data(), barrier, batch, work.window.row, k, 0);
       JC_UNROLL
       for (int part = 0; part < kParts; ++part) {
         const SharedAddress target = ring.data() + TileA::kBytes + part * PartB::kBytes;
-        operands.b[part].template load<PartB, Config::kCluster>(target, barrier, span.batch,
-                                                                span.column, k, rank);
+        operands.b[part].template load<PartB, Config::kCluster>(target, barrier, batch,
+                                                                work.window.column, k, rank);
       }
     }
   }
 
   // In place of `load`, by kThreads threads that each arrive at the ring.
   template <int kThreads>
-  static JC_DEVICE void gather(const Operands& operands, const Span& span, int thread, Ring& ring) {
+  static JC_DEVICE void gather(const Operands& operands, const Work& work, int thread, Ring& ring) {
     JC_UNROLL_BY(1)
-    for (int step = 0; step < span.steps; ++step, ring.advance()) {
-      const int k = span.k + step * kDepth;
+    for (int step = 0; step < steps(work); ++step, ring.advance()) {
+      const auto [batch, k] = source(work, step);
       float* stage = shared_memory() + ring.stage() * (kStageBytes / 4);
       ring.wait_until_empty();
-      operands.a.template gather<TileA, kThreads>(stage, span.batch, span.row, k, thread);
+      operands.a.template gather<TileA, kThreads>(stage, batch, work.window.row, k, thread);
       JC_UNROLL
       for (int part = 0; part < kParts; ++part) {
         float* target = stage + (TileA::kBytes + part * PartB::kBytes) / 4;
-        operands.b[part].template gather<PartB, kThreads>(target, span.batch, span.column, k,
+        operands.b[part].template gather<PartB, kThreads>(target, batch, work.window.column, k,
                                                           thread);
       }
       publish_stores();
@@ -93,7 +96,31 @@ struct WarpgroupMainloop {
     for (auto& band : sums) pin_sums(band);
   }
 
+  // In place of `multiply`, for a warpgroup that has no rows.
+  static JC_DEVICE void pass(int steps, unsigned lane, Ring& ring) {
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      sync_warp();  // No lane is still waiting for this phase.
+      ring.release(ring.stage(), lane);
+    }
+  }
+
  private:
+  struct Source {
+    BatchCoord batch;
+    int k;
+  };
+
+  static JC_DEVICE Source source(const Work& work, int step) {
+    const int k = work.k + step * kDepth;
+    if constexpr (Schedule::kRaggedDepth) {
+      return {{{static_cast<unsigned>(k)}, 0}, min_of(0, work.depth - (step + 1) * kDepth)};
+    } else {
+      return {work.operands, k};
+    }
+  }
+
   static constexpr int kInstructions = kDepth / TileA::kStepDepth;  // For a band, in one stage.
 
   template <int kBands, int kCount, class Issued>

@@ -1,6 +1,7 @@
 // From an element of the result to the matching element of an array that broadcasts against it.
 #pragma once
 
+#include "jax_cutlass/arch/memory.h"
 #include "jax_cutlass/tile/divisor.h"
 
 namespace jc {
@@ -36,6 +37,21 @@ struct AxisMap {
     for (int i = 0; i < kRuns; ++i) strides |= runs[i].stride;
     return strides % kVectorWidth == 0;
   }
+};
+
+// An array of indices says which line goes with each row. As in XLA's gather, they are clamped.
+struct IndexedAxisMap {
+  static constexpr bool kVaries = true;
+
+  const int* indices;
+  Offset stride;
+  int last;
+
+  JC_DEVICE Offset operator()(unsigned index) const {
+    return min_of(max_of(load_global<1>(indices + index)[0], 0), last) * stride;
+  }
+
+  JC_DEVICE bool steps_by_vectors() const { return stride % kVectorWidth == 0; }
 };
 
 template <class Batch, class Rows, class Columns>

@@ -13,6 +13,14 @@ struct BatchCoord {
   unsigned linear;
 };
 
+// Where a tile starts in its matrix, and that matrix's size.
+struct OutputWindow {
+  int row;
+  int column;
+  int rows;
+  int columns;
+};
+
 // The extents of all batch axes but the outermost, which takes what is left of an index.
 struct BatchShape {
   Divisor extents[kBatchAxes - 1];
