@@ -15,7 +15,7 @@ from jax_cutlass._src.model.function import (
     Node,
     identity,
 )
-from jax_cutlass._src.model.spec import HopperSpec, HopperTile, TableSpec
+from jax_cutlass._src.model.spec import HopperSpec, HopperTile, TableSpec, TransposeSpec
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 
@@ -46,6 +46,7 @@ specs = [
     ),
     replace(narrow, out=picked, ragged="rows"),
     TableSpec(),
+    TransposeSpec(),
 ]
 for number, spec in enumerate(specs):
     (directory / f"{number}.cc").write_text(kernel_source(spec).text, encoding="utf-8")

@@ -19,9 +19,10 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
 
-    # All compiling ends before any timing starts.
+    # All compiling ends before any timing starts. XLA's tuning of a ragged row can fill the card.
+    alone = {row: compile_row(row) for row in rows if row.group_sizes}
     with ThreadPoolExecutor(8) as pool:
-        pairs = pool.map(compile_row, rows)
+        pairs = pool.map(lambda row: alone.get(row) or compile_row(row), rows)
         # In one thread, since they import packages that may be seen half made from a second.
         alternatives = list(map(compile_alternatives, rows))
         programs = list(pairs)

@@ -115,12 +115,12 @@ TWO_AXES = {
 }
 
 
-def check_layout(mesh, layout, fused, sequence=8, width=64, dtype="float32"):
+def check_layout(mesh, layout, fused, sequence=8, width=64):
     """Values and gradients. Fused layers also run under `vmap`."""
     shapes = [(8, sequence, width), (width, 2 * width), (2 * width,), (2 * width, width)]
     specs = [layout.x, layout.up, P(), layout.down]
     args = [
-        put(mesh, integers(*shape, limit=1, dtype=dtype), *spec)
+        put(mesh, integers(*shape, limit=1), *spec)
         for shape, spec in zip(shapes, specs, strict=True)
     ]
     # JAX refuses to map an explicit mesh axis that also splits the weights.

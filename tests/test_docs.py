@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
 
+import jax_cutlass as jc
 from jax_cutlass._src.launch.handler import TARGET
 from tests.support import assert_close, kernel_calls, normal
 
@@ -186,3 +187,21 @@ def test_exporting_and_the_cache_setting(monkeypatch):
     run(setting)
     assert jax.config.values[flag]
     jax.config.update(flag, False)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_the_ragged_layers():
+    plain, fused, parallel = snippets("ragged")
+    sizes, (gate, up, down) = jnp.array([5, 0, 3, 4]), (normal(4, 8, 8, seed=i) for i in range(3))
+    expert, bias, share = jnp.repeat(jnp.arange(4), sizes), normal(4, 8), normal(12)
+    names = {"x": X, "w": gate, "sizes": sizes, "jax": jax, "jc": jc}
+
+    def product(x, w):
+        return jnp.einsum("mk,mkn->mn", x, w[expert])
+
+    assert_close(run(plain, **names)["y"], product(X, gate))
+    assert_close(run(parallel, **names)["y"], product(X, gate))
+    arrays = {"w_gate": gate, "w_up": up, "w_down": down, "bias": bias, "share": share}
+    hidden = jax.nn.silu(product(X, gate)) * product(X, up)
+    wanted = share[:, None] * (product(hidden, down) + bias[expert])
+    assert_close(run(fused, **names, **arrays, expert_of_row=expert)["y"], wanted)

@@ -1,8 +1,10 @@
 """What the profiler and XLA's analyses show of our calls."""
 
 import jax
+import numpy as np
 import pytest
 
+from tests.ragged import expected, ragged_dot
 from tests.support import assert_same, exact, matmul, narrow
 
 
@@ -34,6 +36,19 @@ def test_kernels_run_in_a_cuda_graph_under_readable_names(tmp_path, graphs):
     # A replay must follow the buffers to their new places.
     other = narrow(1024, 512, seed=9)
     assert_same(compiled(other, weights)[0], (exact(other) @ exact(weights[0])).astype(x.dtype))
+
+
+@pytest.mark.gpu
+def test_a_ragged_product_follows_new_routing_in_one_graph(tmp_path):
+    def layers(x, weights, sizes):
+        return [ragged_dot(x, w, sizes) for w in weights]
+
+    x, weights = narrow(256, 64), [narrow(4, 64, 64, seed=seed) for seed in range(6)]
+    compiled = jax.jit(layers).lower(x, weights, np.zeros(4, np.int32)).compile()
+    for sizes in np.array([[256, 0, 0, 0], [1, 100, 0, 99]], np.int32):
+        assert_same(compiled(x, weights, sizes)[5], expected(x, weights[5], x, sizes)[0])
+    events = kernel_events(compiled, (x, weights, sizes), tmp_path)
+    assert [bool(stats.get("cuda_graph_id")) for _, stats in events] == [True] * 12
 
 
 def test_cost_analysis_knows_no_flops_of_ours():

@@ -57,7 +57,7 @@ def product(request, monkeypatch, one_tile):
 
 def outcome(fn, *args, **options):
     try:
-        return jax.typeof(fn(*args, **options))
+        return jax.make_jaxpr(functools.partial(fn, **options))(*args).out_avals
     except Exception as error:
         return type(error)
 
@@ -80,9 +80,15 @@ def outcome(fn, *args, **options):
         ((X, W, SIZES), {"unheard_of": 1}),
     ],
 )
-def test_types_and_errors_are_those_of_jax(one_tile, args, options):
+def test_types_and_errors_are_those_of_jax(args, options):
     options = {"precision": "highest"} | options
     assert outcome(jc.ragged_dot, *args, **options) == outcome(lax.ragged_dot, *args, **options)
+
+
+@pytest.mark.parametrize("arrays", [(X[:0], W), (X[:, :0], W[:, :0]), (X, W[..., :0])])
+def test_empty_operands(arrays):
+    cotangent = COTANGENT[: len(arrays[0]), : arrays[1].shape[2]]
+    assert_same(with_gradients(ours)(*arrays, cotangent), expected(*arrays, cotangent, SIZES))
 
 
 @pytest.mark.parametrize(

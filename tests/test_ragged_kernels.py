@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import jax_cutlass as jc
 from jax_cutlass._src.model.problem import MAX_GROUPS
-from jax_cutlass._src.model.spec import HopperTile
-from jax_cutlass._src.planning.hopper import HOPPER_TILES
+from jax_cutlass._src.planning.hopper import RAGGED_TILES
 from jax_cutlass._src.planning.tiles import TILE_RATES
 from tests.ragged import expected, ragged_dot, ranges, with_gradients
 from tests.support import ON_GPU, assert_same, card, each, hopper, integers, only_plans, tiled
@@ -21,8 +20,7 @@ needs_hopper = pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs Ho
 KINDS = [("float32", "highest"), ("bfloat16", None), ("float32", None)]
 each_kind = pytest.mark.parametrize(("dtype", "precision"), KINDS, ids=["f32", "bf16", "tf32"])
 UNEVEN = [0, 3, 300, 0, 1, 64, 17, 0]
-# The emulator takes one of each form, and a GPU takes all.
-FORMS = [HopperTile(128, 256, False, 2), HopperTile(192, 192, False, 1), HOPPER_TILES[-1]]
+FORMS = [(along, tile) for along, tiles in RAGGED_TILES.items() for tile in tiles]
 
 
 def operands(rows, depth, columns, groups, dtype):
@@ -45,10 +43,16 @@ def check(sizes, rows, depth, columns, dtype, precision=None):
 
 
 @needs_hopper
-@each(HOPPER_TILES if ON_GPU else FORMS)
-def test_tiles_of_the_hopper_kernel(two_sms, tile):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("along", "tile"), FORMS if ON_GPU else FORMS[::3])
+def test_tiles_of_the_hopper_kernel(two_sms, along, tile, dtype):
+    if dtype == "float32" and along == "depth" and tile.ping_pong:
+        pytest.skip("such a tile cannot take an operand through registers")
+    arrays, sizes = operands(400, 136, 264, len(UNEVEN), dtype), np.array(UNEVEN, np.int32)
+    wanted = slice(2) if along == "rows" else 2
     with only_plans(hopper(tile)):
-        check(UNEVEN, 400, 136, 264, "bfloat16")
+        results = jax.jit(lambda *args: step.__wrapped__(None)(*args)[wanted])(*arrays, sizes)
+    assert_same(results, expected(*arrays, sizes)[wanted])
 
 
 @each(TILE_RATES if ON_GPU else list(TILE_RATES)[::12])

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.experimental import serialize_executable
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -267,9 +268,36 @@ def test_batch_invariance_splits_the_sum_only_if_it_must_and_then_warns():
     mesh = make_mesh((8,))
     layer = functools.partial(matmul, batch_invariant=True)
     x, w = normal(2, 64), normal(64, 16)
-    assert_same(layer(put(mesh, x), put(mesh, w, "x")), layer(x, w))
+    doubled = jax.jit(lambda x, w: layer(2 * x, w))
+    assert_same(doubled(put(mesh, x), put(mesh, w, "x")), doubled(x, w))
     with pytest.warns(UserWarning, match="not guaranteed.*sum over devices"):
         layer(put(mesh, x, None, "x"), put(mesh, w, "x"))
+
+
+@both_kinds
+def test_dispatch_to_experts_exchanges_its_result_and_gathers_nothing(kind):
+    mesh = make_mesh((8,), kind)
+    x, mask = put(mesh, integers(8, 32, 16), "x"), put(mesh, integers(8, 32, 8, 2), "x")
+
+    def program(product):
+        dot = functools.partial(jc.dot_general, implementation=product.keywords["implementation"])
+        options = {"precision": "highest", "out_sharding": explicitly(kind, "x")}
+        return lambda *args: jnp.einsum("gsm,gsec->egcm", *args, _dot_general=dot, **options)
+
+    with jax.set_mesh(mesh):
+        ours, theirs = compare(program, x, mask, out_shardings=P("x"))
+    assert received_bytes(ours) <= received_bytes(theirs)
+
+
+def test_a_partitioned_executable_can_be_serialised():
+    x, w = put(make_mesh((8,)), integers(8, 8), "x"), integers(8, 8)
+    stored = serialize_executable.serialize(jax.jit(matmul).lower(x, w).compile())
+    assert_same(serialize_executable.deserialize_and_load(*stored)(x, w), x @ w)
+
+
+def test_explain_under_a_mesh_on_which_no_array_lies():
+    with jax.sharding.use_abstract_mesh(make_mesh((8,)).abstract_mesh):
+        assert "kernel jc_simt" in str(jc.explain(matmul, *[np.ones((8, 8), np.float32)] * 2))
 
 
 def in_shard_map(product, kind, **options):

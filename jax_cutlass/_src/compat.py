@@ -37,12 +37,21 @@ def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
+class _Unpickled(list[Any]):
+    """An executable keeps its partitioning rules alive, but a serialised one needs none."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, ()
+
+
 def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     """`custom_partitioning` insists on a list of devices, of which we need only the length."""
     context: Any = ctx.module_context.axis_context
     count = context.mesh.size if hasattr(context, "mesh") else context.num_devices
     named = mlir.ShardingContext(count, (jax.devices()[0],) * count)
-    return dataclasses.replace(ctx, module_context=ctx.module_context.replace(axis_context=named))
+    ctx.module_context.add_keepalive(callbacks := _Unpickled())
+    module = ctx.module_context.replace(axis_context=named, keepalives=callbacks)
+    return dataclasses.replace(ctx, module_context=module)
 
 
 def block_notes(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:

@@ -20,7 +20,7 @@ from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
-from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan
+from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan, turned_stages
 from jax_cutlass._src.primitive import product_p
 from jax_cutlass._src.sharding.moves import parts
 from jax_cutlass._src.survey import Dealt, Survey
@@ -151,7 +151,7 @@ def _outcome(
     mark = read_mark(scope.names)
     obstacle = mark.value if mark else epilogue and epilogue.obstacle
     rest = f"; XLA finishes the epilogue, which uses {obstacle}" if obstacle else ""
-    if scope.setting.partitioned:
+    if scope.setting.partitioned and not scope.survey().is_on_one_device:
         shares = dict.fromkeys(
             _share(dealt, bool(epilogue), scope) for dealt in scope.survey().of(equation)
         )
@@ -166,6 +166,8 @@ def _outcome(
     ]
     names = " and ".join(dict.fromkeys([*copied, *chosen.arrangement.copied]))
     moves = [f"copies {names}"] if names else []
+    if turned_stages(chosen.arrangement.problem, chosen.plan):
+        moves.append(f"transposes {'lhs' if chosen.arrangement.swapped else 'rhs'}")
     for name, how in zip(("lhs", "rhs"), chosen.repackings, strict=True):
         if how:
             moves.append(f"{'transposes' if how.inner > 1 else 'pads'} {name}")

@@ -40,6 +40,7 @@ class Survey:
 
     def __init__(self, traced: Any, platform: str) -> None:
         self.failure = "XLA finds that nothing uses it"  # Why a product may have no findings.
+        self.is_on_one_device = False  # As under an abstract mesh on which no array lies.
         self._platform, self._compiling = platform, False
         self._found: dict[Hashable, list[list[Dealt]]] = collections.defaultdict(list)
         self._claimed: dict[int, list[Dealt]] = {}
@@ -72,6 +73,7 @@ class Survey:
         setting = dataclasses.replace(Setting.of(ctx), platform=self._platform)
         orders = [stored_value(value)[0] for value in values]
         chosen = route(product, epilogue, ctx.avals_in, orders, setting)
+        self.is_on_one_device |= not (setting.partitioned or setting.in_shard_map)
         if not setting.partitioned or isinstance(chosen, XlaRoute):
             return lower_in_xla(ctx, values, product, epilogue)
         self._found[_key(product, ctx.avals_in)].append(found := list[Dealt]())

@@ -16,6 +16,7 @@ from jax_cutlass._src.model.spec import (
     ReduceSpec,
     TableSpec,
     TinySpec,
+    TransposeSpec,
 )
 
 # Without contraction, an expression rounds the same way in every kernel and under every compiler.
@@ -52,6 +53,9 @@ def kernel_source(spec: KernelSpec) -> Source:
         case TableSpec():
             kernel = ("jc_group_table", "group_table", "GroupTable<Config>")
             return _source(*kernel, spec, {}, kThreads=spec.threads)
+        case TransposeSpec():
+            kernel = ("jc_group_transpose", "group_transpose", "GroupTranspose<Config>")
+            return _source(*kernel, spec, {}, kThreads=spec.threads, kDepth=spec.depth)
         case TinySpec():
             return _tiny(spec)
 

@@ -1,10 +1,11 @@
 """The grid and the parameters of each kernel in a plan. Each mirrors its header's Params."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from jax_cutlass._src.launch.groups import group_launches, group_workspaces
 from jax_cutlass._src.launch.output import call_buffers, output_params, padded, tensor_ref
-from jax_cutlass._src.launch.params import Field, Pointer, TensorMap, divisor
+from jax_cutlass._src.launch.params import Field, Launch, Pointer, TensorMap, divisor
 from jax_cutlass._src.launch.schedules import batch_shape, schedule_params
 from jax_cutlass._src.model.plan import (
     HopperPlan,
@@ -13,8 +14,7 @@ from jax_cutlass._src.model.plan import (
     TinyPlan,
     TinyRegion,
     ceil_div,
-    result_tile,
-    table_entries,
+    row_tiles,
     tile_count,
 )
 from jax_cutlass._src.model.problem import BATCH_AXES, ELEMENT_BYTES, Matrices, Operand, Problem
@@ -22,10 +22,8 @@ from jax_cutlass._src.model.spec import (
     LINE_BYTES,
     WARP_TILE_ROWS,
     GemmSpec,
-    KernelSpec,
     MmaSpec,
     ReduceSpec,
-    TableSpec,
 )
 
 # The driver's numbers. 16-bit values move as bits, and float32 is rounded to tf32 on the way.
@@ -37,20 +35,12 @@ _HOT_ELEMENTS = 2**15
 _HOT_READERS = {GemmSpec: 256, MmaSpec: 32}
 
 
-@dataclass(frozen=True)
-class Launch:
-    kernel: KernelSpec
-    grid: tuple[int, int, int]
-    shared_floats: int
-    params: Field
-
-
 def workspace_floats(problem: Problem, plan: Plan) -> list[int]:
     """The size of each extra result that the call needs."""
     if isinstance(plan, TinyPlan):
         return []
     if problem.groups:
-        return [4 * table_entries(problem, plan)]
+        return group_workspaces(problem, plan)
     if plan.reduce:
         return [plan.splits * problem.matrices * problem.m * problem.n] * problem.accumulators
     return []
@@ -68,7 +58,7 @@ def launches(problem: Problem, plan: Plan) -> list[Launch]:
         )
 
     if problem.groups:
-        return [_group_table(problem, plan), product(output_params(problem))]
+        return [*group_launches(problem, plan), product(output_params(problem))]
     if plan.reduce is None:
         return [product(output_params(problem))]
     size = problem.m * problem.n
@@ -76,21 +66,6 @@ def launches(problem: Problem, plan: Plan) -> list[Launch]:
     dense = Matrices("float32", problem.n, strides)
     partials = tuple(tensor_ref(workspace, dense) for workspace in call_buffers(problem).workspaces)
     return [product(partials), _reduce(problem, plan.reduce, plan.splits)]
-
-
-def _group_table(problem: Problem, plan: TiledPlan | HopperPlan) -> Launch:
-    assert problem.groups is not None
-    buffers, by_tiles = call_buffers(problem), problem.ragged == "rows"
-    params = (
-        buffers.group_sizes[0],
-        buffers.workspaces[0],
-        problem.matrices,
-        int(problem.groups.has_lead),
-        problem.m if by_tiles else problem.k,
-        int(by_tiles),
-        divisor(result_tile(plan)[0]),
-    )
-    return Launch(TableSpec(), (1, 1, 1), 3 * (problem.matrices + 2), params)
 
 
 def _is_hot(problem: Problem, plan: TiledPlan, operand: Matrices, outer: int, readers: int) -> bool:
@@ -135,8 +110,12 @@ def _tensor_map(
 def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines: int) -> Field:
     """mainloop/mapped_operand.h."""
     matrix = (problem.k, outer) if operand.k_contiguous else (outer, problem.k)
-    if problem.ragged == "depth":  # As the windows of mainloop/warpgroup_mainloop.h.
-        matrix = (outer, LINE_BYTES // ELEMENT_BYTES[operand.dtype])
+    depth = LINE_BYTES // ELEMENT_BYTES[operand.dtype]
+    if problem.ragged == "depth" and operand.k_contiguous:
+        matrix, data = (depth, outer), call_buffers(problem).workspaces[1]
+        problem = replace(problem, batch=(row_tiles(problem, depth),))
+    elif problem.ragged == "depth":  # As the windows of mainloop/warpgroup_mainloop.h.
+        matrix = (outer, depth)
         problem = replace(problem, batch=(problem.k,))
         operand = replace(operand, batch_strides=(operand.stride,))
     return _tensor_map(problem, data, operand, matrix, lines), tensor_ref(data, operand), matrix

@@ -25,7 +25,8 @@ def call_buffers(problem: Problem) -> Buffers:
     if fusion := problem.fusion:
         captured = sum(access.in_memory + access.rows.indexed for access in fusion.output.accesses)
         results = len(fusion.output.function.results)
-    counts = (problem.accumulators, captured, bool(problem.groups), results, problem.accumulators)
+    workspaces = 2 if problem.groups else problem.accumulators  # At most.
+    counts = (problem.accumulators, captured, bool(problem.groups), results, workspaces)
     return Buffers(next(pointers), *(tuple(itertools.islice(pointers, n)) for n in counts))
 
 

@@ -4,6 +4,8 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from jax_cutlass._src.model.spec import KernelSpec
+
 
 @dataclass(frozen=True)
 class Offset:
@@ -41,6 +43,14 @@ class Packed(NamedTuple):
 
 # A tuple is a struct or an array, bytes are one number, and None is a tensor map that stays empty.
 Field: TypeAlias = "int | bytes | Offset | Pointer | TensorMap | tuple[Field, ...] | None"
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: KernelSpec
+    grid: tuple[int, int, int]
+    shared_floats: int
+    params: Field
 
 
 def divisor(value: int) -> tuple[int, int, int]:

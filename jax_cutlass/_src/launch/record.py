@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jax_cutlass._src.kernels.binary import Binary
 from jax_cutlass._src.kernels.source import Source, kernel_source
-from jax_cutlass._src.launch.launches import Launch
-from jax_cutlass._src.launch.params import TensorMap, pack
+from jax_cutlass._src.launch.params import Launch, TensorMap, pack
 
 _MAGIC = b"JCLR"
 _FORMAT_VERSION = 2

@@ -82,11 +82,17 @@ def result_tile(plan: TiledPlan | HopperPlan) -> tuple[int, int]:
     return (tile.columns, rows) if plan.kernel.exchanged else (rows, tile.columns)
 
 
-def table_entries(problem: Problem, plan: TiledPlan | HopperPlan) -> int:
-    """The most that any sizes of its groups need. Two more stretches of rows are no group's."""
-    if problem.ragged == "depth":
-        return problem.matrices
-    return min(problem.m, problem.m // result_tile(plan)[0] + problem.matrices + 2)
+def row_tiles(problem: Problem, height: int) -> int:
+    """The most that cover the groups. Two more stretches of rows are no group's."""
+    rows = problem.k if problem.ragged == "depth" else problem.m
+    return min(rows, rows // height + problem.matrices + 2)
+
+
+def turned_stages(problem: Problem, plan: Plan) -> int:
+    """The most that kernel/group_transpose.h makes of B. Zero if the plan reads B where it is."""
+    if isinstance(plan, HopperPlan) and problem.ragged == "depth" and plan.b.k_contiguous:
+        return row_tiles(problem, plan.kernel.depth)
+    return 0
 
 
 def tile_count(problem: Problem, plan: TiledPlan | HopperPlan) -> int:
@@ -94,5 +100,5 @@ def tile_count(problem: Problem, plan: TiledPlan | HopperPlan) -> int:
     rows, columns = result_tile(plan)
     across = ceil_div(problem.n * problem.accumulators, columns)
     if problem.ragged == "rows":
-        return table_entries(problem, plan) * across
+        return row_tiles(problem, rows) * across
     return ceil_div(problem.m, rows) * across * problem.matrices

@@ -158,6 +158,14 @@ class TableSpec:
 
 
 @dataclass(frozen=True)
+class TransposeSpec:
+    """The second step of a weight's ragged gradient in tf32, kernel/group_transpose.h."""
+
+    depth: int = LINE_BYTES // 4
+    threads: int = 4 * _WARP
+
+
+@dataclass(frozen=True)
 class TinySpec:
     """Batches of tiny matrices, kernel/tiny_gemm.h."""
 
@@ -277,4 +285,4 @@ class HopperSpec:
         return (_HOPPER_SHARED_FLOATS - self._other_floats(buffers)) // self._stage_floats
 
 
-KernelSpec = GemmSpec | HopperSpec | MmaSpec | ReduceSpec | TableSpec | TinySpec
+KernelSpec = GemmSpec | HopperSpec | MmaSpec | ReduceSpec | TableSpec | TinySpec | TransposeSpec

@@ -21,6 +21,7 @@ from jax_cutlass._src.model.spec import (
     HopperSpec,
     HopperTile,
     ReduceSpec,
+    TransposeSpec,
 )
 from jax_cutlass._src.planning.splits import partial_sums, split_depths
 
@@ -48,6 +49,27 @@ SPLITTING_TILES = (
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
+# For ragged products, with how much longer each took on an H100 than the cost model has it. The
+# others never gained 3%. Clusters waste more rows at a group's end, and large tiles share out
+# groups of uneven depth badly.
+RAGGED_TILES = {
+    "rows": {
+        HopperTile(128, 256, ping_pong=False, cluster=1): 1.02,
+        HopperTile(128, 128, ping_pong=False, cluster=1): 1.1,
+        HopperTile(128, 192, ping_pong=True, cluster=1): 1.0,
+        HopperTile(128, 128, ping_pong=True, cluster=1): 1.05,
+        HopperTile(64, 256, ping_pong=True, cluster=1): 1.05,
+        HopperTile(64, 128, ping_pong=True, cluster=1): 1.1,
+        HopperTile(64, 64, ping_pong=True, cluster=1): 1.1,
+    },
+    "depth": {
+        HopperTile(128, 256, ping_pong=False, cluster=1): 1.2,
+        HopperTile(128, 128, ping_pong=False, cluster=1): 1.1,
+        HopperTile(128, 128, ping_pong=True, cluster=1): 1.0,
+        HopperTile(64, 64, ping_pong=True, cluster=1): 1.1,
+    },
+}
+
 _MIN_PART_COLUMNS = 64  # One chunk of a swizzled tile.
 _MIN_STAGES = 3
 _MAX_RUNS = 80  # Of captured arrays. More do not fit into the parameters beside the tensor maps.
@@ -58,8 +80,6 @@ def hopper_obstacle(problem: Problem) -> str | None:
         return "operands of two types"
     if len(problem.batch) >= BATCH_AXES:  # A tensor map has one fewer than a problem may.
         return "four batch axes that do not merge"
-    if problem.ragged == "depth" and problem.a.dtype not in NARROW_TYPES:
-        return "float32 that is ragged along its summed axis"  # TMA cannot start inside 16 bytes.
     maps = problem.fusion.maps if problem.fusion else ()
     if sum(max(1, len(axis)) for operand in maps for axis in operand) > _MAX_RUNS:
         return "so many captured arrays with so many axes"
@@ -72,7 +92,11 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
         return
     for a, b, exchanged in _operand_forms(problem):
         layouts = (a.k_contiguous, b.k_contiguous)
-        for tile in HOPPER_TILES if a.suits_tma(0) and b.suits_tma(0) else ():
+        for tile in (
+            RAGGED_TILES.get(problem.ragged, HOPPER_TILES)
+            if a.suits_tma(0) and b.suits_tma(0)
+            else ()
+        ):
             kernel = HopperSpec(
                 tile, a.dtype, b.dtype, problem.output, *layouts, exchanged, problem.ragged
             )
@@ -105,6 +129,11 @@ def _operand_forms(problem: Problem) -> Iterator[tuple[Operand, Operand, bool]]:
         return a, b, exchanged
 
     wide = problem.a.dtype not in NARROW_TYPES
+    if wide and problem.ragged == "depth":  # B as kernel/group_transpose.h leaves it.
+        depth = TransposeSpec.depth
+        turned = Operand(problem.b.dtype, depth, (depth * problem.n,), k_contiguous=True)
+        yield form(False, False, False)[0], turned, False
+        return
     yield form(False, wide, False)
     if wide and not problem.b.k_contiguous and problem.accumulators == 1:
         yield form(True, False, True)

@@ -65,9 +65,7 @@ def choose(
 
 def _cycles(problem: Problem, plan: Plan, card: Card) -> float:
     if problem.groups and not isinstance(plan, TinyPlan):
-        return _MODEL.repacking_cycles(problem, plan, card) + ragged_cycles(
-            _MODEL, problem, plan, card
-        )
+        return ragged_cycles(_MODEL, problem, plan, card)
     return _MODEL.total_cycles(problem, plan, card)
 
 

@@ -9,6 +9,7 @@ from jax_cutlass._src.model.contraction import Contraction, Labels, Ragged
 from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, ceil_div, result_tile
 from jax_cutlass._src.model.problem import Groups, Matrices, Operand, Problem
 from jax_cutlass._src.planning.cost import CostModel
+from jax_cutlass._src.planning.hopper import RAGGED_TILES
 from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
 
 
@@ -62,14 +63,14 @@ def ragged_cycles(
     model: CostModel, problem: Problem, plan: TiledPlan | HopperPlan, card: Card
 ) -> float:
     """Those of a dense problem with as many tiles and steps, for exponentially spread sizes."""
-    groups = problem.matrices
+    groups, dense = problem.matrices, replace(problem, groups=None)
     if problem.ragged == "depth":
         depth = ceil_div(problem.k, groups)
-        dense = replace(problem, k=depth, groups=None)
-        return model.cycles(dense, replace(plan, split_depth=depth), card)
-    rows = result_tile(plan)[0]
-    tiles = min(problem.m, groups / -math.expm1(-rows * groups / problem.m))
-    if groups == 1:
-        tiles = ceil_div(problem.m, rows)
-    dense = replace(problem, m=round(tiles) * rows, batch=(1,), groups=None)
-    return model.cycles(dense, plan, card)
+        cycles = model.cycles(replace(dense, k=depth), replace(plan, split_depth=depth), card)
+    else:
+        rows = result_tile(plan)[0]
+        tiles = min(groups / -math.expm1(-rows * groups / problem.m), problem.m)
+        cycles = model.cycles(replace(dense, m=round(tiles) * rows, batch=(1,)), plan, card)
+    if isinstance(plan, HopperPlan):
+        cycles *= RAGGED_TILES[problem.ragged][plan.kernel.tile]
+    return cycles + model.repacking_cycles(problem, plan, card)

@@ -56,17 +56,19 @@ def run_automatically(
 
 
 def _rule(share: Share, results: int) -> Any:
-    def mapping(array: int, labels: Sequence[int | None]) -> Any:
-        return partitioning.ArrayMapping(
-            *(f"one{array}_{i}" if label is None else name(label) for i, label in enumerate(labels))
-        )
+    labels, summed = share.product.contraction, []
 
-    def name(label: int) -> str:
-        return f"axis{list(share.sizes).index(label)}"
+    def factor(array: int, axis: int, label: int | None) -> str:
+        # With a factor of its own, one operand's summed axis does not come to split the other's.
+        own = label is None or (label in labels.summed and share.product.batch_invariant)
+        name = f"own{array}_{axis}" if own else f"axis{list(share.sizes).index(label or 0)}"
+        summed.extend([name] * (label in labels.summed))
+        return name
 
-    labels = share.product.contraction
+    def mapping(array: int, own: Sequence[int | None]) -> Any:
+        return partitioning.ArrayMapping(*(factor(array, *pair) for pair in enumerate(own)))
+
+    inputs = tuple(mapping(*pair) for pair in enumerate(share.inputs))
     return partitioning.SdyShardingRule(
-        tuple(mapping(*pair) for pair in enumerate(share.inputs)),
-        (mapping(0, labels.out),) * results,
-        reduction_factors=tuple(map(name, labels.summed)),
+        inputs, (mapping(0, labels.out),) * results, reduction_factors=tuple(dict.fromkeys(summed))
     )

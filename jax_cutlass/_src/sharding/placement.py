@@ -58,7 +58,9 @@ def place(
 ) -> Placement:
     """`sum_bytes` is the size of one element's partial sums."""
     arrays = (*matrices, *captured, *results)
-    on_summed = {axis for x in matrices for label in labels.summed for axis in x.along(label)[0]}
+    paired = {label: common(*(x.along(label)[0] for x in matrices)) for label in labels.batch}
+    taken = {axis for x in matrices for label in labels.summed for axis in x.along(label)[0]}
+    taken.update(*paired.values())
 
     def customary(label: int) -> Split:
         """XLA's choice. Another may move less, but repeat work or forgo a gather that is reused."""
@@ -71,7 +73,9 @@ def place(
                 )
             )
         wanted = results[0].along(label)[0]
-        free = next(start for start in starts(wanted) if on_summed.isdisjoint(start))
+        if paired.get(label):
+            return common(paired[label], wanted)
+        free = next(start for start in starts(wanted) if taken.isdisjoint(start))
         return max(free, *(common(x.along(label)[0], wanted) for x in matrices), key=len)
 
     every = list(dict.fromkeys(labels.lhs + labels.rhs + labels.out))

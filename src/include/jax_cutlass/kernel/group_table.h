@@ -21,7 +21,8 @@ struct GroupTable {
     int groups;
     int has_lead;  // Whether `sizes` starts with the number of rows before the first group.
     unsigned rows;
-    int by_tiles;  // If not, the table has one entry for each group.
+    int group_entries;  // The table starts with one for each group, or none.
+    int by_tiles;       // Whether one for each row of tiles follows.
     Divisor tile_rows;
   };
 
@@ -64,27 +65,23 @@ struct GroupTable {
     const float* ends = add_up(sizes, spare, stretches, params.rows);
     const auto before = [](const float* sums, int i) { return i == 0 ? 0 : read(sums + i - 1); };
     const auto enter = [&](unsigned entry, int i, unsigned skipped, unsigned count) {
-      const auto set = [](int& member, unsigned value) {
-        store_global<1>(&member, {{static_cast<int>(value)}});
+      const auto set = [](auto& member, decltype(+member) value) {
+        store_global<1>(&member, {{value}});
       };
       GroupRows& rows = params.table[entry];
       set(rows.group, i <= params.groups ? i - 1 : -1);
-      set(rows.begin, before(ends, i) + skipped);
-      set(rows.end, read(ends + i));
+      set(rows.begin, static_cast<int>(before(ends, i) + skipped));
+      set(rows.end, static_cast<int>(read(ends + i)));
       set(rows.count, count);
     };
-    if (params.by_tiles == 0) {
-      for (int i = thread_index(); i < params.groups; i += kThreads)
-        enter(i, i + 1, 0, params.groups);
-      return;
-    }
-
     for (int i = thread_index(); i < stretches; i += kThreads) {
       const unsigned size = read(ends + i) - before(ends, i);
       write(counts + i, params.tile_rows.divide(size + params.tile_rows.value - 1).quotient);
     }
     const float* tiles = add_up(counts, spare, stretches, ~0U);
-    const unsigned count = read(tiles + stretches - 1);
+    for (int i = thread_index(); i < params.group_entries; i += kThreads)
+      enter(i, i + 1, 0, read(tiles + i));
+    const unsigned count = params.by_tiles != 0 ? read(tiles + stretches - 1) : 0;
     for (unsigned tile = thread_index(); tile < count; tile += kThreads) {
       int low = 0;
       for (int high = stretches - 1; low < high;) {
@@ -95,7 +92,8 @@ struct GroupTable {
           low = middle + 1;
         }
       }
-      enter(tile, low, (tile - before(tiles, low)) * params.tile_rows.value, count);
+      enter(params.group_entries + tile, low, (tile - before(tiles, low)) * params.tile_rows.value,
+            count);
     }
   }
 };

@@ -48,15 +48,16 @@ struct WarpgroupMainloop {
   static JC_DEVICE void load(const Operands& operands, const Work& work, int rank, Ring& ring) {
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps(work); ++step, ring.advance()) {
-      const auto [batch, k] = source(work, step);
+      const Source a = source<TileA>(work, step);
+      const Source b = source<TileB>(work, step);
       ring.wait_until_empty();
       const SharedAddress barrier = ring.expect_copies(operands.copied_bytes);
-      operands.a.template load<TileA, 1>(ring.data(), barrier, batch, work.window.row, k, 0);
+      operands.a.template load<TileA, 1>(ring.data(), barrier, a.batch, work.window.row, a.k, 0);
       JC_UNROLL
       for (int part = 0; part < kParts; ++part) {
         const SharedAddress target = ring.data() + TileA::kBytes + part * PartB::kBytes;
-        operands.b[part].template load<PartB, Config::kCluster>(target, barrier, batch,
-                                                                work.window.column, k, rank);
+        operands.b[part].template load<PartB, Config::kCluster>(target, barrier, b.batch,
+                                                                work.window.column, b.k, rank);
       }
     }
   }
@@ -66,14 +67,15 @@ struct WarpgroupMainloop {
   static JC_DEVICE void gather(const Operands& operands, const Work& work, int thread, Ring& ring) {
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps(work); ++step, ring.advance()) {
-      const auto [batch, k] = source(work, step);
+      const Source a = source<TileA>(work, step);
+      const Source b = source<TileB>(work, step);
       float* stage = shared_memory() + ring.stage() * (kStageBytes / 4);
       ring.wait_until_empty();
-      operands.a.template gather<TileA, kThreads>(stage, batch, work.window.row, k, thread);
+      operands.a.template gather<TileA, kThreads>(stage, a.batch, work.window.row, a.k, thread);
       JC_UNROLL
       for (int part = 0; part < kParts; ++part) {
         float* target = stage + (TileA::kBytes + part * PartB::kBytes) / 4;
-        operands.b[part].template gather<PartB, kThreads>(target, batch, work.window.column, k,
+        operands.b[part].template gather<PartB, kThreads>(target, b.batch, work.window.column, b.k,
                                                           thread);
       }
       publish_stores();
@@ -112,12 +114,15 @@ struct WarpgroupMainloop {
     int k;
   };
 
+  template <class Tile>
   static JC_DEVICE Source source(const Work& work, int step) {
     const int k = work.k + step * kDepth;
-    if constexpr (Schedule::kRaggedDepth) {
-      return {{{static_cast<unsigned>(k)}, 0}, min_of(0, work.depth - (step + 1) * kDepth)};
-    } else {
+    if constexpr (!Schedule::kRaggedDepth) {
       return {work.operands, k};
+    } else if constexpr (Tile::kKContiguous) {  // kernel/group_transpose.h has made its stages.
+      return {{{work.operands.index[0] + step}, 0}, work.depth > 0 ? 0 : kDepth};
+    } else {
+      return {{{static_cast<unsigned>(k)}, 0}, min_of(0, work.depth - (step + 1) * kDepth)};
     }
   }
 

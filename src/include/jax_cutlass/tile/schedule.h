@@ -50,10 +50,10 @@ struct GroupRows {
   int group;  // Negative for rows that no group has.
   int begin;
   int end;
-  int count;  // Of the list's entries.
+  unsigned count;  // In a tile's entry, of all rows of tiles. In a group's, of those before it.
 
   static JC_DEVICE GroupRows load(const GroupRows* entry) {
-    const auto word = [](const int& member) { return load_global<1>(&member)[0]; };
+    const auto word = [](const auto& member) { return load_global<1>(&member)[0]; };
     return {word(entry->group), word(entry->begin), word(entry->end), word(entry->count)};
   }
 };
@@ -116,7 +116,7 @@ struct RaggedDepthSchedule {
     const Division group = params.order.matrix_tiles.divide(index);
     const TileCoord tile = params.order.locate(group.remainder);
     const GroupRows rows = GroupRows::load(params.table + group.quotient);
-    return {{},
+    return {{{rows.count}, 0},
             {{group.quotient}, group.quotient},
             {tile.row * kRows, tile.column * kColumns, params.m, params.n},
             rows.begin,

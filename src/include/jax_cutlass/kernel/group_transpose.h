@@ -1,0 +1,57 @@
+// Turns a float32 B whose depth is ragged along K, as wgmma needs it. TMA could not start at a
+// group's first value there, so each stage of each group becomes a matrix of its own.
+#pragma once
+
+#include "jax_cutlass/arch/thread.h"
+#include "jax_cutlass/tile/schedule.h"
+
+namespace jc {
+
+// Config gives kThreads and kDepth. A block takes one stage of kThreads columns.
+template <class Config>
+struct GroupTranspose {
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kMinBlocks = 1;
+  static constexpr int kSharedFloats = 0;
+  static constexpr int kDepth = Config::kDepth;
+
+  struct Params {
+    const GroupRows* table;
+    const float* source;
+    float* stages;
+    Offset stride;
+    int first_entry;  // Of those for the stages.
+    int columns;
+    Divisor blocks_across;
+  };
+
+  static JC_DEVICE void run(const Params& params) {
+    const GroupRows* table = params.table + params.first_entry;
+    const Division block = params.blocks_across.divide(block_index_x());
+    const Offset column = block.remainder * kThreads + thread_index();
+    if (block.quotient >= GroupRows::load(table).count || column >= params.columns) return;
+    const GroupRows rows = GroupRows::load(table + block.quotient);
+    if (rows.group < 0) return;
+
+    // As in A's windows, a short stage begins with zeros.
+    const int first = min_of(rows.begin, rows.end - kDepth);
+    Vector<float, kVectorWidth> line[kDepth / kVectorWidth];
+    JC_UNROLL
+    for (int k = 0; k < kDepth; ++k) {
+      const float* value = params.source + (first + k) * params.stride + column;
+      line[k / kVectorWidth][k % kVectorWidth] =
+          first + k < rows.begin ? 0.0F : load_global<1>(value)[0];
+    }
+    float* target = params.stages + (Offset{block.quotient} * params.columns + column) * kDepth;
+    const bool aligned = is_aligned(target);
+    JC_UNROLL
+    for (const auto& values : line) {
+      if (aligned) store_global(target, values);
+      JC_UNROLL
+      for (int i = 0; i < kVectorWidth && !aligned; ++i) store_global<1>(target + i, {{values[i]}});
+      target += kVectorWidth;
+    }
+  }
+};
+
+}  // namespace jc
