@@ -113,9 +113,8 @@ def main() -> None:
         parser.parse_args().size or ("small" if jax.default_backend() == "gpu" else "tiny")
     ]
     print(f"Training {size}.")
-    losses, seconds, peaks = zip(
-        train(size, jc.ragged_dot), train(size, stock_ragged_dot), strict=True
-    )
+    runs: list[Any] = [train(size, jc.ragged_dot), train(size, stock_ragged_dot)]
+    losses, seconds, peaks = zip(*runs, strict=True)
     print(f"{'step':>8} {'jax_cutlass':>12} {'stock JAX':>12}")
     for i in np.linspace(0, size.steps - 1, 6, dtype=int):
         print(f"{i + 1:8} {losses[0][i]:12.5f} {losses[1][i]:12.5f}")

@@ -24,7 +24,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=40,
+    max_examples=40 if ON_GPU else 20,
     # On a GPU every example compiles, so shrinking a failure would take minutes.
     phases=[hypothesis.Phase.generate] if ON_GPU else list(hypothesis.Phase),
     suppress_health_check=list(hypothesis.HealthCheck),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import os
 import sys
 import zlib
 from concurrent.futures import ProcessPoolExecutor
@@ -69,7 +70,8 @@ def test_the_build_made_every_kernel_that_usual_products_need():
     )
     if not wheel.exists() or any(edited):
         pytest.skip("the installed package has no kernels for these headers")
-    for card in (CARDS[80], CARDS[90]):
+    archs = os.environ.get("SKBUILD_CMAKE_DEFINE", "sm_80;sm_90a")
+    for card in (card for card in CARDS.values() if card.arch in archs):
         for spec in usual_kernels(card):
             assert read_binary(wheel / file_name(kernel_source(spec).digest(card.arch), 13))
 

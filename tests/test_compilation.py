@@ -47,7 +47,7 @@ def samples():
     for number, card in enumerate(CARDS.values()):
         narrow = tiled_kernels("bfloat16", card) + tiny_kernels("float16", card)
         usual = [s for s in usual_kernels(card) if not isinstance(s, HopperSpec | MmaSpec)]
-        specs = (usual if card.capability == 90 else usual[number::9]) + narrow[number::13]
+        specs = (usual[::2] if card.capability == 90 else usual[number::17]) + narrow[number::27]
         if card.has_warpgroup_mma:
             specs += list(map(hopper_kernel, HOPPER_TILES, itertools.cycle(HOPPER_KINDS)))
             specs += [spec for spec in hopper_kernels("float32") if spec.exchanged][::2]

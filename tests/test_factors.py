@@ -174,7 +174,7 @@ def mapped(fn):
 
 def sharded(fn):
     def apply(x, *weights):
-        mesh, specs = Mesh(np.array(jax.devices()), ("x",)), (P("x"), *[P()] * len(weights))
+        mesh, specs = Mesh(np.array(jax.devices()[:4]), ("x",)), (P("x"), *[P()] * len(weights))
         return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=P("x"))(x, *weights)
 
     return apply

@@ -18,6 +18,7 @@ from tests.ragged import expected, looped, ragged_dot, with_gradients
 from tests.support import (
     assert_close,
     assert_same,
+    card,
     copies,
     exact,
     integers,
@@ -108,12 +109,14 @@ def test_a_bad_offset_is_refused(sizes, offset, report):
 def test_xla_reads_bad_sizes_and_offsets_as_the_kernels_do(product, implementation, sizes, offset):
     w = W.at[0 if offset else 3].set(np.nan)
     fn = functools.partial(product, group_offset=offset, implementation=implementation)
-    results = jax.jit(with_gradients(fn))(X, w, COTANGENT, np.array(sizes, np.int32))
-    assert_same(results, expected(X, w, COTANGENT, sizes, offset or 0))
+    x, cotangent = (a.at[31].set(np.nan) if max(sizes) < 10 else a for a in (X, COTANGENT))
+    results = jax.jit(with_gradients(fn))(x, w, cotangent, np.array(sizes, np.int32))
+    assert_same(results, expected(x, w, cotangent, sizes, offset or 0))
 
 
 def test_sizes_of_64_bits_do_not_wrap_around(one_tile):
     sizes = [3, 1 - 2**32, 2**32 + 1, 1]
+    assert_same(ours(X, W, np.array(sizes)), expected(X, W, COTANGENT, sizes)[0])
     with jax.enable_x64():
         assert_same(ours(X, W, jnp.array(sizes)), expected(X, W, COTANGENT, sizes)[0])
 
@@ -126,6 +129,14 @@ def test_the_gradients_are_two_more_kernels_and_copy_nothing(one_tile):
         "ragged f32[32,16] x f32[4,16,24] -> f32[32,24]: kernel jc_simt_ragged"
     )
     assert sum(line.startswith("backward ragged") for line in lines) == 2
+
+
+@pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs Hopper")
+def test_a_float32_result_keeps_the_gradients_of_bfloat16_on_tensor_cores():
+    step = with_gradients(functools.partial(ours, precision=None, preferred_element_type="float32"))
+    args = (X.astype("bfloat16"), W.astype("bfloat16"), COTANGENT)
+    assert_same(jax.jit(step)(*args), expected(*args, SIZES))
+    assert str(jc.explain(step, *args)).count("kernel jc_hopper") == 3
 
 
 def squares(fn):
@@ -221,6 +232,16 @@ def test_the_kernel_picks_each_rows_bias_itself(dtype, lines):
     fused = functools.partial(layer, ours)
     assert_same(jax.jit(fused)(*args), jax.jit(functools.partial(layer, looped(SIZES)))(*args))
     assert large_results(fused, *args) == 1
+
+
+def test_the_gradient_of_a_narrow_bias_is_summed_in_float32():
+    x, w = jnp.zeros((1000, 16), "bfloat16"), W.astype("bfloat16")
+
+    def loss(bias):
+        return ours(x, w, epilogue=lambda acc: acc + bias[np.zeros(1000, np.int32)]).sum()
+
+    gradient = jax.jit(jax.grad(loss))(jnp.zeros((4, 24), "bfloat16"))
+    np.testing.assert_array_equal(exact(gradient[:, 0]), [1000, 0, 0, 0])  # Not stuck at 256.
 
 
 @needs_devices

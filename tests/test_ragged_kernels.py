@@ -93,8 +93,8 @@ def test_nan_stays_in_its_own_group(dtype, precision):
 
 @each_kind
 @pytest.mark.parametrize("shape", [(7, 1, 1), (1, 5, 3), (33, 13, 9)])
-def test_odd_shapes(dtype, precision, shape):
-    check([shape[0] // 2, 0, 20], *shape, dtype, precision)
+def test_odd_shapes_with_rows_left_over(dtype, precision, shape):
+    check([shape[0] // 2, 0, 1], *shape, dtype, precision)
 
 
 @pytest.mark.parametrize("groups", [1, 1024, MAX_GROUPS])

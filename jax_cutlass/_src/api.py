@@ -81,6 +81,7 @@ def ragged_dot(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     group_offset: ArrayLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     *,
     epilogue: Callable[..., ArrayLike] | None = None,
     implementation: Implementation = None,
@@ -97,7 +98,7 @@ def ragged_dot(
             the product is zero in the rows of all others.
     """
     options = (precision, preferred_element_type, False, implementation)
-    call = RaggedCall.checked(None, *options, **jax_keywords)
+    call = RaggedCall.checked(None, *options, out_sharding=out_sharding, **jax_keywords)
     call = dataclasses.replace(call, group_sizes=group_sizes, group_offset=group_offset)
     return _product(lhs, rhs, call, epilogue)
 

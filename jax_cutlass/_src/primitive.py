@@ -90,6 +90,9 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, product: Product
     )
 
     def gradient(left: jax.Array, right: jax.Array, contraction: Contraction) -> jax.Array:
+        if product.ragged and left.dtype != right.dtype and product.allows_tf32:
+            # XLA cannot take over as it does for dense operands of two types, and SIMT is slow.
+            left, right = left.astype(jnp.float32), right.astype(jnp.float32)
         return multiply(dataclasses.replace(backward, contraction=contraction), left, right, *sizes)
 
     gradients: list[Any] = [None] * (2 + len(sizes))

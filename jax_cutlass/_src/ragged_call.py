@@ -83,13 +83,13 @@ class RaggedCall(Call):
 
 def _as_int32(values: Any) -> jax.Array:
     """Whole on every device, and without wrapping around."""
-    array = jnp.asarray(values)
-    if sharding := compat.explicit_sharding(jax.typeof(array)):
-        array = jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    array: Any = values if isinstance(values, np.ndarray | np.generic) else jnp.asarray(values)
     if not np.can_cast(array.dtype, np.int32):
         limits = np.iinfo(np.int32)
-        array = jnp.clip(array, max(limits.min, np.iinfo(array.dtype).min), limits.max)
-    return array.astype(jnp.int32)
+        array = array.clip(max(limits.min, np.iinfo(array.dtype).min), limits.max)
+    narrow = jnp.asarray(array, jnp.int32)
+    sharding = compat.explicit_sharding(jax.typeof(narrow))
+    return jax.sharding.reshard(narrow, sharding.update(spec=jax.P())) if sharding else narrow
 
 
 def _check_offset(offset: Any, sizes: Any, groups: int) -> None:

@@ -57,6 +57,7 @@ void land_copies(Block& block, PhaseBarrier& barrier) {
 template <class Visit>
 void for_each_element(const MappedTensor& tensor, const int* at, Visit visit) {
   const std::size_t size = tensor.strides[0];
+  if (at[0] * size % 16 != 0) throw std::runtime_error("a box starts inside a unit of 16 bytes");
   for (std::size_t byte = 0; byte < std::size_t{tensor.box_lines} * kLineBytes; byte += size) {
     const std::array<std::size_t, 5> within{byte % kLineBytes / size, byte / kLineBytes, 0, 0, 0};
     char* element = tensor.data;

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
 
 from jax_cutlass._src.fusion.graph import Graph, Step
+from jax_cutlass._src.fusion.picking import picks_rows
 from jax_cutlass._src.fusion.relaxation import relaxed
 from jax_cutlass._src.fusion.translation import Builder, is_cheap, is_elementwise
 from jax_cutlass._src.model.function import (
@@ -135,20 +135,6 @@ def _viewed_axes(step: Step, graph: Graph, axes: Axes) -> Axes | None:
     return None
 
 
-def _picks_rows(step: Step, graph: Graph) -> bool:
-    """Whether it is `table[indices]`, which clamps them."""
-    if step.name != "gather":
-        return False
-    params, (table, indices) = step.equation.params, (graph.avals[value] for value in step.inputs)
-    modes = (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
-    return (
-        params["dimension_numbers"] == lax.GatherDimensionNumbers((1,), (0,), (0,))
-        and params["slice_sizes"] == (1, *table.shape[1:])
-        and params["mode"] in modes
-        and indices.dtype == np.int32
-    )
-
-
 class _KernelPart:
     def __init__(self, graph: Graph, accumulators: int, invariant: bool, gathers: bool) -> None:
         self.builder = Builder()
@@ -205,7 +191,7 @@ class _KernelPart:
                 Operand(None, (axes[step.equation.params["dimension"]],)), "int64"
             )
             return self.builder.add("convert", dtype, index)
-        if step and self._gathers and axes == (0, 1) and _picks_rows(step, graph):
+        if step and self._gathers and axes == (0, 1) and picks_rows(step.equation):
             table, index = step.inputs
             if graph.avals[table].shape[0] == 1:
                 return self._read(table, (None, 1), depth + 1)

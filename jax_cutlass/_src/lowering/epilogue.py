@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 from jax_cutlass._src.fusion.graph import Graph
 from jax_cutlass._src.fusion.partition import Partition, partition
+from jax_cutlass._src.fusion.picking import evaluate_with_wide_gradients
 
 EFFECTS = "a side effect or a collective, which cannot be fused"
 
@@ -74,7 +75,8 @@ def trace_epilogue(
     captured = list(closed.consts)
 
     def opened(accumulators: Sequence[Any], captured: Sequence[Any]) -> Any:
-        return jax.core.eval_jaxpr(closed.jaxpr, captured, *accumulators)
+        evaluate = evaluate_with_wide_gradients if gathers else jax.core.eval_jaxpr
+        return evaluate(closed.jaxpr, captured, *accumulators)
 
     captured_avals = [var.aval for var in closed.jaxpr.constvars]
     jaxpr = jax.make_jaxpr(opened)(accumulator_avals, captured_avals).jaxpr

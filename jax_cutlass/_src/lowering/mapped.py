@@ -36,7 +36,7 @@ def for_each_member(
         total, _ = lax.scan(
             lambda s, x: (s + member(x), None), jnp.zeros(shape, inner.dtype), stacks
         )
-        return jnp.astype(total, product.dtype)
+        return lax.convert_element_type(total, product.dtype)
     if in_turn:
         results = lax.map(member, stacks)
     else:  # JAX maps a ragged product only over all its operands.

@@ -40,6 +40,10 @@ class Product:
         return mesh is not None and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
 
     @property
+    def allows_tf32(self) -> bool:
+        return isinstance(self.precision, tuple) and lax.Precision.HIGHEST not in self.precision
+
+    @property
     def takes_epilogue(self) -> bool:
         """Of ragged products, only a plain `ragged_dot` and its input's gradient do."""
         labels, ragged = self.contraction, self.ragged

@@ -173,4 +173,4 @@ def _may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card)
         return True
     # Tensor cores multiply 16-bit values exactly, so for those "highest" does not rule them out.
     exact = dtypes == ("bfloat16", "bfloat16")
-    return card.capability >= 80 and (exact or lax.Precision.HIGHEST not in product.precision)
+    return card.capability >= 80 and (exact or product.allows_tf32)

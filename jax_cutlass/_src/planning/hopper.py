@@ -50,7 +50,7 @@ SPLITTING_TILES = (
 )
 
 # For ragged products, with how much longer each took on an H100 than the cost model has it. The
-# others never gained 3%. Clusters waste more rows at a group's end, and large tiles share out
+# others never gained 3%. Clusters lose whichever operand they share, and large tiles share out
 # groups of uneven depth badly.
 RAGGED_TILES = {
     "rows": {

@@ -123,7 +123,11 @@ struct HopperGemm {
         yield();
         continue;
       }
-      Mainloop::multiply(steps, row, lane, ring, sums, yield);
+      if (Config::kRaggedRows && kBands > 1 && work.window.rows - work.window.row <= kMmaRows) {
+        Mainloop::template multiply<1>(steps, row, lane, ring, sums, yield);
+      } else {
+        Mainloop::template multiply<kBands>(steps, row, lane, ring, sums, yield);
+      }
       epilogue.write(sums);
     }
     Epilogue::finish();

@@ -84,11 +84,12 @@ struct RaggedRowsSchedule {
         min_of(TileOrder::kBandTiles, GroupRows::load(params.table).count - first);
     const GroupRows rows = GroupRows::load(params.table + first + band.remainder % down);
     const int column = static_cast<int>(band.remainder / down) * (kExchanged ? kRows : kColumns);
+    const int past_depth = (params.k + 7) / 8 * 8;  // TMA starts only at multiples of 16 bytes.
     return {{{static_cast<unsigned>(max_of(rows.group, 0))}, 0},
             {},
             kExchanged ? OutputWindow{column, rows.begin, params.n, rows.end}
                        : OutputWindow{rows.begin, column, rows.end, params.n},
-            rows.group < 0 ? params.k : 0,
+            rows.group < 0 ? past_depth : 0,
             rows.group < 0 ? 0 : params.k};
   }
 };
