@@ -32,7 +32,7 @@ def group_launches(problem: Problem, plan: TiledPlan | HopperPlan) -> list[Launc
     listing = (
         buffers.group_sizes[0],
         table,
-        groups,
+        groups.to_bytes(2, "little"),
         int(problem.groups.has_lead),
         problem.m if by_rows else problem.k,
         0 if by_rows else groups,

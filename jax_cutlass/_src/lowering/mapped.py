@@ -36,9 +36,9 @@ def for_each_member(
         total, _ = lax.scan(
             lambda s, x: (s + member(x), None), jnp.zeros(shape, inner.dtype), stacks
         )
-        return lax.convert_element_type(total, product.dtype)
+        return jnp.astype(total, product.dtype)
     if in_turn:
-        results = lax.map(member, stacks)
+        results: jax.Array = lax.map(member, stacks)
     else:  # JAX maps a ragged product only over all its operands.
         shared = {i: lax.broadcast(operand, [count]) for i, operand in enumerate(operands)}
         results = jax.vmap(member)(shared | stacks)

@@ -66,9 +66,8 @@ def route(
         return XlaRoute(card)
     if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
         return XlaRoute("its shape is symbolic")
-    if 0 in product.sizes([aval.shape for aval in avals]).values() or (
-        epilogue and not epilogue.partition.results
-    ):
+    sizes = product.sizes([aval.shape for aval in avals])
+    if 0 in sizes.values() or (epilogue and not epilogue.partition.results):
         return EMPTY
     if obstacle := setting.obstacle(product):
         return XlaRoute(obstacle)

@@ -65,13 +65,8 @@ def place(
     def customary(label: int) -> Split:
         """XLA's choice. Another may move less, but repeat work or forgo a gather that is reused."""
         if label in labels.summed:
-            return common(
-                *(
-                    form
-                    for x in matrices
-                    for form in x.along(label)[: 1 if batch_invariant else None]
-                )
-            )
+            forms = (x.along(label)[: 1 if batch_invariant else None] for x in matrices)
+            return common(*itertools.chain(*forms))
         wanted = results[0].along(label)[0]
         if paired.get(label):
             return common(paired[label], wanted)

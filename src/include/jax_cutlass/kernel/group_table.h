@@ -18,7 +18,7 @@ struct GroupTable {
   struct Params {
     const int* sizes;
     GroupRows* table;
-    int groups;
+    Uint16 groups;
     int has_lead;  // Whether `sizes` starts with the number of rows before the first group.
     unsigned rows;
     int group_entries;  // The table starts with one for each group, or none.
