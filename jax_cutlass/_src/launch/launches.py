@@ -129,7 +129,8 @@ def _result_maps(problem: Problem) -> Field:
         _tensor_map(problem, result, out, matrix, WARP_TILE_ROWS) if mappable else None
         for result in call_buffers(problem).results
     )
-    return tuple(maps), int(mappable), int(problem.streams)
+    # A weights' gradient, whose operands are small beside it, measured slower when evicted first.
+    return tuple(maps), int(mappable), int(problem.streams and problem.ragged != "depth")
 
 
 def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:

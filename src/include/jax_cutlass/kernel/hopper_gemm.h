@@ -123,11 +123,7 @@ struct HopperGemm {
         yield();
         continue;
       }
-      if (Config::kRaggedRows && kBands > 1 && work.window.rows - work.window.row <= kMmaRows) {
-        Mainloop::template multiply<1>(steps, row, lane, ring, sums, yield);
-      } else {
-        Mainloop::template multiply<kBands>(steps, row, lane, ring, sums, yield);
-      }
+      Mainloop::multiply(steps, row, lane, ring, sums, yield);
       epilogue.write(sums);
     }
     Epilogue::finish();

@@ -84,12 +84,12 @@ struct WarpgroupMainloop {
   }
 
   // A warpgroup multiplies kBands times 64 rows, from `row` in the tile. It calls `issued` when it
-  // has started its last instruction. Only the first kUsed bands get new sums.
-  template <int kUsed, int kBands, int kCount, class Issued>
+  // has started its last instruction.
+  template <int kBands, int kCount, class Issued>
   static JC_DEVICE void multiply(int steps, int row, unsigned lane, Ring& ring,
                                  float (&sums)[kBands][kCount], Issued issued) {
     if constexpr (TileA::kSuitsWgmma) {
-      multiply_in_place<kUsed>(steps, row, lane, ring, sums, issued);
+      multiply_in_place(steps, row, lane, ring, sums, issued);
     } else {
       static_assert(kBands == 1 && !Config::kPingPong);
       multiply_through_registers(steps, row, lane, ring, sums[0]);
@@ -128,7 +128,7 @@ struct WarpgroupMainloop {
 
   static constexpr int kInstructions = kDepth / TileA::kStepDepth;  // For a band, in one stage.
 
-  template <int kUsed, int kBands, int kCount, class Issued>
+  template <int kBands, int kCount, class Issued>
   static JC_DEVICE void multiply_in_place(int steps, int row, unsigned lane, Ring& ring,
                                           float (&sums)[kBands][kCount], Issued issued) {
     unsigned previous = 0;
@@ -139,7 +139,7 @@ struct WarpgroupMainloop {
       JC_UNROLL
       for (int i = 0; i < kInstructions; ++i) {
         JC_UNROLL
-        for (int band = 0; band < kUsed; ++band) {
+        for (int band = 0; band < kBands; ++band) {
           start_mma<Element, !TileA::kKContiguous, !TileB::kKContiguous>(
               sums[band], TileA::descriptor(ring.data(), row + band * kMmaRows, i),
               TileB::descriptor(ring.data() + TileA::kBytes, 0, i), step > 0 || i > 0);
