@@ -56,6 +56,12 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture
+def highest_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def two_sms(monkeypatch):
     platform = "cuda" if ON_GPU else "cpu"
     monkeypatch.setitem(BACKENDS, platform, with_two_sms(BACKENDS[platform]))

@@ -28,10 +28,7 @@ X = normal(12, 8)
 SCORES = 6  # Attention's two products of activations, and their four gradients.
 
 
-@pytest.fixture(autouse=True)
-def highest_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("highest_precision")
 
 
 @pytest.fixture

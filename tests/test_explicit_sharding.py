@@ -65,7 +65,10 @@ def test_vmap_keeps_the_mesh_axis_of_what_it_maps(lhs, rhs, out, axis, epilogue)
     ours, theirs = (
         types(program(implementation=name), like(lhs), like(rhs)) for name in ("cuda", "xla")
     )
-    assert ours == theirs or ours[0] is theirs[0]  # Errors name their own primitive.
+    if isinstance(theirs[0], type):  # An error's text names its own primitive.
+        assert ours[0] is theirs[0]
+    else:
+        assert ours == theirs
 
 
 @needs_devices

@@ -28,10 +28,7 @@ needs_nnx = pytest.mark.skipif(nnx is None, reason="flax.nnx does not import")
 X = normal(12, 8)
 
 
-@pytest.fixture(autouse=True)
-def highest_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("highest_precision")
 
 
 def fixed(seed):

@@ -9,11 +9,7 @@ from jax import lax
 import jax_cutlass as jc
 from tests.support import assert_same, dot_general, integers, kernel_calls
 
-
-@pytest.fixture(autouse=True)
-def highest_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("highest_precision")
 
 
 def whole_numbers(params):

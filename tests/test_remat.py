@@ -17,10 +17,7 @@ X, W, V = normal(12, 8), normal(8, 8) / 4, normal(8, 8, seed=1) / 4
 STACKED = tuple(jnp.stack([array, -array]) for array in (X, W, V))
 
 
-@pytest.fixture(autouse=True)
-def highest_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("highest_precision")
 
 
 def stock(a, b, epilogue=lambda acc: acc):

@@ -49,9 +49,9 @@ SPLITTING_TILES = (
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
-# For ragged products, with how much longer each took on an H100 than the cost model has it. The
-# others never gained 3%. Clusters lose whichever operand they share, and large tiles share out
-# groups of uneven depth badly.
+# For ragged products, each with a factor on its estimate, set by hand so that the planner ranks
+# them as an H100 did. The others never gained 3%. Clusters lose whichever operand they share, and
+# large tiles share out groups of uneven depth badly.
 RAGGED_TILES = {
     "rows": {
         HopperTile(128, 256, ping_pong=False, cluster=1): 1.02,
