@@ -9,14 +9,17 @@ from jax_cutlass._src.api import dot_general, matmul, ragged_dot
 from jax_cutlass._src.explain import Report, explain
 from jax_cutlass._src.launch import handler as _handler
 from jax_cutlass._src.policies import dots_saveable, dots_with_no_batch_dims_saveable
+from jax_cutlass._src.quantized.array import QuantizedArray, quantize
 
 __all__ = [
+    "QuantizedArray",
     "Report",
     "dot_general",
     "dots_saveable",
     "dots_with_no_batch_dims_saveable",
     "explain",
     "matmul",
+    "quantize",
     "ragged_dot",
 ]
 

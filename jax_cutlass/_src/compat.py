@@ -1,6 +1,7 @@
 """All that leans on parts of JAX that are undocumented or that differ between its versions."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -131,6 +132,33 @@ def with_automatic_axes(
         fn, axes=axes, out_sharding=out_sharding
     )
     return wrapped
+
+
+def sharded_like_first(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """On an explicit mesh, the results are split as the first argument is, where they divide."""
+
+    def wrapped(*arrays: Any) -> Any:
+        sharding = explicit_sharding(jax.typeof(arrays[0]))
+        if sharding is None:
+            return fn(*arrays)
+
+        def like(result: Any) -> NamedSharding:
+            pairs = zip(result.shape, sharding.spec, strict=True)
+            spec = (axes if size % _parts(sharding, axes) == 0 else None for size, axes in pairs)
+            return sharding.update(spec=PartitionSpec(*spec))
+
+        with jax.sharding.use_abstract_mesh(NO_MESH):
+            plain = jax.tree.map(lambda x: jax.core.ShapedArray(x.shape, x.dtype), arrays)
+            results = jax.eval_shape(fn, *plain)
+        shardings, axes = jax.tree.map(like, results), sharding.mesh.explicit_axes
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=shardings)(*arrays)
+
+    return wrapped
+
+
+def _parts(sharding: NamedSharding, axes: Any) -> int:
+    return math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(axes))
 
 
 def mapped_mesh_axis(operands: Sequence[Any], axes: Sequence[int | None]) -> Any:

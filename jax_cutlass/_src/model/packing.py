@@ -1,0 +1,67 @@
+"""How a quantised matrix lies in memory. docs/quantized.md defines the format."""
+
+import math
+from typing import NamedTuple
+
+FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
+BYTE_TYPES = ("int8", *FP8_TYPES)
+CODE_TYPES = ("int4", *BYTE_TYPES)
+
+WHOLE = -1  # A block that spans its axis.
+
+
+def block_count(size: int, block: int) -> int:
+    return 1 if block == WHOLE else -(-size // block)
+
+
+class Packing(NamedTuple):
+    """Of a matrix of weights, whose rows run along K."""
+
+    codes: str
+    block: tuple[int, int]
+
+    @property
+    def run(self) -> int:
+        """The values of a column that lie together."""
+        return 32 if self.codes == "int4" else 128
+
+    @property
+    def run_elements(self) -> int:
+        """The elements of the array of codes that hold a run: words for int4, else bytes."""
+        return 4 if self.codes == "int4" else 128
+
+    def units(self, depth: int, columns: int) -> tuple[int, int]:
+        """Into how many equal parts each axis falls, if no part may cut a run or a block."""
+
+        def count(size: int, grain: int) -> int:
+            return 1 if size % grain else size // grain
+
+        down, across = map(abs, self.block)
+        return count(depth, math.lcm(self.run, down)), count(columns, across)
+
+
+class Quantization(NamedTuple):
+    """A product's weights are packed. Its last operands are the scales that it applies.
+
+    Those of the left operand come first, and then each weight's with any zero points. Each has the
+    axes of its matrix, with one entry for each block.
+    """
+
+    packing: Packing
+    scales: str = ""  # The dtype of the weights', if it has any.
+    zero_points: bool = False
+    # If the left operand is codes too, and has scales, the depth of a block in one of its rows.
+    lhs_block: int = 0
+
+    @property
+    def weight_only(self) -> bool:
+        """Whether the weights are rounded to the left operand's type before they are multiplied."""
+        return bool(self.scales) and not self.lhs_block
+
+    @property
+    def lhs_extras(self) -> int:
+        return int(self.lhs_block != 0)
+
+    @property
+    def weight_extras(self) -> int:
+        return bool(self.scales) + self.zero_points

@@ -1,0 +1,250 @@
+"""`QuantizedArray` and `quantize`."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cutlass._src import compat
+from jax_cutlass._src.model.packing import BYTE_TYPES, Packing
+from jax_cutlass._src.quantized import checkpoints, stored
+from jax_cutlass._src.quantized.codes import pack, unpack, values
+from jax_cutlass._src.quantized.form import VALUE_TYPES, Form, checked_block
+from jax_cutlass._src.quantized.rounding import Unpacked, round_to_codes
+
+_LEAVES = ("codes", "scales", "zero_points", "order")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class QuantizedArray:
+    """Matrices as small codes with a scale for each block. It stands for `dequantize()`.
+
+    `quantize` and the `from_` methods make one. It is a pytree, whose leaves keep its leading axes.
+    """
+
+    __module__ = "jax_cutlass"  # Pickles name it so.
+    __array_ufunc__ = None
+
+    _form: Form
+    _codes: jax.Array
+    _scales: jax.Array
+    _zero_points: jax.Array | None
+    _order: jax.Array | None  # The row of the matrix that each row of the codes stands for.
+
+    def __init__(self) -> None:
+        raise TypeError("make a QuantizedArray with jax_cutlass.quantize, or a from_ method")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self._form.shape_of(self._codes.shape)
+        blocks = self._form.scales_shape(shape)
+        needed = (blocks, blocks, shape[:-1])
+        for name, leaf, wanted in zip(_LEAVES[1:], self._leaves[1:], needed, strict=True):
+            if leaf is not None and leaf.shape != wanted:
+                raise ValueError(
+                    f"a quantised array of shape {shape} with blocks of {self.block_shape} needs "
+                    f"{name} of shape {wanted}, not {leaf.shape}"
+                )
+        return shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._codes.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the values that it stands for."""
+        return jnp.dtype(self._form.dtype)
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        return self._form.packing.block
+
+    def dequantize(self) -> jax.Array:
+        """`(codes - zero_points) * scales`, computed in float32 and rounded to `dtype`."""
+        result: jax.Array = dequantized(self, self.dtype)
+        return result
+
+    @classmethod
+    def from_scaled(
+        cls,
+        weight: ArrayLike,
+        scales: ArrayLike,
+        block_shape: tuple[int, int] | None = None,
+        *,
+        zero_points: ArrayLike | None = None,
+        dtype: DTypeLike = jnp.bfloat16,
+        transpose: bool = False,
+    ) -> Self:
+        """From codes and the scales that multiply them, such as `weight` and `weight_scale_inv`.
+
+        Args:
+            weight: The codes, in int4, uint4, int8, uint8 or fp8.
+            scales: One for each block. The last block along an axis may be partial.
+            block_shape: Along the last two axes of `weight`. It may be left out if there is one
+                scale for each row, for each column or in all.
+            zero_points: Integers of the scales' shape, which are subtracted from integer codes.
+            dtype: Of the values that it stands for.
+            transpose: Whether to exchange the last two axes. PyTorch stores a layer as (N, K).
+        """
+        found = checkpoints.read_scaled(weight, scales, block_shape, zero_points, transpose)
+        return cls._packed(found, dtype)
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: ArrayLike,
+        scales: ArrayLike,
+        qzeros: ArrayLike,
+        g_idx: ArrayLike | None = None,
+        *,
+        bits: int = 4,
+        group_size: int | None = None,
+        checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq",
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """The (K, N) weights of a GPTQ layer, from its tensors of these names.
+
+        `bits`, `group_size` and `checkpoint_format` are those of its `quantization_config`.
+        `group_size` is needed only if the last group is partial and there is no `g_idx`. `dtype` is
+        that of the values that it stands for, and by default that of the scales.
+        """
+        tensors = (qweight, scales, qzeros, g_idx)
+        found = checkpoints.read_gptq(*tensors, bits, group_size, checkpoint_format)
+        return cls._packed(found, found.scales.dtype if dtype is None else dtype)
+
+    @classmethod
+    def from_awq(
+        cls,
+        qweight: ArrayLike,
+        scales: ArrayLike,
+        qzeros: ArrayLike,
+        *,
+        group_size: int | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """The (K, N) weights of a 4-bit AWQ layer in the "gemm" version. See `from_gptq`."""
+        found = checkpoints.read_awq(qweight, scales, qzeros, group_size)
+        return cls._packed(found, found.scales.dtype if dtype is None else dtype)
+
+    def state_dict(self) -> dict[str, np.ndarray[Any, Any]]:
+        """All of it as NumPy arrays of integers, which any file format can hold."""
+        return stored.write(self._form, dict(zip(_LEAVES, self._leaves, strict=True)))
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, ArrayLike]) -> Self:
+        """Reads what `state_dict` gave in this release or any earlier one."""
+        form, leaves = stored.read(state)
+        array = cls.tree_unflatten(form, [leaves.get(name) for name in _LEAVES])
+        _ = array.shape  # That checks the leaves.
+        return array
+
+    def __repr__(self) -> str:
+        form = self._form
+        if not hasattr(self._codes, "shape"):  # JAX puts all sorts of things into pytrees.
+            return f"QuantizedArray({form.packing.codes}, leaves={self._leaves})"
+        sizes = ",".join(map(str, form.shape_of(self._codes.shape)))
+        return f"QuantizedArray({form.dtype}[{sizes}], {form.packing.codes}, {self.block_shape})"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(
+            "only jax_cutlass.matmul and dot_general take a QuantizedArray; call dequantize() for "
+            "its values"
+        )
+
+    def __getstate__(self) -> tuple[list[int], tuple[Any, ...]]:
+        return self._form.header(), self._leaves
+
+    def __setstate__(self, state: tuple[list[int], tuple[Any, ...]]) -> None:
+        vars(self).update(vars(self.tree_unflatten(Form.from_header(state[0]), state[1])))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Form]:
+        keys = map(jax.tree_util.GetAttrKey, _LEAVES)
+        return list(zip(keys, self._leaves, strict=True)), self._form
+
+    @classmethod
+    def tree_unflatten(cls, form: Form, leaves: Any) -> Self:
+        array = object.__new__(cls)
+        array._form = form
+        array._codes, array._scales, array._zero_points, array._order = leaves
+        return array
+
+    @property
+    def _leaves(self) -> tuple[Any, ...]:
+        return self._codes, self._scales, self._zero_points, self._order
+
+    @classmethod
+    def _packed(cls, found: Unpacked, dtype: DTypeLike) -> Self:
+        if (name := jnp.dtype(dtype).name) not in VALUE_TYPES:
+            raise TypeError(f"dtype must be float32, bfloat16 or float16, not {name}")
+        *_, rows, columns = found.codes.shape
+        form = Form(found.packing, name, (rows, columns))
+        codes = found.codes if form.is_plain else _pack(found.codes, found.packing)
+        return cls.tree_unflatten(form, (codes, found.scales, found.zero_points, found.order))
+
+
+def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: tuple[int, int]) -> QuantizedArray:
+    """Rounds each block of `x` to the nearest codes, with a scale that just holds its extremes.
+
+    Args:
+        x: Matrices in float32, bfloat16 or float16. Weights have the shape (..., K, N).
+        dtype: Of the codes: int4, int8, float8_e4m3fn or float8_e5m2. With uint4 and uint8, each
+            block also has a zero point.
+        block_shape: The rows and columns that share a scale. -1 stands for the whole axis.
+    """
+    name, block, array = jnp.dtype(dtype).name, checked_block(block_shape), jnp.asarray(x)
+    if name not in ("int4", "uint4", "uint8", *BYTE_TYPES):
+        raise TypeError(
+            f"codes must be int4, uint4, int8, uint8, float8_e4m3fn or float8_e5m2, not {name}"
+        )
+    if array.dtype.name not in VALUE_TYPES:
+        raise TypeError(f"quantize takes float32, bfloat16 or float16 values, not {array.dtype}")
+    if array.ndim < 2:
+        raise ValueError(f"quantize takes matrices, not an array of shape {array.shape}")
+    result: QuantizedArray = _quantize(array, Packing(name.lstrip("u"), block), name[0] == "u")
+    return result
+
+
+def unpacked_codes(array: QuantizedArray) -> jax.Array:
+    """With the array's shape, but in the order of its codes' rows."""
+    if array._form.is_plain:
+        return jnp.asarray(array._codes)
+    rows = array.shape[-2]
+    unpacking = functools.partial(unpack, packing=array._form.packing, depth=rows)
+    return compat.sharded_like_first(unpacking)(jnp.asarray(array._codes))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def dequantized(array: QuantizedArray, dtype: np.dtype[Any]) -> jax.Array:
+    def matrices(codes: jax.Array, scales: jax.Array, zero_points: Any, order: Any) -> jax.Array:
+        rows = values(codes, array.block_shape, dtype, scales, zero_points)
+        if order is None:
+            return rows
+        return jnp.take_along_axis(rows, jnp.argsort(order)[..., None], -2)
+
+    _ = array.shape  # That checks the leaves.
+    return compat.sharded_like_first(matrices)(unpacked_codes(array), *array._leaves[1:])
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize(x: jax.Array, packing: Packing, zero_points: bool) -> QuantizedArray:
+    def packed(x: jax.Array) -> QuantizedArray:
+        return QuantizedArray._packed(round_to_codes(x, packing, zero_points), x.dtype)
+
+    result: QuantizedArray = compat.sharded_like_first(packed)(x)
+    return result
+
+
+_pack = jax.jit(pack, static_argnums=1)
+
+jax.export.register_pytree_node_serialization(
+    QuantizedArray,
+    serialized_name="jax_cutlass.QuantizedArray",
+    serialize_auxdata=lambda form: json.dumps(form.header()).encode(),
+    deserialize_auxdata=lambda text: Form.from_header(json.loads(text)),
+)

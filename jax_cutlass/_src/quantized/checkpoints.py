@@ -1,0 +1,1 @@
+"""Reads the tensors of public checkpoints."""

@@ -1,0 +1,59 @@
+"""Packs and unpacks codes, and spreads blocks' scales over their values, in plain JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cutlass._src.model.packing import WHOLE, Packing
+
+
+def pack(codes: jax.Array, packing: Packing) -> jax.Array:
+    """int4 codes come as int8."""
+    *batch, depth, columns = codes.shape
+    runs = -(-depth // packing.run)
+    padding = [*[(0, 0)] * len(batch), (0, runs * packing.run - depth), (0, 0)]
+    padded = jnp.pad(codes, padding)
+    if packing.codes == "int4":
+        # A run's value 8 j + 2 w + i is nibble 4 i + j of word w.
+        nibbles = padded.reshape(*batch, runs, 4, 4, 2, columns).astype(jnp.uint32) & 15
+        j, i = (lax.broadcasted_iota(jnp.uint32, nibbles.shape, len(batch) + a) for a in (1, 3))
+        padded = (nibbles << (16 * i + 4 * j)).sum((-4, -2), dtype=jnp.uint32)
+    elements = padded.reshape(*batch, runs, packing.run_elements, columns)
+    return elements.mT.reshape(*batch, runs, columns * packing.run_elements)
+
+
+def unpack(packed: jax.Array, packing: Packing, depth: int) -> jax.Array:
+    *batch, runs, width = packed.shape
+    columns = width // packing.run_elements
+    codes = packed.reshape(*batch, runs, columns, packing.run_elements).mT
+    if packing.codes == "int4":
+        shape = (*batch, runs, 4, 4, 2, columns)
+        words = jnp.broadcast_to(codes[..., None, :, None, :], shape)
+        j, i = (lax.broadcasted_iota(jnp.uint32, shape, len(batch) + a) for a in (1, 3))
+        highest = lax.bitcast_convert_type(words << (28 - 16 * i - 4 * j), jnp.int32)
+        codes = (highest >> 28).astype(jnp.int8)
+    return lax.slice_in_dim(codes.reshape(*batch, runs * packing.run, columns), 0, depth, axis=-2)
+
+
+def spread(array: jax.Array, block: tuple[int, int], shape: tuple[int, ...]) -> jax.Array:
+    """From an entry for each block to one for each value of matrices of that shape."""
+    for axis, size, extent in zip((array.ndim - 2, array.ndim - 1), block, shape[-2:], strict=True):
+        copies = extent if size == WHOLE else min(size, extent)
+        array = lax.slice_in_dim(jnp.repeat(array, copies, axis), 0, extent, axis=axis)
+    return array
+
+
+def values(
+    codes: jax.Array,
+    block: tuple[int, int],
+    dtype: Any,
+    scales: jax.Array,
+    zero_points: jax.Array | None = None,
+) -> jax.Array:
+    """What unpacked codes stand for. It is computed in float32, and rounded to `dtype`."""
+    wide = codes.astype(jnp.float32)
+    if zero_points is not None:
+        wide -= spread(zero_points.astype(jnp.float32), block, codes.shape)
+    return (wide * spread(scales.astype(jnp.float32), block, codes.shape)).astype(dtype)

@@ -1,0 +1,79 @@
+"""All of a quantised array that is not an array, and the checks that its arrays fit that."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jax_cutlass._src.model.packing import WHOLE, Packing, block_count
+
+FORMAT_VERSION = 1
+VALUE_TYPES = ("float32", "bfloat16", "float16")
+# A header names a type by its place here, so entries may only be added.
+_TYPES = ("int4", "int8", "float8_e4m3fn", "float8_e5m2", "float32", "bfloat16", "float16")
+
+
+def checked_block(block_shape: Any) -> tuple[int, int]:
+    sizes = tuple(block_shape) if isinstance(block_shape, Sequence) else ()
+    whole_numbers = all(isinstance(x, int | np.integer) and not isinstance(x, bool) for x in sizes)
+    if len(sizes) != 2 or not whole_numbers:
+        raise TypeError(f"block_shape must be two integers, not {block_shape!r}")
+    if not all(size == WHOLE or 0 < size < 2**31 for size in sizes):
+        raise ValueError(f"block_shape must be positive, or -1 for a whole axis, not {sizes}")
+    return int(sizes[0]), int(sizes[1])
+
+
+class Form(NamedTuple):
+    packing: Packing
+    dtype: str
+    shape: tuple[int, int]  # Of the matrices that were packed. `shard_map` may show only a part.
+
+    @property
+    def is_plain(self) -> bool:
+        """Bytes whose blocks lie along the rows are for a left operand, and are not packed."""
+        down, across = self.packing.block
+        return self.packing.codes != "int4" and down == 1 != across
+
+    def header(self) -> list[int]:
+        types = map(_TYPES.index, (self.packing.codes, self.dtype))
+        return [FORMAT_VERSION, *types, *self.packing.block, *self.shape]
+
+    @classmethod
+    def from_header(cls, header: Sequence[int]) -> Self:
+        if len(header) and header[0] > FORMAT_VERSION:
+            raise ValueError(
+                f"the quantised array has format version {header[0]}, and this release reads up to "
+                f"version {FORMAT_VERSION}; upgrade jax_cutlass"
+            )
+        if len(header) != 7 or header[0] != 1 or header[1] not in range(4) or min(header[5:]) < 0:
+            raise ValueError(f"{list(header)} is not the header of a quantised array")
+        _, codes, dtype, down, across, rows, columns = map(int, header)
+        if dtype not in range(4, len(_TYPES)):
+            raise ValueError(f"the quantised array's header names the unknown dtype {dtype}")
+        packing = Packing(_TYPES[codes], checked_block((down, across)))
+        return cls(packing, _TYPES[dtype], (rows, columns))
+
+    @property
+    def storage_dtype(self) -> str:
+        """Of the array of codes."""
+        return "uint32" if self.packing.codes == "int4" else self.packing.codes
+
+    def shape_of(self, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of the values, if the array of codes has that shape."""
+        packing, (rows, columns) = self.packing, self.shape
+        run, elements = (1, 1) if self.is_plain else (packing.run, packing.run_elements)
+        if len(codes_shape) < 2 or codes_shape[-1] % elements:
+            raise ValueError(f"codes of shape {codes_shape} hold no whole columns of a matrix")
+        *batch, runs, width = codes_shape
+        found = (rows if runs == -(-rows // run) else runs * run, width // elements)
+        for size, whole, block, grain in zip(found, self.shape, packing.block, (run, 1), strict=True):
+            if size != whole and (size % block or whole % block or whole % grain):
+                raise ValueError(
+                    f"a quantised {rows} x {columns} matrix cannot be cut to {found[0]} x "
+                    f"{found[1]}: its blocks of {packing.block} and its runs of {run} rows must "
+                    "divide both the whole and the part"
+                )
+        return (*batch, *found)
+
+    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], *map(block_count, shape[-2:], self.packing.block))

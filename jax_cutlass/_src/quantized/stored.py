@@ -1,0 +1,40 @@
+"""A quantised array as a dictionary of NumPy integers. docs/quantized.md defines the format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cutlass._src.quantized.form import VALUE_TYPES, Form
+
+State = dict[str, np.ndarray[Any, Any]]
+
+
+def write(form: Form, leaves: Mapping[str, Any]) -> State:
+    state = {"header": np.array(form.header(), np.int32)}
+    for name, leaf in leaves.items():
+        if leaf is not None:
+            key = f"scales_{leaf.dtype.name}" if name == "scales" else name
+            state[key] = np.ascontiguousarray(leaf).view(f"u{leaf.dtype.itemsize}")
+    return state
+
+
+def read(state: Mapping[str, Any]) -> tuple[Form, dict[str, jax.Array]]:
+    if "header" not in state:
+        raise ValueError(f"a quantised array's state needs a header, but has only {sorted(state)}")
+    form = Form.from_header(np.ravel(state["header"]).tolist())
+    dtypes = {"codes": form.storage_dtype, "zero_points": "int8", "order": "int32"}
+    dtypes |= {f"scales_{dtype}": dtype for dtype in VALUE_TYPES}
+    leaves = {}
+    for key in sorted(state.keys() - {"header"}):
+        if key not in dtypes:
+            raise ValueError(f"a quantised array's state has no entry {key!r}")
+        bits, dtype = np.asarray(state[key]), jnp.dtype(dtypes[key])
+        if bits.dtype != (wanted := np.dtype(f"u{dtype.itemsize}")):
+            raise ValueError(f"a quantised array's {key} must be {wanted}, not {bits.dtype}")
+        leaves["scales" if key.startswith("scales") else key] = jnp.asarray(bits.view(dtype))
+    if missing := {"codes", "scales"} - leaves.keys():
+        raise ValueError(f"the quantised array's state lacks its {' and '.join(sorted(missing))}")
+    return form, leaves
