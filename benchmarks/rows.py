@@ -51,6 +51,14 @@ class Row:
     # With these, the products are ragged, and an array of them is the last operand.
     group_sizes: tuple[int, ...] = ()
     unread_bytes: int = 0
+    # Turns the operands into those that `program` takes, outside the timing.
+    store: Callable[..., tuple[Any, ...]] = lambda *operands: operands
+    reference: Alternative | None = None  # The baseline, if that is not the same program.
+
+    @property
+    def contenders(self) -> tuple[Alternative, Alternative]:
+        same = Alternative("XLA", self.baseline, self.store)
+        return Alternative("ours", self.ours, self.store), self.reference or same
 
     @property
     def operands(self) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -70,8 +78,10 @@ class Row:
         product: Matmul = jax.lax.ragged_dot if self.group_sizes else jnp.matmul
         product = functools.partial(product, precision=self.numerics.precision)
 
-        def matmul(a: jax.Array, b: Any, *sizes: Any, epilogue: Matmul = lambda acc: acc) -> Any:
-            return epilogue(*(product(a, w, *sizes) for w in jax.tree.leaves(b)))
+        def matmul(
+            a: jax.Array, b: Any, *sizes: Any, epilogue: Matmul = lambda acc: acc, **options: Any
+        ) -> Any:
+            return epilogue(*(product(a, w, *sizes, **options) for w in jax.tree.leaves(b)))
 
         return self.program(matmul, *operands)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.alternatives import PADDED, PALLAS, TRANSPOSED
+from benchmarks.quantized import fp8_blocks, integers, weight_only
 from benchmarks.ragged import ragged
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
 
@@ -147,6 +148,20 @@ TABLES = {
         ragged("ragged-tf32", (16384, 16, 1536, 2048), numerics=TF32),
         ragged("ragged-tf32-backward", (16384, 16, 1536, 2048), numerics=TF32, backward=True),
         ragged("ragged-float32", (16384, 16, 1536, 2048), numerics=FLOAT32),
+    ],
+    "quantized": [
+        weight_only("quantized-int4-1", (1, 14336, 4096), 2.5, "int4", 128, few_rows=True),
+        weight_only("quantized-int4-16", (16, 14336, 4096), 2.6, "int4", 128, few_rows=True),
+        weight_only("quantized-int4-128", (128, 14336, 4096), 1.2, "int4", 128),
+        weight_only("quantized-int4-4096", (4096, 14336, 4096), 0.85, "int4", 128),
+        weight_only("quantized-int8-16", (16, 14336, 4096), 1.7, "int8", -1, few_rows=True),
+        integers("quantized-int8", (8192, 8192, 8192), 0.92, transposed="B"),
+        fp8_blocks("quantized-fp8-block", (4096, 4096, 7168), 1.9),
+        weight_only("quantized-uint4-16", (16, 14336, 4096), None, "uint4", 32),
+        weight_only("quantized-int4-narrow", (1, 4096, 4096), None, "int4", 128),
+        weight_only("quantized-fp8-16", (16, 14336, 4096), None, "float8_e4m3fn", -1),
+        weight_only("quantized-int8-4096", (4096, 14336, 4096), None, "int8", -1),
+        integers("quantized-int8-rows", (4096, 4096, 4096), None),
     ],
     "layouts": [
         plain(FLOAT32, "layouts-a", (4096, 4096, 4096), transposed="A"),

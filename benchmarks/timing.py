@@ -5,7 +5,7 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +55,8 @@ def describe_machine() -> str:
 
 
 def _moved_bytes(row: Row) -> int:
-    arrays = (*row.operands, *jax.tree.leaves(jax.eval_shape(row.baseline, *row.operands)))
+    stored = jax.eval_shape(row.store, *row.operands)
+    arrays = jax.tree.leaves((stored, jax.eval_shape(row.ours, *stored)))
     return sum(array.size * array.dtype.itemsize for array in arrays) - row.unread_bytes
 
 
@@ -63,14 +64,15 @@ def _set_count(row: Row) -> int:
     return math.ceil(WORKING_BYTES / _moved_bytes(row))
 
 
-def _compiled(row: Row, fn: Callable[..., Any], operands: Sequence[Any]) -> Compiled:
+def _compiled(row: Row, contender: Alternative) -> Compiled:
     """One program that works through all the operand sets."""
-    program = jax.jit(lambda sets: [fn(*operands) for operands in sets])
-    return program.lower([operands] * _set_count(row)).compile()
+    program = jax.jit(lambda sets: [contender.function(*operands) for operands in sets])
+    stored = jax.eval_shape(contender.store, *row.operands)
+    return program.lower([stored] * _set_count(row)).compile()
 
 
 def compile_row(row: Row) -> list[Compiled]:
-    return [_compiled(row, fn, row.operands) for fn in (row.ours, row.baseline)]
+    return [_compiled(row, contender) for contender in row.contenders]
 
 
 @contextlib.contextmanager
@@ -86,8 +88,7 @@ def compile_alternatives(row: Row) -> dict[Alternative, Compiled]:
     programs = {}
     for alternative in row.alternatives:
         with _optional(row, alternative):
-            stored = jax.eval_shape(alternative.store, *row.operands)
-            programs[alternative] = _compiled(row, alternative.function, stored)
+            programs[alternative] = _compiled(row, alternative)
     return programs
 
 
@@ -102,9 +103,10 @@ def random_set(row: Row, seed: int) -> tuple[jax.Array, ...]:
 def measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Compiled]) -> Result:
     count = _set_count(row)
     sets = [random_set(row, seed) for seed in range(count)]
-    expected = pair[1](sets)[-1]
-    check(row, pair[0](sets)[-1], expected)
-    programs, inputs, names = list(pair), [sets, sets], []
+    inputs = [[contender.store(*operands) for operands in sets] for contender in row.contenders]
+    expected = pair[1](inputs[1])[-1]
+    check(row, pair[0](inputs[0])[-1], expected)
+    programs, names = list(pair), []
     for alternative, program in alternatives.items():
         with _optional(row, alternative):
             stored = [alternative.store(*operands) for operands in sets]

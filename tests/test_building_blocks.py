@@ -138,7 +138,7 @@ def test_the_mainloop_adds_to_given_sums_and_transforms_operands(loaders, stages
 def test_the_epilogue_sums_slices_and_calls_any_output_operator(vectors):
     operator = f"""
       struct Doubled {{
-        static constexpr int kAccumulators = 1, kFetchAhead = 2;
+        static constexpr int kAccumulators = 1, kFetchAhead = 2, kIntegerSums = 0;
         float* out;
         template <int kWidth>
         using Fetched = int;

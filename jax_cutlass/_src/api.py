@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -14,15 +15,19 @@ from jax_cutlass._src.call import Call, Implementation
 from jax_cutlass._src.epilogue_call import with_epilogue
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.model.contraction import DimensionNumbers
+from jax_cutlass._src.model.problem import PLAIN_TYPES, sum_dtype
 from jax_cutlass._src.primitive import multiply
+from jax_cutlass._src.quantized.array import QuantizedArray
+from jax_cutlass._src.quantized_call import has_quantized, with_quantized
 from jax_cutlass._src.ragged_call import RaggedCall
 from jax_cutlass._src.scaled_sum import is_scaled_sum
 
-Weights = ArrayLike | tuple[ArrayLike, ArrayLike]
+Operand = ArrayLike | QuantizedArray
+Weights = Operand | tuple[Operand, Operand]
 
 
 def matmul(
-    a: ArrayLike,
+    a: Operand,
     b: Weights,
     *,
     epilogue: Callable[..., ArrayLike] | None = None,
@@ -36,7 +41,8 @@ def matmul(
     """`jax.numpy.matmul` on jax_cutlass's kernels.
 
     Args:
-        a, b, precision, preferred_element_type, out_sharding: As for `jax.numpy.matmul`.
+        a, b, precision, preferred_element_type, out_sharding: As for `jax.numpy.matmul`. `a` and
+            `b` may be `QuantizedArray`s.
         epilogue: A JAX function of the accumulator, which has the result's shape and at least 32
             bits. Its elementwise part runs in the kernel, and its result is cast once to the
             result's dtype. If `b` is a pair of arrays, it takes an accumulator for each.
@@ -51,7 +57,7 @@ def matmul(
 
 
 def dot_general(
-    lhs: ArrayLike,
+    lhs: Operand,
     rhs: Weights,
     dimension_numbers: DimensionNumbers,
     precision: lax.PrecisionLike = None,
@@ -76,7 +82,7 @@ def dot_general(
 
 def ragged_dot(
     lhs: ArrayLike,
-    rhs: Weights,
+    rhs: ArrayLike | tuple[ArrayLike, ArrayLike],
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -97,6 +103,8 @@ def ragged_dot(
         group_offset: With it, `rhs` holds only the groups of `group_sizes` from this one on, and
             the product is zero in the rows of all others.
     """
+    if has_quantized(lhs, rhs):
+        raise TypeError("ragged_dot takes no QuantizedArray; pass its dequantize()")
     options = (precision, preferred_element_type, False, implementation)
     call = RaggedCall.checked(None, *options, out_sharding=out_sharding, **jax_keywords)
     call = dataclasses.replace(call, group_sizes=group_sizes, group_offset=group_offset)
@@ -109,19 +117,26 @@ def _product(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None
     # JAX differentiates even an inlined jit apart, which would hide a scaled sum from the product.
     hides = any(is_scaled_sum(compat.tangent(x)) for x in (lhs, rhs))
     plain = _plain if hides or isinstance(call, RaggedCall) else _jitted_plain
+    fused = with_quantized if has_quantized(lhs, rhs) else with_epilogue
     result: jax.Array = (
-        plain(lhs, rhs, call) if epilogue is None else with_epilogue(lhs, rhs, call, epilogue)
+        plain(lhs, rhs, call) if epilogue is None else fused(lhs, rhs, call, epilogue)
     )
     return result
 
 
 def _plain(lhs: Any, rhs: Any, call: Call) -> jax.Array:
+    if has_quantized(lhs, rhs):
+        return cast(jax.Array, with_quantized(lhs, rhs, call, None))
     resolved = call.resolve(lhs, [rhs])
     if isinstance(resolved, Handoff):
         call.announce(resolved)
         with marked(resolved):
             return call.in_jax()(lhs, rhs)
     operands, product = resolved
+    if product.dtype.name not in (*PLAIN_TYPES, "int32"):  # Kernels do not store it.
+        wide = np.dtype(sum_dtype(operands[0].dtype.name))
+        sums = dataclasses.replace(product, preferred_dtype=wide, dtype=wide)
+        return multiply(sums, *operands).astype(product.dtype)
     return multiply(product, *operands)
 
 

@@ -94,24 +94,32 @@ class Call:
             handoff.value, kernel_required=required, batch_invariant=self.batch_invariant
         )
 
+    def read(self, lhs: Any, rhs: Any) -> tuple[JaxprEqn, Any, Any]:
+        """JAX's own product, its canonical precision, and the result's aval."""
+        traced = jax.make_jaxpr(self.as_traced())(lhs, rhs)
+        (dot,) = _dots(traced.jaxpr, self.dot)
+        precision = dot.params["precision"]
+        if precision in (None, lax.DotAlgorithmPreset.DEFAULT):
+            precision = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
+        return dot, precision, traced.out_avals[0]
+
     def resolve(
-        self, lhs: Any, weights: Sequence[Any]
+        self, lhs: Any, weights: Sequence[Any], stored: Sequence[Any] = ()
     ) -> Handoff | tuple[list[jax.Array], Product]:
-        """The primitive's matrices and parameters, or why JAX's function must run."""
+        """The primitive's matrices and parameters, or why JAX's function must run.
+
+        `stored` has arrays that stand for the operands, and have their leading axes.
+        """
         for rhs in weights:
-            traced = jax.make_jaxpr(self.as_traced())(lhs, rhs)
-            (dot,) = _dots(traced.jaxpr, self.dot)
-            (result,) = traced.out_avals
-            precision = dot.params["precision"]
-            if precision in (None, lax.DotAlgorithmPreset.DEFAULT):
-                precision = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
+            dot, precision, result = self.read(lhs, rhs)
             if self.implementation == "xla":
                 return Handoff.ASKED
             avals = [*(var.aval for var in dot.invars[:2]), result]
             if handoff := find_handoff(avals, precision, dict(self.keywords)):
                 return handoff
 
-        matrices, contraction = self.operands(list(map(jnp.asarray, (lhs, *weights))), dot.params)
+        arrays = list(map(jnp.asarray, stored or (lhs, *weights)))
+        matrices, contraction = self.operands(arrays, dot.params)
         return matrices, Product(
             contraction,
             precision,

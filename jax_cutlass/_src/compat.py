@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,8 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # For `jax.jit`. From JAX 0.11 on, True leaves the call in the jaxpr.
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+T = TypeVar("T")
 
 NO_MESH = AbstractMesh((), ())
 
@@ -134,7 +136,7 @@ def with_automatic_axes(
     return wrapped
 
 
-def sharded_like_first(fn: Callable[..., Any]) -> Callable[..., Any]:
+def sharded_like_first(fn: Callable[..., T]) -> Callable[..., T]:
     """On an explicit mesh, the results are split as the first argument is, where they divide."""
 
     def wrapped(*arrays: Any) -> Any:
@@ -151,7 +153,7 @@ def sharded_like_first(fn: Callable[..., Any]) -> Callable[..., Any]:
             plain = jax.tree.map(lambda x: jax.core.ShapedArray(x.shape, x.dtype), arrays)
             results = jax.eval_shape(fn, *plain)
         shardings, axes = jax.tree.map(like, results), sharding.mesh.explicit_axes
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
+        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
             return jax.sharding.auto_axes(fn, axes=axes, out_sharding=shardings)(*arrays)
 
     return wrapped

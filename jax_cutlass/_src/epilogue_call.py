@@ -9,17 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass._src.call import Call
-from jax_cutlass._src.fused_primitive import trace_fused, trace_with_second_apart
+from jax_cutlass._src.fused_primitive import Finish, trace_fused, trace_with_second_apart
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.lowering.fallback import warn_once
+from jax_cutlass._src.lowering.product import Product
 
 
 def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) -> Any:
+    weights = weights_of(rhs)
+    finish, call, dtype = read_epilogue(lhs, weights, call, epilogue)
+    resolved = call.resolve(lhs, weights)
+    if isinstance(resolved, Handoff):
+        call.announce(resolved)
+        with marked(resolved):
+            accumulators = [call.in_jax()(lhs, weight) for weight in weights]
+        return finish(*accumulators)[0]
+    matrices, product = resolved
+    return fuse(finish, matrices, product, [x.dtype for x in matrices[: 1 + len(weights)]], dtype)
+
+
+def read_epilogue(
+    lhs: Any, weights: Sequence[Any], call: Call, epilogue: Callable[..., Any]
+) -> tuple[Finish, Call, np.dtype[Any]]:
+    """The epilogue with its checks and its cast, the accumulators' call, and the result's dtype."""
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the accumulator, not {epilogue!r}")
-    weights = _weights(rhs)
     plain = [jax.eval_shape(call.as_traced(), lhs, weight) for weight in weights]
-    if len(shapes := dict.fromkeys(map(jnp.shape, weights))) > 1:
+    if len(shapes := dict.fromkeys(map(np.shape, weights))) > 1:
         raise ValueError(f"a pair of weights needs one shape, not {' and '.join(map(str, shapes))}")
     shape, dtype = plain[0].shape, jnp.result_type(*(result.dtype for result in plain))
 
@@ -27,19 +43,19 @@ def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) 
         return [_checked_result(epilogue(*accumulators), shape).astype(dtype)]
 
     wide = _accumulator_dtype([jnp.result_type(x) for x in (lhs, *weights)], dtype)
-    call = dataclasses.replace(call, preferred_element_type=wide)
-    resolved = call.resolve(lhs, weights)
-    if isinstance(resolved, Handoff):
-        call.announce(resolved)
-        with marked(resolved):
-            accumulators = [call.in_jax()(lhs, weight) for weight in weights]
-        return finish(*accumulators)[0]
+    return finish, dataclasses.replace(call, preferred_element_type=wide), dtype
 
-    matrices, product = resolved
+
+def fuse(
+    finish: Finish,
+    matrices: Sequence[jax.Array],
+    product: Product,
+    dtypes: Sequence[np.dtype[Any]],
+    result: np.dtype[Any],
+) -> Any:
+    """`dtypes` are those of the left operand and the weights."""
     # No narrower than an operand, whose gradient it makes, or than the result's own cotangent.
-    dtypes = [matrix.dtype for matrix in matrices[: 1 + len(weights)]]
-    widths = {dtype, *dtypes}
-    narrow = dtype if len(widths) == 1 else None
+    narrow = result if {*dtypes} == {result} else None
     product = dataclasses.replace(product, weak_type=False, cotangent_dtype=narrow)
     trace = trace_fused if dtypes[1] == dtypes[-1] else trace_with_second_apart
     fused = trace(finish, matrices, product)
@@ -54,7 +70,7 @@ def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) 
     return fused.bind()[0]
 
 
-def _weights(rhs: Any) -> tuple[Any, ...]:
+def weights_of(rhs: Any) -> tuple[Any, ...]:
     if not isinstance(rhs, tuple | list):
         return (rhs,)
     if len(rhs) not in (1, 2):

@@ -15,7 +15,7 @@ from jax_cutlass._src.fused_primitive import fused_p
 from jax_cutlass._src.handoff import read_mark
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
-from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
 from jax_cutlass._src.lowering.setting import Setting
@@ -203,15 +203,21 @@ def _shape(var: Any) -> tuple[int, ...]:
 
 
 def _heading(equation: JaxprEqn, scope: _Scope) -> str:
+    def named(dtype: str, shape: Sequence[int]) -> str:
+        return f"{dtype.replace('float', 'f')}[{','.join(map(str, shape))}]"
+
     def short(var: Any) -> str:
-        dtype = var.aval.dtype.name.replace("float", "f")
-        return f"{dtype}[{','.join(map(str, var.aval.shape))}]"
+        return named(var.aval.dtype.name, var.aval.shape)
 
     direction = "backward " if "transpose(" in scope.names else ""
     epilogue = equation.params.get("epilogue")
-    lhs, *weights = map(short, equation.invars[: 1 + (epilogue.accumulators if epilogue else 1)])
-    rhs = f"({', '.join(weights)})" if len(weights) > 1 else weights[0]
+    lhs, *weights = map(short, equation.invars[: 1 + weight_count(epilogue)])
     product = equation.params.get("product")
+    if product and product.quantization:
+        sizes = product.sizes(list(map(_shape, equation.invars)))
+        shape = [sizes[label] for label in product.contraction.rhs]
+        weights = [f"packed {named(product.quantization.packing.codes, shape)}"] * len(weights)
+    rhs = f"({', '.join(weights)})" if len(weights) > 1 else weights[0]
     ragged = "ragged " * bool(product.ragged if product else "ragged" in equation.primitive.name)
     return f"{direction}{ragged}{lhs} x {rhs} -> {short(equation.outvars[0])}"
 

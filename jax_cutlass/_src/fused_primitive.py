@@ -1,7 +1,7 @@
 """The primitive for products with an epilogue, and its rules.
 
-It takes the left operand, one or two right operands, the arrays that the epilogue captured, and a
-ragged product's sizes. Its rules transform the epilogue's jaxpr with JAX's own transformations,
+It takes the left operand, one or two right operands, the arrays that the epilogue captured, and the
+product's extras. Its rules transform the epilogue's jaxpr with JAX's own transformations,
 which honour custom rules.
 """
 
@@ -23,7 +23,13 @@ from jax_cutlass._src.factors import find_factoring
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
 from jax_cutlass._src.lowering.product import Product
-from jax_cutlass._src.primitive import multiply, product_aval, product_p, product_tangent
+from jax_cutlass._src.primitive import (
+    mapped_first,
+    multiply,
+    product_aval,
+    product_p,
+    product_tangent,
+)
 from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, partners, scaled, scaled_sum_p, summed_to
 from jax_cutlass._src.sharding.rule import lower
 
@@ -39,7 +45,7 @@ class Fused:
 
     product: Product
     epilogue: Epilogue
-    matrices: Sequence[jax.Array]  # With a ragged product's sizes last.
+    matrices: Sequence[jax.Array]  # With the product's extras last.
     captured: Sequence[Any]
 
     def bind(self) -> list[Any]:
@@ -52,8 +58,8 @@ class Fused:
         fused = [first == i and epilogue.depends(i) for i, first in enumerate(firsts)]
         plain = [first == i and not fused[i] for i, first in enumerate(firsts)]
         inner, needed = epilogue.pruned(fused)
-        matrices, sizes = self.product.apart_from_sizes(self.matrices)
-        operands = (*matrices, *itertools.compress(self.captured, needed), *sizes)
+        matrices, extras = self.product.apart_from_extras(self.matrices, epilogue.accumulators)
+        operands = (*matrices, *itertools.compress(self.captured, needed), *extras)
         inside = iter(
             fused_p.bind(*operands, product=self.product, epilogue=inner) if any(fused) else ()
         )
@@ -62,15 +68,15 @@ class Fused:
         return [made[first] for first in firsts]
 
     def unfused(self) -> list[Any]:
-        (lhs, *weights), sizes = self.product.apart_from_sizes(self.matrices)
-        accumulators = (multiply(self.product, lhs, rhs, *sizes) for rhs in weights)
+        accumulators = (multiply(self.product, *own) for own in self.product.members(self.matrices))
         return self.epilogue(*accumulators, *self.captured)
 
 
 def trace_fused(finish: Finish, matrices: Sequence[jax.Array], product: Product) -> Fused:
     matrices = compat.vary_together(*matrices)
-    (_, *weights), _ = product.apart_from_sizes(matrices)
-    avals = [product_aval(*map(jax.typeof, matrices), product=product)] * len(weights)
+    avals = [product_aval(*map(jax.typeof, matrices), product=product)] * len(
+        product.members(matrices)
+    )
     epilogue, captured = trace_epilogue(
         finish, avals, product.batch_invariant, bool(product.ragged)
     )
@@ -81,13 +87,13 @@ def trace_with_second_apart(
     finish: Finish, matrices: Sequence[jax.Array], product: Product
 ) -> Fused:
     """For weights that one kernel cannot read side by side. Neither is copied."""
-    lhs, first, second, *sizes = matrices
-    accumulator = multiply(product, lhs, second, *sizes)
-    return trace_fused(lambda own: finish(own, accumulator), (lhs, first, *sizes), product)
+    first, second = product.members(matrices)
+    accumulator = multiply(product, *second)
+    return trace_fused(lambda own: finish(own, accumulator), first, product)
 
 
 def _split(operands: Sequence[Any], epilogue: Epilogue) -> tuple[Sequence[Any], Sequence[Any]]:
-    """The matrices with any sizes, and the captured arrays."""
+    """The matrices with any extras, and the captured arrays."""
     start, end = 1 + epilogue.accumulators, 1 + len(epilogue.jaxpr.invars)
     return [*operands[:start], *operands[end:]], operands[start:end]
 
@@ -114,13 +120,9 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, epilogue: Epilogue
 ) -> tuple[list[Any], list[Any]]:
     matrices, captured = _split(primals, epilogue)
-    (lhs, *weights), sizes = product.apart_from_sizes(matrices)
-    (lhs_dot, *weight_dots), captured_dots = _split(tangents, epilogue)
-
-    def accumulator_dot(rhs: jax.Array, rhs_dot: Any) -> Any:
-        return product_tangent(product, (lhs, rhs, *sizes), (lhs_dot, rhs_dot))
-
-    dots = [*map(accumulator_dot, weights, weight_dots), *captured_dots]
+    matrix_dots, captured_dots = _split(tangents, epilogue)
+    members = zip(product.members(matrices), product.members(matrix_dots), strict=True)
+    dots = [*(product_tangent(product, *member) for member in members), *captured_dots]
     moving = [i for i, dot in enumerate(dots) if dot is not None and not _is_zero(dot)]
 
     def linearize(inputs: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -272,7 +274,6 @@ def _transpose_scaled_sum(cotangent: Any, *operands: Any) -> list[Any]:
 def _batch(
     operands: Sequence[Any], axes: Sequence[int | None], *, product: Product, epilogue: Epilogue
 ) -> tuple[list[Any], list[int]]:
-    (lhs_axis, *weight_axes), captured_axes = _split(axes, epilogue)
     if product.ragged:
         with marked(Handoff.MAPPED_RAGGED):
             unfused = jax.vmap(
@@ -280,13 +281,18 @@ def _batch(
             )
             return unfused(*operands), [0] * len(epilogue.jaxpr.outvars)
     mesh_axis = compat.mapped_mesh_axis(operands, axes)
-    if product.batch_invariant and {lhs_axis, *weight_axes} == {None}:
+    matrices, captured = _split(operands, epilogue)
+    matrix_axes, captured_axes = _split(axes, epilogue)
+    if product.batch_invariant and {*matrix_axes} == {None}:
         # XLA's functions round differently, so the kernel must run for each member of the batch.
         size = next(x.shape[i] for x, i in zip(operands, axes, strict=True) if i is not None)
-        operands, lhs_axis = [lax.broadcast(operands[0], [size]), *operands[1:]], 0
+        matrices = [lax.broadcast(matrices[0], [size]), *matrices[1:]]
+        matrix_axes = [0, *matrix_axes[1:]]
+    if product.quantization:
+        matrices, matrix_axes = mapped_first(product, matrices, matrix_axes)
+    lhs_axis, *weight_axes = matrix_axes[: 1 + epilogue.accumulators]
 
-    def apart(*operands: Any) -> list[Any]:
-        matrices, captured = _split(operands, epilogue)
+    def apart(matrices: Sequence[Any], captured: Sequence[Any]) -> list[Any]:
         if len(set(weight_axes)) == 1:  # The product is the same throughout, so it runs once.
             with marked(Handoff.MAPPED):
                 return Fused(product, epilogue, matrices, captured).unfused()
@@ -295,9 +301,8 @@ def _batch(
         ).bind()
 
     if len(set(weight_axes)) > 1 or (lhs_axis, weight_axes[0]) == (None, None):
-        results = jax.vmap(apart, tuple(axes))(*operands)
+        results = jax.vmap(apart, ([*matrix_axes], [*captured_axes]))([*matrices], [*captured])
     else:
-        matrices, captured = _split(operands, epilogue)
         finish = jax.vmap(epilogue, (*[0] * epilogue.accumulators, *captured_axes))
         mapped = product.mapped(lhs_axis, weight_axes[0], mesh_axis)
         results = trace_fused(lambda *own: finish(*own, *captured), matrices, mapped).bind()

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -36,7 +37,7 @@ product_p = _ProductPrimitive("jax_cutlass_product")
 
 
 def multiply(product: Product, *operands: jax.Array) -> jax.Array:
-    """The operands are the two matrices, and then a ragged product's sizes."""
+    """The operands are the two matrices, and then the product's extras."""
     result: jax.Array = product_p.bind(*compat.vary_together(*operands), product=product)
     return result
 
@@ -60,11 +61,43 @@ def product_aval(*operands: Any, product: Product) -> Any:
 
 def product_tangent(product: Product, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """None if neither matrix has a tangent."""
-    (lhs, rhs, *sizes), (lhs_dot, rhs_dot, *_) = primals, tangents
+    terms = (_quantized_terms if product.quantization else _terms)(product, primals, tangents)
+    return functools.reduce(ad.add_jaxvals, terms) if terms else None
+
+
+def _terms(product: Product, primals: Sequence[Any], tangents: Sequence[Any]) -> list[jax.Array]:
+    (lhs, rhs, *extras), (lhs_dot, rhs_dot, *_) = primals, tangents
     pairs = [(lhs_dot, rhs), (lhs, rhs_dot)]
     moving = (pair for pair in pairs if not any(isinstance(x, ad.Zero) for x in pair))
-    terms = [multiply(product, *pair, *sizes) for pair in moving]
-    return functools.reduce(ad.add_jaxvals, terms) if terms else None
+    return [multiply(product, *pair, *extras) for pair in moving]
+
+
+def _quantized_terms(
+    product: Product, primals: Sequence[Any], tangents: Sequence[Any]
+) -> list[jax.Array]:
+    """The activations' term keeps the weights packed. Those of scales and codes expand them."""
+    (lhs, *_), (lhs_dot, *other_dots) = primals, tangents
+    terms, still = [], ad.Zero(jax.typeof(lhs))
+    if product.quantization and product.quantization.weight_only:
+        terms = _terms(product, primals, (lhs_dot, still))
+        tangents = (still, *other_dots)
+    if all(isinstance(tangent, ad.Zero) for tangent in tangents):
+        return terms
+
+    def expanded(side: int, arrays: list[Any], dots: list[Any]) -> tuple[Any, Any]:
+        expand = functools.partial(product.expanded, side, lhs.shape[-1], lhs.dtype)
+        if all(isinstance(dot, ad.Zero) for dot in dots):
+            return expand(*arrays), still
+        moving = {i: dot for i, dot in enumerate(dots) if not isinstance(dot, ad.Zero)}
+        return jax.jvp(
+            lambda own: expand(*(own.get(i, array) for i, array in enumerate(arrays))),
+            [{i: arrays[i] for i in moving}],
+            [moving],
+        )
+
+    pairs = map(expanded, (0, 1), product.sides(primals), product.sides(tangents))
+    dense = dataclasses.replace(product, quantization=None)
+    return terms + _terms(dense, *zip(*pairs, strict=True))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -> tuple[Any, Any]:
@@ -73,7 +106,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
     return result, ad.Zero(jax.typeof(result)) if tangent is None else tangent
 
 
-def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, product: Product) -> list[Any]:
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, *extras: Any, product: Product) -> list[Any]:
+    if product.quantization:  # Only the activations are linear. Until now the weights stay packed.
+        weights = product.expanded(1, lhs.aval.shape[-1], lhs.aval.dtype, rhs, *extras)
+        dense = dataclasses.replace(product, quantization=None)
+        return [*_transpose(cotangent, lhs, weights, product=dense), *[None] * len(extras)]
     labels = product.contraction
     for_lhs = ad.is_undefined_primal(lhs)
     target = (lhs if for_lhs else rhs).aval
@@ -93,9 +130,11 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, product: Product
         if product.ragged and left.dtype != right.dtype and product.allows_tf32:
             # XLA cannot take over as it does for dense operands of two types, and SIMT is slow.
             left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-        return multiply(dataclasses.replace(backward, contraction=contraction), left, right, *sizes)
+        return multiply(
+            dataclasses.replace(backward, contraction=contraction), left, right, *extras
+        )
 
-    gradients: list[Any] = [None] * (2 + len(sizes))
+    gradients: list[Any] = [None] * (2 + len(extras))
     if isinstance(cotangent, ad.Zero):
         return gradients
     if product.cotangent_dtype is not None:
@@ -107,15 +146,36 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *sizes: Any, product: Product
     return gradients
 
 
+def mapped_first(
+    product: Product, matrices: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[list[jax.Array], list[int | None]]:
+    """For a quantised product. If `vmap` maps any array of one side, all have that axis first."""
+    size = next((x.shape[i] for x, i in zip(matrices, axes, strict=True) if i is not None), 0)
+    lhs, _ = product.sides(product.members(range(len(matrices)))[0])
+    mapped = {i in lhs for i, axis in enumerate(axes) if axis is not None}
+
+    def moved(i: int, axis: int | None) -> tuple[jax.Array, int | None]:
+        if axis is not None:
+            return jnp.moveaxis(matrices[i], axis, 0), 0
+        return (
+            (lax.broadcast(matrices[i], [size]), 0) if (i in lhs) in mapped else (matrices[i], None)
+        )
+
+    arrays, firsts = zip(*map(moved, range(len(axes)), axes), strict=True)
+    return list(arrays), list(firsts)
+
+
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, product: Product
 ) -> tuple[jax.Array, int]:
     mesh_axis = compat.mapped_mesh_axis(operands, axes)
-    lhs, rhs, *sizes = operands
-    if maps_sizes := bool(sizes) and axes[2] is not None:
-        sizes = [jnp.moveaxis(sizes[0], axes[2] or 0, 0)]
+    if product.quantization:
+        operands, axes = mapped_first(product, operands, axes)
+    lhs, rhs, *extras = operands
+    if maps_sizes := bool(product.ragged) and axes[2] is not None:
+        extras = [jnp.moveaxis(extras[0], axes[2] or 0, 0)]
     mapped = product.mapped(axes[0], axes[1], mesh_axis, sizes=maps_sizes)
-    return multiply(mapped, lhs, rhs, *sizes), 0
+    return multiply(mapped, lhs, rhs, *extras), 0
 
 
 product_p.def_impl(_run_eagerly)

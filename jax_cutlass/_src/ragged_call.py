@@ -59,14 +59,16 @@ class RaggedCall(Call):
         return [*matrices, self._sizes(*matrices[:2])], _LABELS
 
     def resolve(
-        self, lhs: Any, weights: Sequence[Any]
+        self, lhs: Any, weights: Sequence[Any], stored: Sequence[Any] = ()
     ) -> Handoff | tuple[list[jax.Array], Product]:
-        resolved = super().resolve(lhs, weights)
+        resolved = super().resolve(lhs, weights, stored)
         if isinstance(resolved, Handoff):
             return resolved
         matrices, product = resolved
         if [array.ndim for array in (*matrices[:2], matrices[-1])] != [2, 3, 1]:
             return Handoff.RANK
+        if matrices[0].dtype.itemsize == 1:
+            return Handoff.DTYPE
         return matrices, dataclasses.replace(product, ragged=Ragged(_ROWS, _GROUPS, self._has_lead))
 
     @property

@@ -25,6 +25,7 @@ struct Copy {
 struct BoxCopy {
   unsigned target;
   std::vector<char> bytes;
+  bool swizzled;
 };
 
 struct BoxStore {

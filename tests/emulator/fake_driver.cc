@@ -101,15 +101,16 @@ Status encode_tensor_map(void* map, int element_type, std::uint32_t rank, void* 
                          const std::uint64_t* extents, const std::uint64_t* strides,
                          const std::uint32_t* box, const std::uint32_t* /*steps*/,
                          int /*interleave*/, int swizzle, int /*l2_promotion*/, int /*fill*/) {
-  constexpr int kUint16 = 1;
-  constexpr int kTf32 = 11;
+  const std::map<int, unsigned> sizes{{0, 1}, {1, 2}, {4, 8}, {11, 4}};  // Unsigned ones, and tf32.
   constexpr int kSwizzle128 = 3;
-  MappedTensor tensor{static_cast<char*>(data), {}, {element_type == kTf32 ? 4U : 2U}, box[1]};
-  bool valid = (element_type == kUint16 || element_type == kTf32) &&
-               reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
+  if (sizes.count(element_type) == 0) return fail(kInvalidValue, "invalid tensor map");
+  const unsigned size = sizes.at(element_type);
+  MappedTensor tensor{static_cast<char*>(data), {}, {size}, box[1], box[0] * size, swizzle != 0};
+  bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
                reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && rank == tensor.extents.size() &&
-               swizzle == kSwizzle128 && box[0] * tensor.strides[0] == kLineBytes &&
-               box[1] - 1 < 256;
+               (swizzle == kSwizzle128 ? tensor.line_bytes == kLineBytes
+                                       : swizzle == 0 && tensor.line_bytes % 16 == 0) &&
+               box[0] - 1 < 256 && box[1] - 1 < 256;
   for (std::uint32_t axis = 0; valid && axis < rank; ++axis) {
     tensor.extents[axis] = extents[axis];
     if (axis > 0) tensor.strides[axis] = strides[axis - 1];

@@ -44,7 +44,8 @@ void complete_if_due(PhaseBarrier& barrier) {
 void land_copies(Block& block, PhaseBarrier& barrier) {
   for (const BoxCopy& copy : barrier.copies) {
     for (unsigned i = 0; i < copy.bytes.size(); i += 16) {
-      std::memcpy(bytes_of(block) + swizzled(copy.target + i), &copy.bytes[i], 16);
+      std::memcpy(bytes_of(block) + (copy.swizzled ? swizzled(copy.target + i) : copy.target + i),
+                  &copy.bytes[i], 16);
       block.lines[(copy.target + i) / kLineBytes].filling = false;
     }
     barrier.bytes -= static_cast<long long>(copy.bytes.size());
@@ -58,8 +59,10 @@ template <class Visit>
 void for_each_element(const MappedTensor& tensor, const int* at, Visit visit) {
   const std::size_t size = tensor.strides[0];
   if (at[0] * size % 16 != 0) throw std::runtime_error("a box starts inside a unit of 16 bytes");
-  for (std::size_t byte = 0; byte < std::size_t{tensor.box_lines} * kLineBytes; byte += size) {
-    const std::array<std::size_t, 5> within{byte % kLineBytes / size, byte / kLineBytes, 0, 0, 0};
+  for (std::size_t byte = 0; byte < std::size_t{tensor.box_lines} * tensor.line_bytes;
+       byte += size) {
+    const std::array<std::size_t, 5> within{byte % tensor.line_bytes / size,
+                                            byte / tensor.line_bytes, 0, 0, 0};
     char* element = tensor.data;
     bool inside = true;
     for (std::size_t axis = 0; inside && axis < within.size(); ++axis) {
@@ -73,12 +76,12 @@ void for_each_element(const MappedTensor& tensor, const int* at, Visit visit) {
 
 std::vector<char> read_box(const MappedTensor& tensor, const int* at, Site site) {
   const std::size_t size = tensor.strides[0];
-  std::vector<char> box(std::size_t{tensor.box_lines} * kLineBytes);
+  std::vector<char> box(std::size_t{tensor.box_lines} * tensor.line_bytes);
   for_each_element(tensor, at, [&](std::size_t byte, const char* source) {
-    float value = 0;
-    load_global(&value, source, size, site);
-    if (size == sizeof(float)) value = round_to_tf32(value);
-    std::memcpy(&box[byte], &value, size);
+    std::array<float, 2> value{};
+    load_global(value.data(), source, size, site);
+    if (size == sizeof(float)) value[0] = round_to_tf32(value[0]);
+    std::memcpy(&box[byte], value.data(), size);
   });
   return box;
 }
@@ -125,17 +128,19 @@ void for_each_input(const Mma& mma, Visit visit) {
 
 void finish_mma(const Mma& mma) {
   Block& block = *cluster().block;
-  float values[2][64][kMmaBytes / 2] = {};
+  float values[2][64][kMmaBytes] = {};
   for (int i = 0; i < 2; ++i) std::memcpy(values[0][i], mma.held[i], sizeof(mma.held[i]));
   for_each_input(mma, [&](int operand, int index, unsigned k, unsigned address) {
     values[operand][index][k] = mma.to_float(bytes_of(block) + address);
     --block.lines[address / kLineBytes].readers;
   });
   for (int i = 0; i < mma.columns / 2; ++i) {
-    float sum = mma.accumulate ? mma.sums[i] : 0.0F;
+    const float old = mma.accumulate ? mma.sums[i] : 0.0F;
+    float sum = mma.integers ? 0.0F : old;
     for (unsigned k = 0; k < kMmaBytes / mma.element_bytes; ++k)
       sum += values[0][i / 2 % 2][k] * values[1][i / 4 * 2 + i % 2][k];
-    mma.sums[i] = sum;
+    const auto whole = __builtin_bit_cast(unsigned, old) + static_cast<int>(mma.integers ? sum : 0);
+    mma.sums[i] = mma.integers ? __builtin_bit_cast(float, whole) : sum;
   }
 }
 
@@ -174,7 +179,8 @@ void arrive(unsigned barrier, int rank, int expected_bytes, Site site) {
 
 void copy_box(unsigned target, const MappedTensor& tensor, const int* at, unsigned barrier,
               int blocks, Site site) {
-  if (target % (8 * kLineBytes) != 0) fault("misaligned access to shared memory", site);
+  if (target % ((tensor.swizzled ? 8 : 1) * kLineBytes) != 0)
+    fault("misaligned access to shared memory", site);
   const std::vector<char> box = read_box(tensor, at, site);
   for (int rank = 0; rank < blocks; ++rank) {
     Block& block = block_of(blocks > 1 ? rank : -1, site);
@@ -184,7 +190,7 @@ void copy_box(unsigned target, const MappedTensor& tensor, const int* at, unsign
         fault("race: copy to a stage that is still in use", site);
       line.filling = true;
     }
-    barrier_at(block, barrier, site).copies.push_back({target, box});
+    barrier_at(block, barrier, site).copies.push_back({target, box, tensor.swizzled});
   }
 }
 
@@ -207,14 +213,13 @@ void wait_for_box_stores(int pending) {
   });
 }
 
-unsigned load_from_stage(unsigned address, Site site) {
+void load_from_stage(void* value, unsigned address, unsigned bytes, Site site) {
+  if (address % bytes != 0) fault("misaligned access to shared memory", site);
   Block& block = *cluster().block;
   if (line_at(block, address, site).filling)
     fault("race: load from a stage that a copy is filling", site);
   if (cluster().grid.bank_uses != nullptr) block.banks.note(thread_index(), address / 4, 4, site);
-  unsigned word = 0;
-  std::memcpy(&word, bytes_of(block) + address, sizeof(word));
-  return word;
+  std::memcpy(value, bytes_of(block) + address, bytes);
 }
 
 void start_mma(const Mma& mma) {

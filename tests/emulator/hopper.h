@@ -16,12 +16,14 @@ void wait_for_phase(unsigned barrier, unsigned parity, Site site);
 // A negative rank is this block.
 void arrive(unsigned barrier, int rank, int expected_bytes, Site site);
 
-// What the fake driver puts into a tensor map. A box's lines are kLineBytes long.
+// What the fake driver puts into a tensor map. A swizzled box's lines are kLineBytes long.
 struct MappedTensor {
   char* data;
   std::array<std::uint64_t, 5> extents;
   std::array<std::uint64_t, 5> strides;  // The first is the size of an element.
   unsigned box_lines;
+  unsigned line_bytes;
+  bool swizzled;
 };
 
 // As TMA rounds every 4-byte element that it loads.
@@ -43,10 +45,11 @@ struct Mma {
   unsigned element_bytes;
   float (*to_float)(const char* element);
   Site site;
-  float held[2][8];  // The thread's two rows of A, if that has no descriptor.
+  bool integers;      // Whether the sums hold the bits of an int.
+  float held[2][16];  // The thread's two rows of A, if that has no descriptor.
 };
 
-unsigned load_from_stage(unsigned address, Site site);
+void load_from_stage(void* value, unsigned address, unsigned bytes, Site site);
 
 void start_mma(const Mma& mma);
 void commit_mma_group();

@@ -99,7 +99,8 @@ def partition(graph: Graph, accumulators: int, invariant: bool, gathers: bool) -
     for name, count in counts.items():
         if count > _LIMITS[name]:
             excess = f"more than {_LIMITS[name]} {name}, which cannot be fused"
-            return Partition(identity(accumulators), (), (), first, excess)
+            stores = identity(accumulators, graph.avals[0].dtype.name)
+            return Partition(stores, (), (), first, excess)
     function = Function(accumulators, tuple(builder.nodes), tuple(map(kernel.node, results)))
     if not invariant:
         function = relaxed(function, builder.constants)
@@ -145,7 +146,7 @@ class _KernelPart:
         self._gathers = gathers
         self._whole = _whole(self.shape)
         self._nodes = {
-            (value, self._whole): self.builder.add(ACCUMULATOR, "float32", value)
+            (value, self._whole): self.builder.add(ACCUMULATOR, graph.avals[0].dtype.name, value)
             for value in range(accumulators)
         }
 

@@ -18,6 +18,7 @@ from jax_cutlass._src.model.function import (
 
 CXX_TYPES = {
     "bool": "bool",
+    "int4": "jc::Int4",
     "float8_e4m3fn": "jc::Float8<4>",
     "float8_e5m2": "jc::Float8<5>",
     "float16": "jc::Float16",
@@ -32,6 +33,7 @@ _TEMPLATE = """\
 #include "jax_cutlass/epilogue/fused_operand.h"
 struct FusedOutput {{
   static constexpr int kAccumulators = {accumulators};
+  static constexpr bool kIntegerSums = {integer_sums};
   static constexpr int kResults = {result_count};
   static constexpr int kMatrices = {matrices};
   static constexpr int kFetchAhead = {fetch_ahead};
@@ -105,6 +107,7 @@ def output_op_source(output: FusedOutput) -> str:
     params += [f"{dtype} constant{i};" for i, dtype in enumerate(constants)]
     return _TEMPLATE.format(
         accumulators=function.accumulators,
+        integer_sums=str(function.nodes[0].dtype == "int32").lower(),
         result_count=len(outs),
         matrices=len(output.matrix_operands),
         fetch_ahead=_fetch_ahead(output),
@@ -156,7 +159,7 @@ def _operand_type(dtype: str, access: Access) -> str:
 def _expression(node: Node) -> str:
     first, dtype = node.arguments[0], CXX_TYPES[node.dtype]
     if node.operation == ACCUMULATOR:
-        return f"sums[{first}][i]"
+        return f"jc::reinterpreted<{dtype}>(sums[{first}][i])"
     if node.operation == OPERAND:
         return f"jc::op::widen(fetched.in{first}[i])"
     if node.operation == CONSTANT:

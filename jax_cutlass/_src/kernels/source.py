@@ -9,6 +9,7 @@ from jax_cutlass._src.kernels.files import headers_digest
 from jax_cutlass._src.kernels.output_op import CXX_TYPES, output_op_source
 from jax_cutlass._src.model.function import Output
 from jax_cutlass._src.model.spec import (
+    DequantizingSpec,
     GemmSpec,
     HopperSpec,
     KernelSpec,
@@ -22,7 +23,16 @@ from jax_cutlass._src.model.spec import (
 # Without contraction, an expression rounds the same way in every kernel and under every compiler.
 COMPILER_FLAGS = ("--std=c++17", "--fmad=false")
 
-SHORT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+SHORT_TYPES = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "int4": "i4",
+    "int8": "i8",
+    "int32": "i32",
+}
 
 
 @dataclass(frozen=True)
@@ -142,13 +152,22 @@ def _hopper(spec: HopperSpec) -> Source:
     epilogue = "Transposing" if spec.exchanged else "Register" if spec.warp_tiles else "Warp"
     layouts = (spec.a_k_contiguous, spec.b_k_contiguous)
     first, second = layouts[::-1] if spec.exchanged else layouts
+    types, values = {"Element": spec.a, "OutputOp": spec.out}, dict[str, int]()
+    if isinstance(spec, DequantizingSpec):
+        types |= {"Code": spec.b, "Scale": spec.scales}
+        values = {
+            "kDepth": spec.depth,
+            "kBlockDepth": spec.block_depth,
+            "kZeroPoints": spec.zero_points,
+        }
     return _source(
         f"jc_hopper_{_signature(spec)}_{tile.rows}x{tile.columns}_{form}_{tile.cluster}"
-        + "_exchanged" * spec.exchanged,
+        + "_exchanged" * spec.exchanged
+        + "_scaled" * spec.scaled,
         "hopper_gemm",
-        f"HopperGemm<Config, jc::{epilogue}Epilogue>",
+        f"HopperGemm<Config, jc::{spec.mainloop}Mainloop, jc::{epilogue}Epilogue>",
         spec,
-        {"Element": spec.a, "OutputOp": spec.out},
+        types,
         kRows=tile.rows,
         kColumns=tile.columns,
         kStages=spec.stages,
@@ -161,6 +180,10 @@ def _hopper(spec: HopperSpec) -> Source:
         kConsumers=tile.consumers,
         kKContiguousA=first,
         kKContiguousB=second,
+        kExchanged=spec.exchanged,
+        kPieceRows=spec.piece_rows,
+        kScaled=spec.scaled,
+        **values,
     )
 
 

@@ -30,7 +30,7 @@ def group_launches(problem: Problem, plan: TiledPlan | HopperPlan) -> list[Launc
     buffers, groups, stages = call_buffers(problem), problem.matrices, turned_stages(problem, plan)
     by_rows, (table, turned), turn = problem.ragged == "rows", buffers.workspaces, TransposeSpec()
     listing = (
-        buffers.group_sizes[0],
+        buffers.extras[0],
         table,
         groups.to_bytes(2, "little"),
         int(problem.groups.has_lead),

@@ -1,11 +1,11 @@
 """The grid and the parameters of each kernel in a plan. Each mirrors its header's Params."""
 
 import math
-from dataclasses import replace
 
 from jax_cutlass._src.launch.groups import group_launches, group_workspaces
+from jax_cutlass._src.launch.mapped import mainloop_operands, tensor_map
 from jax_cutlass._src.launch.output import call_buffers, output_params, padded, tensor_ref
-from jax_cutlass._src.launch.params import Field, Launch, Pointer, TensorMap, divisor
+from jax_cutlass._src.launch.params import Field, Launch, divisor
 from jax_cutlass._src.launch.schedules import batch_shape, schedule_params
 from jax_cutlass._src.model.plan import (
     HopperPlan,
@@ -14,21 +14,15 @@ from jax_cutlass._src.model.plan import (
     TinyPlan,
     TinyRegion,
     ceil_div,
-    row_tiles,
     tile_count,
 )
-from jax_cutlass._src.model.problem import BATCH_AXES, ELEMENT_BYTES, Matrices, Operand, Problem
+from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Problem
 from jax_cutlass._src.model.spec import (
-    LINE_BYTES,
     WARP_TILE_ROWS,
     GemmSpec,
     MmaSpec,
     ReduceSpec,
 )
-
-# The driver's numbers. 16-bit values move as bits, and float32 is rounded to tf32 on the way.
-_MAPPED_TYPES = {"bfloat16": 1, "float16": 1, "float32": 11}
-_SWIZZLE_128 = 3
 
 _HOT_ELEMENTS = 2**15
 # With under 256, no SM reads it twice. But the mma.sync kernel would prefetch it from every block.
@@ -93,40 +87,12 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)
 
 
-def _tensor_map(
-    problem: Problem, data: Pointer, matrices: Matrices, matrix: tuple[int, int], lines: int
-) -> TensorMap:
-    """An axis along which the matrix is shared has extent 1."""
-    steps = padded(matrices.batch_strides, 0)[:-1]
-    batch = (
-        size if step else 1 for size, step in zip(padded(problem.batch, 1), steps, strict=False)
-    )
-    size = ELEMENT_BYTES[matrices.dtype]
-    strides = tuple(size * step or 16 for step in (matrices.stride, *steps))
-    kind, box = _MAPPED_TYPES[matrices.dtype], (LINE_BYTES // size, lines, 1, 1, 1)
-    return TensorMap(data.buffer, kind, _SWIZZLE_128, box, (*matrix, *batch), strides)
-
-
-def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines: int) -> Field:
-    """mainloop/mapped_operand.h."""
-    matrix = (problem.k, outer) if operand.k_contiguous else (outer, problem.k)
-    depth = LINE_BYTES // ELEMENT_BYTES[operand.dtype]
-    if problem.ragged == "depth" and operand.k_contiguous:
-        matrix, data = (depth, outer), call_buffers(problem).workspaces[1]
-        problem = replace(problem, batch=(row_tiles(problem, depth),))
-    elif problem.ragged == "depth":  # As the windows of mainloop/warpgroup_mainloop.h.
-        matrix = (outer, depth)
-        problem = replace(problem, batch=(problem.k,))
-        operand = replace(operand, batch_strides=(operand.stride,))
-    return _tensor_map(problem, data, operand, matrix, lines), tensor_ref(data, operand), matrix
-
-
 def _result_maps(problem: Problem) -> Field:
     """epilogue/register_epilogue.h."""
     out, matrix = problem.out, (problem.n, problem.m)
     mappable = out.suits_tma(problem.n)
     maps = (
-        _tensor_map(problem, result, out, matrix, WARP_TILE_ROWS) if mappable else None
+        tensor_map(problem, result, out, matrix, WARP_TILE_ROWS) if mappable else None
         for result in call_buffers(problem).results
     )
     # A weights' gradient, whose operands are small beside it, measured slower when evicted first.
@@ -134,19 +100,9 @@ def _result_maps(problem: Problem) -> Field:
 
 
 def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
-    tile, depth, buffers = plan.kernel.tile, plan.kernel.depth, call_buffers(problem)
     items = tile_count(problem, plan)
-    sides = [(plan.a, problem.m, (buffers.a,)), (plan.b, problem.n, buffers.b)]
-    (a, m, (a_data,)), (b, n, b_data) = sides[::-1] if plan.kernel.exchanged else sides
-    a_rows = min(tile.rows, m) if a.k_contiguous else tile.rows
-    b_lines = tile.columns // problem.accumulators if b.k_contiguous else depth
-    operands = (
-        _mapped(problem, a_data, a, m, a_rows if a.k_contiguous else depth),
-        *(_mapped(problem, data, b, n, b_lines // tile.cluster) for data in b_data),
-        (a_rows + tile.columns) * LINE_BYTES,
-    )
     params = (
-        operands,
+        mainloop_operands(problem, plan),
         items * plan.splits,
         plan.clusters,
         divisor(items),
@@ -154,7 +110,7 @@ def _hopper(problem: Problem, plan: HopperPlan, output: Field) -> Launch:
         output,
         _result_maps(problem) if plan.kernel.warp_tiles else bytes(1),
     )
-    grid = (plan.clusters * tile.cluster, 1, 1)
+    grid = (plan.clusters * plan.kernel.tile.cluster, 1, 1)
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)
 
 

@@ -14,7 +14,7 @@ class Buffers(NamedTuple):
     a: Pointer
     b: tuple[Pointer, ...]
     captured: tuple[Pointer, ...]
-    group_sizes: tuple[Pointer, ...]  # One or none.
+    extras: tuple[Pointer, ...]  # The groups' sizes, or scales and zero points.
     results: tuple[Pointer, ...]
     workspaces: tuple[Pointer, ...]
 
@@ -26,7 +26,9 @@ def call_buffers(problem: Problem) -> Buffers:
         captured = sum(access.in_memory + access.rows.indexed for access in fusion.output.accesses)
         results = len(fusion.output.function.results)
     workspaces = 2 if problem.groups else problem.accumulators  # At most.
-    counts = (problem.accumulators, captured, bool(problem.groups), results, workspaces)
+    quantization = problem.quantization
+    extras = quantization.extras(problem.accumulators) if quantization else bool(problem.groups)
+    counts = (problem.accumulators, captured, extras, results, workspaces)
     return Buffers(next(pointers), *(tuple(itertools.islice(pointers, n)) for n in counts))
 
 

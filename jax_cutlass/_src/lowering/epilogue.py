@@ -64,6 +64,10 @@ class Epilogue:
         return partition(self.graph, self.accumulators, self.batch_invariant, self.gathers)
 
 
+def weight_count(epilogue: Epilogue | None) -> int:
+    return epilogue.accumulators if epilogue else 1
+
+
 def trace_epilogue(
     fn: Callable[..., Sequence[Any]],
     accumulator_avals: Sequence[Any],

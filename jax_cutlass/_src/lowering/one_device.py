@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
@@ -11,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cutlass._src.lowering.custom_call import Array, custom_call
-from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.mapped import for_each_member
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.routing import KernelRoute, XlaRoute, route
@@ -19,7 +20,9 @@ from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import stored_value
 from jax_cutlass._src.lowering.xla import around_kernel, emit, fall_back
 from jax_cutlass._src.model.contraction import Labels
-from jax_cutlass._src.model.problem import Repacking
+from jax_cutlass._src.model.packing import Quantization
+from jax_cutlass._src.model.problem import TMA_BYTES, Repacking
+from jax_cutlass._src.quantized.codes import spread
 
 
 def lower_on_one_device(
@@ -37,7 +40,12 @@ def lower_on_one_device(
         return emit(
             ctx, lambda *xs: [for_each_member(_member, product, xs, in_turn=True)], values, plain
         )
-    given, sizes = product.apart_from_sizes(list(map(Array, sources, (x.dtype for x in types))))
+    arrays = list(map(Array, sources, (x.dtype for x in types)))
+    given, extras = product.apart_from_extras(arrays, weight_count(epilogue))
+    if product.quantization:
+        columns, start = chosen.arrangement.problem.n, len(given)
+        pairs = zip(values[start:], types[start:], strict=True)
+        extras = [_scales(ctx, product.quantization, columns, *pair) for pair in pairs]
     layout = _layout(product.contraction.out, chosen.arrangement.memory.out)
 
     def kernel(arrays: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -48,7 +56,7 @@ def lower_on_one_device(
             inputs.append(
                 given[number + 1] if number + 1 < len(given) else Array(array, aval.dtype)
             )
-        return custom_call(ctx, setting.platform, chosen, layout, [*inputs, *sizes], results)
+        return custom_call(ctx, setting.platform, chosen, layout, [*inputs, *extras], results)
 
     return around_kernel(ctx, values[: len(given)], epilogue, kernel)
 
@@ -101,6 +109,21 @@ def _repacked(
 
     aval = ShapedArray(tuple(value.type.shape), dtype)
     return Array(emit(ctx, repack, [value], [aval])[0], dtype)
+
+
+def _scales(
+    ctx: mlir.LoweringRuleContext, quantization: Quantization, columns: int, value: Any, aval: Any
+) -> Array:
+    """The dequantising kernel needs an entry for each column, in lines that suit TMA."""
+
+    def widen(array: jax.Array) -> list[jax.Array]:
+        each = spread(array, (1, quantization.packing.block[1]), (array.shape[-2], columns))
+        padding = -columns % (TMA_BYTES // array.dtype.itemsize)
+        return [jnp.pad(each, [(0, 0)] * (array.ndim - 1) + [(0, padding)])]
+
+    if quantization.weight_only:
+        (value,) = emit(ctx, widen, [value], [ShapedArray(aval.shape, aval.dtype)])
+    return Array(value, aval.dtype)
 
 
 def _layout(labels: Labels, memory: Labels) -> tuple[int, ...]:

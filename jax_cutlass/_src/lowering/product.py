@@ -10,11 +10,18 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_cutlass._src import compat
 from jax_cutlass._src.lowering.groups import plain_ragged_dot
 from jax_cutlass._src.model.contraction import Contraction, Labels, Ragged
+from jax_cutlass._src.model.packing import Quantization
+from jax_cutlass._src.quantized.codes import unpack, values
 
 T = TypeVar("T")
 Precision = tuple[lax.Precision, lax.Precision] | lax.DotAlgorithmPreset
+
+
+def allows_tf32(precision: Precision) -> bool:
+    return isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Product:
     scaled: frozenset[str] = frozenset()
     out_sharding: NamedSharding | None = None  # The result's, if its mesh has explicit axes.
     ragged: Ragged | None = None
+    # With it, K is the left operand's last axis, and K and N are the right one's last two.
+    quantization: Quantization | None = None
 
     @property
     def is_explicit(self) -> bool:
@@ -41,7 +50,7 @@ class Product:
 
     @property
     def allows_tf32(self) -> bool:
-        return isinstance(self.precision, tuple) and lax.Precision.HIGHEST not in self.precision
+        return allows_tf32(self.precision)
 
     @property
     def takes_epilogue(self) -> bool:
@@ -51,14 +60,37 @@ class Product:
             labels.lhs[0] == labels.out[0] == ragged.rows and not ragged.mapped
         )
 
-    def apart_from_sizes(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-        """All but the groups' sizes, and a list that has those if the product is ragged."""
-        end = len(operands) - bool(self.ragged)
+    def extras(self, weights: int) -> int:
+        """How many operands come last: a ragged product's sizes, or a quantised one's scales."""
+        return self.quantization.extras(weights) if self.quantization else int(bool(self.ragged))
+
+    def apart_from_extras(
+        self, operands: Sequence[T], weights: int
+    ) -> tuple[Sequence[T], Sequence[T]]:
+        end = len(operands) - self.extras(weights)
         return operands[:end], operands[end:]
+
+    def members(self, matrices: Sequence[T]) -> list[list[T]]:
+        """From the matrices and the extras, the operands of the product with each weight."""
+        count = 1 if len(matrices) == 2 + self.extras(1) else 2
+        (lhs, *weights), extras = self.apart_from_extras(matrices, count)
+        shared, own = self.extras(0), self.extras(1) - self.extras(0)
+        return [
+            [lhs, rhs, *extras[:shared], *extras[shared + i * own :][:own]]
+            for i, rhs in enumerate(weights)
+        ]
+
+    def sides(self, member: Sequence[T]) -> tuple[list[T], list[T]]:
+        """Each matrix of a quantised product, with its extras."""
+        lhs, rhs, *extras = member
+        return [lhs, *extras[: self.extras(0)]], [rhs, *extras[self.extras(0) :]]
 
     def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[int, int]:
         """By label, from the shapes of all operands."""
-        sizes = self.contraction.sizes(shapes[0], shapes[1])
+        lhs, rhs, *_ = shapes
+        if self.quantization:
+            rhs = (*rhs[:-2], lhs[-1], rhs[-1] // self.quantization.packing.run_elements)
+        sizes = self.contraction.sizes(lhs, rhs)
         if ragged := self.ragged:
             *batch, entries = shapes[-1]
             sizes.update(zip(ragged.sizes, batch, strict=True))
@@ -93,12 +125,32 @@ class Product:
 
     def sum_dtype(self, lhs: np.dtype[Any], rhs: np.dtype[Any]) -> np.dtype[Any]:
         """In which devices add their partial sums, as they would for `reference`."""
-        if isinstance(self.precision, lax.DotAlgorithmPreset) or lhs != rhs:
+        mixed = lhs != rhs and self.quantization is None
+        if isinstance(self.precision, lax.DotAlgorithmPreset) or mixed:
             return np.dtype(np.float32)
         return lhs if self.preferred_dtype is None else np.dtype(self.preferred_dtype)
 
+    def expanded(self, side: int, depth: int, dtype: Any, *arrays: jax.Array) -> jax.Array:
+        """A quantised product's left (0) or right (1) operand, from its codes and their extras.
+
+        `depth` is K, and `dtype` that of the primitive's left operand.
+        """
+        assert self.quantization is not None
+        packing, _, _, lhs_block = self.quantization
+
+        def expand(codes: jax.Array, *extras: jax.Array) -> jax.Array:
+            codes = unpack(codes, packing, depth) if side else codes
+            block = packing.block if side else (1, lhs_block)
+            return (
+                values(codes, block, jnp.float32 if lhs_block else dtype, *extras)
+                if extras
+                else codes
+            )
+
+        return compat.sharded_like_first(expand)(*arrays)
+
     def reference(self, lhs: jax.Array, rhs: jax.Array, *sizes: jax.Array) -> jax.Array:
-        """A ragged product must have no label from `vmap`."""
+        """A ragged product must have no label from `vmap`, and a quantised one be expanded."""
         if self.ragged:
             return self._ragged_reference(self.ragged, lhs, rhs, *sizes)
         numbers, permutation = self.contraction.dimension_numbers()

@@ -10,17 +10,25 @@ from jax import lax
 
 from jax_cutlass._src.fusion.partition import Operand
 from jax_cutlass._src.lowering.backend import BACKENDS
-from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction, Labels
+from jax_cutlass._src.model.packing import BYTE_TYPES, FP8_TYPES
 from jax_cutlass._src.model.plan import HopperPlan, Plan
-from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, MAX_GROUPS, Problem, Repacking
+from jax_cutlass._src.model.problem import (
+    MAX_EXTENT,
+    MAX_GROUPS,
+    PLAIN_TYPES,
+    Problem,
+    Repacking,
+    sum_dtype,
+)
 from jax_cutlass._src.planning.fusion import Strides, with_function
 from jax_cutlass._src.planning.hopper import hopper_obstacle
-from jax_cutlass._src.planning.layout import Arrangement, arrangements
+from jax_cutlass._src.planning.layout import Arrangement, arrangements, packed_arrangement
 from jax_cutlass._src.planning.planner import choose
 from jax_cutlass._src.planning.ragged import ragged_arrangement
 
@@ -85,7 +93,10 @@ def route_on(
     lhs, rhs, *_ = avals
     dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
     insists = product.kernel_required or product.batch_invariant
-    tensor_cores = _may_use_tensor_cores(product, dtypes[:2], card)
+    has_codes = product.quantization is not None or not {*dtypes[:2]} <= {*PLAIN_TYPES}
+    if has_codes and (obstacle := _obstacle_to_codes(product, dtypes, card)):
+        return XlaRoute(obstacle)
+    tensor_cores = has_codes or _may_use_tensor_cores(product, dtypes[:2], card)
     # XLA multiplies each row by every group's weights, which outweighs its tensor cores.
     insists |= product.ragged is not None and "float32" in dtypes[:2]
     if tensor_cores and not insists and not card.has_warpgroup_mma:
@@ -100,10 +111,13 @@ def route_on(
         labels.out,
     )
     sizes = product.sizes([aval.shape for aval in avals])
-    accumulators = epilogue.accumulators if epilogue else 1
-    if epilogue and (dtype := epilogue.partition.function.stores_only()) in ELEMENT_BYTES:
+    accumulators = weight_count(epilogue)
+    if epilogue and (dtype := epilogue.partition.function.stores_only()):
         dtypes, epilogue = (*dtypes[:2], dtype), None
-    if ragged is None:
+    if product.quantization:
+        options = [packed_arrangement(labels, sizes, dtypes, accumulators, product.quantization)]
+        insists = True
+    elif ragged is None:
         options = list(arrangements(stored, sizes, dtypes, accumulators, tensor_cores))
     elif sizes[ragged.groups] > MAX_GROUPS:
         return XlaRoute(f"it has more than {MAX_GROUPS} groups")
@@ -112,11 +126,14 @@ def route_on(
         options = [ragged_arrangement(member, ragged, sizes, dtypes, accumulators, tensor_cores)]
         insists = True
     if epilogue:
-        inputs = product.apart_from_sizes(orders)[0][1:]
+        inputs = product.apart_from_extras(orders, accumulators)[0][1:]
         options = list(map(_fusing(epilogue, labels.out, sizes, inputs), options))
     chosen = choose(options, card, product.batch_invariant)
     if chosen is None:
-        if product.batch_invariant and (obstacle := hopper_obstacle(options[-1].problem)):
+        obstacle = hopper_obstacle(options[-1].problem)
+        if has_codes and obstacle:
+            return XlaRoute(f"our kernels for 4-bit and 8-bit operands do not take {obstacle}")
+        if product.batch_invariant and obstacle:
             return XlaRoute(f"batch invariance needs a kernel that does not take {obstacle}")
         return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")
     arrangement, plan = chosen
@@ -124,6 +141,9 @@ def route_on(
         return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
     if tensor_cores and not insists and (obstacle := hopper_obstacle(arrangement.problem)):
         return XlaRoute(f"it may use tensor cores, and our Hopper kernel does not take {obstacle}")
+    if product.quantization:
+        plain = tuple(not order.is_plain for order in orders[: 1 + accumulators])
+        return KernelRoute(card, arrangement, plan, plain)
     weights = orders[1 : 1 + accumulators]
     copies = ["rhs" in arrangement.copied or w.strides != weights[0].strides for w in weights]
     return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))
@@ -156,6 +176,20 @@ def _fusing(
         operands=list(map(strides, part.operands)),
         constants=tuple(constant.tobytes() for constant in part.constants),
     )
+
+
+def _obstacle_to_codes(product: Product, dtypes: tuple[str, str, str], card: Card) -> str | None:
+    """For a product with an operand of 4 or 8 bits."""
+    lhs, rhs, out = dtypes
+    if not card.has_warpgroup_mma:
+        return f"our kernels for 4-bit and 8-bit operands need Hopper, not {card.arch}"
+    if product.quantization is None and not (lhs == rhs and lhs in BYTE_TYPES):
+        return f"kernels do not multiply {lhs} by {rhs}"
+    if out not in (PLAIN_TYPES if sum_dtype(lhs) == "float32" else ("int32",)):
+        return f"kernels do not make {out} from {lhs}"
+    if lhs in FP8_TYPES and not product.allows_tf32:
+        return "tensor cores add fp8 products less precisely than was asked for"
+    return None
 
 
 def _is_vector_work(problem: Problem) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.fallback import announce_fallback
 from jax_cutlass._src.lowering.mapped import for_each_member
 from jax_cutlass._src.lowering.product import Product
@@ -48,6 +48,13 @@ def lower_in_xla(
     epilogue: Epilogue | None,
 ) -> list[Any]:
     def multiply(*operands: Any) -> Any:
+        if product.quantization:
+            like = (operands[0].shape[-1], operands[0].dtype)
+            sides = enumerate(product.sides(operands))
+            operands = tuple(product.expanded(side, *like, *arrays) for side, arrays in sides)
+        if "cpu" in Setting.of(ctx).platform and product.preferred_dtype == np.float32:
+            # There XLA has bfloat16 products with float32 sums only in some layouts.
+            operands = (*(matrix.astype(np.float32) for matrix in operands[:2]), *operands[2:])
         if product.ragged is None:
             return product.reference(*operands)
 
@@ -57,14 +64,10 @@ def lower_in_xla(
         return compat.with_automatic_axes(members, product.out_sharding)(*operands)
 
     def reference(*operands: Any) -> list[Any]:
-        arrays, sizes = product.apart_from_sizes(operands)
-        count = 1 + (epilogue.accumulators if epilogue else 1)
-        matrices = arrays[:count]
-        if "cpu" in Setting.of(ctx).platform and product.preferred_dtype == np.float32:
-            # There XLA has bfloat16 products with float32 sums only in some layouts.
-            matrices = [matrix.astype(np.float32) for matrix in matrices]
-        accumulators = [multiply(matrices[0], rhs, *sizes) for rhs in matrices[1:]]
-        return epilogue(*accumulators, *arrays[count:]) if epilogue else accumulators
+        count = weight_count(epilogue)
+        arrays, extras = product.apart_from_extras(operands, count)
+        accumulators = [multiply(*own) for own in product.members([*arrays[: 1 + count], *extras])]
+        return epilogue(*accumulators, *arrays[1 + count :]) if epilogue else accumulators
 
     return emit(ctx, reference, values, ctx.avals_in)
 

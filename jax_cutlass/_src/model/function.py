@@ -59,12 +59,13 @@ class Function:
 
     def stores_only(self) -> str:
         """The dtype, if it does no more than round one accumulator. Else the empty string."""
-        plain = [node.operation for node in self.nodes[1:]] in ([], ["convert"])
+        rounds = all(node.dtype in (*NARROW_TYPES, "float32") for node in self.nodes)
+        plain = [node.operation for node in self.nodes[1:]] in ([], ["convert"] * rounds)
         return self.nodes[-1].dtype if plain and self.results == (len(self.nodes) - 1,) else ""
 
 
-def identity(accumulators: int) -> Function:
-    nodes = tuple(Node(ACCUMULATOR, "float32", (i,)) for i in range(accumulators))
+def identity(accumulators: int, dtype: str = "float32") -> Function:
+    nodes = tuple(Node(ACCUMULATOR, dtype, (i,)) for i in range(accumulators))
     return Function(accumulators, nodes, tuple(range(accumulators)))
 
 

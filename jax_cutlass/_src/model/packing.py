@@ -30,15 +30,6 @@ class Packing(NamedTuple):
         """The elements of the array of codes that hold a run: words for int4, else bytes."""
         return 4 if self.codes == "int4" else 128
 
-    def units(self, depth: int, columns: int) -> tuple[int, int]:
-        """Into how many equal parts each axis falls, if no part may cut a run or a block."""
-
-        def count(size: int, grain: int) -> int:
-            return 1 if size % grain else size // grain
-
-        down, across = map(abs, self.block)
-        return count(depth, math.lcm(self.run, down)), count(columns, across)
-
 
 class Quantization(NamedTuple):
     """A product's weights are packed. Its last operands are the scales that it applies.
@@ -65,3 +56,12 @@ class Quantization(NamedTuple):
     @property
     def weight_extras(self) -> int:
         return bool(self.scales) + self.zero_points
+
+    def units(self, depth: int, columns: int) -> tuple[int, int]:
+        """The most equal parts that K and N may be cut into, without cutting a run or a block."""
+        down, across = map(abs, self.packing.block)
+        grain = math.lcm(self.packing.run, down, self.lhs_block or 1)
+        return 1 if depth % grain else depth // grain, 1 if columns % across else columns // across
+
+    def extras(self, weights: int) -> int:
+        return self.lhs_extras + weights * self.weight_extras

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from jax_cutlass._src.model.function import FusedOutput, Output
+from jax_cutlass._src.model.packing import BYTE_TYPES, Quantization
 
-# The element types that kernels read and write, by their NumPy names, with their sizes in bytes.
-ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+# The types that all kernels read and write, by their NumPy names.
+PLAIN_TYPES = ("float32", "float16", "bfloat16")
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4} | dict.fromkeys(
+    BYTE_TYPES, 1
+)
 
 BATCH_AXES = 4
 
@@ -22,6 +26,11 @@ TMA_BYTES = 16
 _MAX_TMA_STRIDE = 2**40
 
 _L2_BYTES = 50 * 2**20
+
+
+def sum_dtype(operand: str) -> str:
+    """Of a kernel's accumulators."""
+    return "int32" if operand == "int8" else "float32"
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,12 @@ class Problem:
     fusion: Fusion | None = None
     tensor_cores: bool = False  # Whether its precision allows them.
     groups: Groups | None = None
+    # With it, `b` is packed, and its batch strides count values with the padding of K.
+    quantization: Quantization | None = None
+
+    @property
+    def sum_dtype(self) -> str:
+        return sum_dtype(self.a.dtype)
 
     @property
     def output(self) -> Output:
@@ -127,7 +142,8 @@ class Problem:
         def size(matrices: Matrices, elements: int) -> int:
             pairs = zip(self.batch, matrices.batch_strides, strict=True)
             count = math.prod(extent for extent, stride in pairs if stride)
-            return count * elements * ELEMENT_BYTES[matrices.dtype]
+            nibbles = 1 if matrices.dtype == "int4" else 2 * ELEMENT_BYTES[matrices.dtype]
+            return count * elements * nibbles // 2
 
         m, n, k = self.m, self.n, self.k
         return size(self.a, m * k), size(self.b, k * n * self.accumulators), size(self.out, m * n)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from jax_cutlass._src.model.function import NARROW_TYPES, Output
+from jax_cutlass._src.model.packing import FP8_TYPES
 from jax_cutlass._src.model.problem import ELEMENT_BYTES
 
 LINE_BYTES = 128  # Of Hopper's swizzled tiles. A stage is one line deep.
@@ -214,6 +215,16 @@ class HopperSpec:
     b_k_contiguous: bool
     exchanged: bool = False  # It multiplies B's transpose by A's, and `tile` is of that product.
     ragged: str = ""  # As a problem's.
+    scaled: bool = False  # Whether fp8 operands have scales that change along K.
+
+    @property
+    def mainloop(self) -> str:
+        return "Promoting" if self.a in FP8_TYPES else "Warpgroup"
+
+    @property
+    def piece_rows(self) -> int:
+        """Of epilogue/transposing_epilogue.h."""
+        return 32
 
     @property
     def threads(self) -> int:
@@ -276,13 +287,54 @@ class HopperSpec:
 
     def _other_floats(self, buffers: int) -> int:
         """The epilogue's slice for each consumer warp, and two more barriers."""
-        staged = 32 * 20 if self.exchanged else 8 * (math.gcd(self.tile.columns, 128) + 8)
+        columns = math.gcd(self.tile.columns, 128)
+        staged = self.piece_rows * 20 if self.exchanged else 8 * (columns + 8)
         tiles = buffers * self.warp_tiles * WARP_TILE_ROWS * LINE_BYTES // 4
         return 4 * self.tile.consumers * (tiles or staged) + 4
 
     def _stages_beside(self, buffers: int) -> int:
         """As many as fit."""
         return (_HOPPER_SHARED_FLOATS - self._other_floats(buffers)) // self._stage_floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class DequantizingSpec(HopperSpec):
+    """That kernel on mainloop/dequantizing_mainloop.h. It is exchanged, and `b` names the codes."""
+
+    stage_depth: int
+    block_depth: int  # The values of K in a stage that share a scale.
+    scales: str
+    zero_points: bool
+    parts: int  # Two for a pair of weights.
+
+    @property
+    def mainloop(self) -> str:
+        return "Dequantizing"
+
+    @property
+    def piece_rows(self) -> int:
+        """The widest tile needs the room for its stages."""
+        return 16 if self.tile.columns in (16, 256) else 32
+
+    @property
+    def depth(self) -> int:
+        return self.stage_depth
+
+    @property
+    def scale_bytes(self) -> tuple[int, int]:
+        """Of one weight's scales in a stage, and of its zero points."""
+        entries = self.tile.rows // self.parts * self.depth // self.block_depth
+        return entries * ELEMENT_BYTES[self.scales], entries * self.zero_points
+
+    @property
+    def code_bytes(self) -> int:
+        """In a stage."""
+        return self.tile.rows * self.depth // (2 if self.b == "int4" else 1)
+
+    @property
+    def _stage_floats(self) -> int:
+        sides = self.parts * sum(-(-size // LINE_BYTES) * LINE_BYTES for size in self.scale_bytes)
+        return (2 * self.tile.columns * self.depth + self.code_bytes + sides) // 4 + 4
 
 
 KernelSpec = GemmSpec | HopperSpec | MmaSpec | ReduceSpec | TableSpec | TinySpec | TransposeSpec

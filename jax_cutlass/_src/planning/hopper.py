@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import NARROW_TYPES
+from jax_cutlass._src.model.packing import BYTE_TYPES, FP8_TYPES
 from jax_cutlass._src.model.plan import HopperPlan, ceil_div, round_up, tile_count
 from jax_cutlass._src.model.problem import (
     BATCH_AXES,
@@ -49,6 +50,17 @@ SPLITTING_TILES = (
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
+# fp8 needs registers for two sets of sums, and a tile must lie in one block of scales.
+FP8_TILES = (
+    HopperTile(256, 128, ping_pong=False, cluster=2),
+    HopperTile(256, 128, ping_pong=False, cluster=1),
+    HopperTile(128, 128, ping_pong=False, cluster=2),
+    HopperTile(128, 128, ping_pong=False, cluster=1),
+    HopperTile(128, 64, ping_pong=False, cluster=1),
+    HopperTile(64, 128, ping_pong=True, cluster=1),
+    HopperTile(64, 64, ping_pong=True, cluster=1),
+)
+
 # For ragged products, each with a factor on its estimate, set by hand so that the planner ranks
 # them as an H100 did. The others never gained 3%. Clusters lose whichever operand they share, and
 # large tiles share out groups of uneven depth badly.
@@ -76,7 +88,10 @@ _MAX_RUNS = 80  # Of captured arrays. More do not fit into the parameters beside
 
 
 def hopper_obstacle(problem: Problem) -> str | None:
-    if problem.a.dtype != problem.b.dtype:
+    if problem.quantization:
+        if max(16, ceil_div(problem.k, LINE_BYTES)) * problem.n > MAX_EXTENT:
+            return "quantised matrices so large"
+    elif problem.a.dtype != problem.b.dtype:
         return "operands of two types"
     if len(problem.batch) >= BATCH_AXES:  # A tensor map has one fewer than a problem may.
         return "four batch axes that do not merge"
@@ -90,19 +105,20 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
     """Without splits, every tile adds a row's terms in the same order."""
     if hopper_obstacle(problem):
         return
+    dense = FP8_TILES if problem.a.dtype in FP8_TYPES else HOPPER_TILES
+    tiles = RAGGED_TILES.get(problem.ragged, dense)
+    scaled = bool(problem.quantization and problem.quantization.lhs_block)
     for a, b, exchanged in _operand_forms(problem):
         layouts = (a.k_contiguous, b.k_contiguous)
-        for tile in (
-            RAGGED_TILES.get(problem.ragged, HOPPER_TILES)
-            if a.suits_tma(0) and b.suits_tma(0)
-            else ()
-        ):
+        for tile in tiles if a.suits_tma(0) and b.suits_tma(0) else ():
             kernel = HopperSpec(
-                tile, a.dtype, b.dtype, problem.output, *layouts, exchanged, problem.ragged
+                tile, a.dtype, b.dtype, problem.output, *layouts, exchanged, problem.ragged, scaled
             )
             if _exists(kernel, problem.accumulators):
                 whole = HopperPlan(kernel, problem.k, 1, None, a, b, card.sms // tile.cluster)
-                yield from _dealt_out(whole, problem, batch_invariant)
+                yield from dealt_out(
+                    whole, problem, tile in SPLITTING_TILES and not batch_invariant
+                )
 
 
 def hopper_kernels(dtype: str) -> list[HopperSpec]:
@@ -120,14 +136,19 @@ def hopper_kernels(dtype: str) -> list[HopperSpec]:
 def _operand_forms(problem: Problem) -> Iterator[tuple[Operand, Operand, bool]]:
     """A and B as a kernel may take them, and whether it exchanges them.
 
-    Of float32 operands, only the kernel's first may run across K, through registers.
+    Of float32 operands, only the kernel's first may run across K, through registers. Of
+    bytes, neither may.
     """
 
     def form(turn_a: bool, turn_b: bool, exchanged: bool) -> tuple[Operand, Operand, bool]:
-        a = _mappable(problem.a, problem.m, problem.k, turn_a and not problem.a.k_contiguous)
-        b = _mappable(problem.b, problem.n, problem.k, turn_b and not problem.b.k_contiguous)
+        a = mappable(problem.a, problem.m, problem.k, turn_a and not problem.a.k_contiguous)
+        b = mappable(problem.b, problem.n, problem.k, turn_b and not problem.b.k_contiguous)
         return a, b, exchanged
 
+    if problem.a.dtype in BYTE_TYPES:
+        a, b, _ = form(True, True, False)
+        yield a, problem.b if problem.quantization else b, False
+        return
     wide = problem.a.dtype not in NARROW_TYPES
     if wide and problem.ragged == "depth":  # B as kernel/group_transpose.h leaves it.
         depth = TransposeSpec.depth
@@ -148,13 +169,13 @@ def _exists(kernel: HopperSpec, accumulators: int) -> bool:
     return kernel.stages >= _MIN_STAGES and tile.columns % (_MIN_PART_COLUMNS * accumulators) == 0
 
 
-def _dealt_out(whole: HopperPlan, problem: Problem, batch_invariant: bool) -> Iterator[HopperPlan]:
+def dealt_out(whole: HopperPlan, problem: Problem, may_split: bool) -> Iterator[HopperPlan]:
     """`whole` has all of the card's clusters, and no split."""
     items = tile_count(problem, whole)
     if items > MAX_EXTENT:
         return
     yield dataclasses.replace(whole, clusters=min(whole.clusters, items))
-    if batch_invariant or problem.groups or whole.kernel.tile not in SPLITTING_TILES:
+    if problem.groups or not may_split:
         return
     counts = (whole.clusters // items, 2 * whole.clusters // items)
     for depth in split_depths(problem, counts, whole.kernel.depth):
@@ -166,7 +187,7 @@ def _dealt_out(whole: HopperPlan, problem: Problem, batch_invariant: bool) -> It
         )
 
 
-def _mappable(operand: Operand, outer: int, depth: int, turned: bool) -> Operand:
+def mappable(operand: Operand, outer: int, depth: int, turned: bool) -> Operand:
     """Repacked if it is to be turned along K, or if TMA cannot step between its lines."""
     size = ELEMENT_BYTES[operand.dtype]
     line = depth if operand.k_contiguous or turned else outer

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass._src.model.contraction import Contraction, Labels
+from jax_cutlass._src.model.packing import Quantization
+from jax_cutlass._src.model.plan import round_up
 from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Operand, Problem
 
 ARRAY_NAMES = ("lhs", "rhs", "result")
@@ -65,6 +67,43 @@ def arrangements(
                 tuple(itertools.compress(ARRAY_NAMES, changed)),
                 coordinates,
             )
+
+
+def packed_arrangement(
+    labels: Contraction,
+    sizes: Mapping[int, int],
+    dtypes: tuple[str, str, str],
+    accumulators: int,
+    quantization: Quantization,
+) -> Arrangement:
+    """All arrays lie plainly. K is the left one's last axis, and N that of the other two."""
+    k, n = labels.rhs[-2:]
+    packing = quantization.packing
+    padded = {**sizes, k: round_up(sizes[k], packing.run)}
+    outer = _merged(
+        [
+            _axis(labels, sizes, label)._replace(b=_axis(labels, padded, label).b)
+            for label in labels.out[-2::-1]
+            if sizes[label] > 1
+        ]
+    )
+    rows = (axis for axis in outer if axis.b == 0)
+    m = max(rows, key=lambda axis: axis.size, default=_Axis(a=sizes[k]))
+    batch = [axis for axis in outer if axis is not m]
+    problem = Problem(
+        m.size,
+        sizes[n],
+        sizes[k],
+        tuple(axis.size for axis in batch),
+        Operand(dtypes[0], m.a, tuple(axis.a for axis in batch), k_contiguous=True),
+        Operand(packing.codes, packing.run, tuple(axis.b for axis in batch), k_contiguous=True),
+        Matrices(dtypes[2], m.out, tuple(axis.out for axis in batch)),
+        accumulators,
+        tensor_cores=True,
+        quantization=quantization,
+    )
+    coordinates = (tuple(label for axis in batch for label in axis.labels), m.labels, (n,))
+    return Arrangement(problem, False, labels, (), coordinates)
 
 
 def _copied_orders(stored: Contraction, lhs: bool, rhs: bool, out: bool) -> Contraction:

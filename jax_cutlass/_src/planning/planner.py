@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 
 from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.packing import BYTE_TYPES
 from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan
 from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
 from jax_cutlass._src.planning.cost import CostModel
+from jax_cutlass._src.planning.dequantizing import dequantizing_plans
 from jax_cutlass._src.planning.hopper import hopper_kernels, hopper_plans
 from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
 from jax_cutlass._src.planning.mma import mma_kernels, mma_plans
@@ -24,6 +26,10 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
     """The plans that can run the problem on the card."""
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return []
+    if problem.quantization and problem.quantization.weight_only:
+        return list(dequantizing_plans(problem, card, batch_invariant))
+    if problem.a.dtype in BYTE_TYPES:
+        return list(hopper_plans(problem, card, batch_invariant))
     plans: list[Plan] = []
     if problem.groups:
         if problem.tensor_cores and card.has_warpgroup_mma:

@@ -1,4 +1,4 @@
-"""Split-K: blocks take parts of K and write float32 sums, which a second kernel adds."""
+"""Split-K: blocks take parts of K and write 32-bit sums, which a second kernel adds."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,8 @@ _MAX_WORKSPACE_FLOATS = 2**23
 
 
 def partial_sums(problem: Problem) -> Output:
-    return FusedOutput(identity(2), ()) if problem.accumulators == 2 else "float32"
+    dtype = problem.sum_dtype
+    return FusedOutput(identity(2, dtype), ()) if problem.accumulators == 2 else dtype
 
 
 def split_depths(problem: Problem, counts: Iterable[int], tile_depth: int) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, ceil_div
 from jax_cutlass._src.model.problem import Operand, Problem
-from jax_cutlass._src.model.spec import LINE_BYTES, MmaSpec
+from jax_cutlass._src.model.spec import LINE_BYTES, DequantizingSpec, MmaSpec
 
 TENSOR_BYTES = 4096  # The multiply-adds of a Hopper SM in one cycle, times their type's size.
 
@@ -46,6 +46,8 @@ class TensorCostModel:
     burst: float = 0.06  # One value to or from memory, while all SMs finish their tiles together.
     lone_group: float = 1.15  # The slowdown of an epilogue that has one warpgroup.
     interference: float = 0.815  # The share of a hidden epilogue that still shows.
+    paired_code: float = 0.016  # Dequantising one in 16 bits,
+    single_code: float = 0.03  # and in float32.
 
     mma_latency: float = 4090.0
     mma_warp: float = 34.7  # Starting one.
@@ -86,26 +88,12 @@ class TensorCostModel:
         waves = ceil_div(items, plan.clusters)
         rows, columns = min(tile.rows, m), min(tile.columns, n)
 
-        own_share = (1 + _MULTICAST * (tile.cluster - 1)) / tile.cluster
-        steps = ceil_div(plan.split_depth, kernel.depth)
-        first, second = (plan.b, plan.a) if kernel.exchanged else (plan.a, plan.b)
-        short_lines = sum(
-            lines * _short_share(problem.k if operand.k_contiguous else extent, kernel.depth)
-            for operand, extent, lines in ((first, m, rows), (second, n, tile.columns))
+        step = (
+            self._dequantizing_step(kernel, columns)
+            if isinstance(kernel, DequantizingSpec)
+            else self._step(problem, plan, waves)
         )
-        is_hot = problem.matrices == 1 and n * problem.k <= _HOT_ELEMENTS
-        hot_lines = is_hot * columns / tile.cluster
-        step = overlapped(
-            self.overlap,
-            self.product * LINE_BYTES * tile.rows * tile.columns / TENSOR_BYTES,
-            self.l2_byte
-            * LINE_BYTES
-            * (rows + tile.columns * own_share)
-            * (self.drift if waves > 1 else 1),
-            self.step_latency + self.register_step * kernel.through_registers,
-            self.short_line * short_lines + self.hot_line * hot_lines,
-        )
-        multiply = steps * step
+        multiply = ceil_div(plan.split_depth, kernel.depth) * step
 
         each = 0.0 if isinstance(kernel.out, str) else self.instruction * kernel.out.instructions
         if kernel.warp_tiles:
@@ -124,6 +112,39 @@ class TensorCostModel:
             period = multiply + finish
         start = self.latency + self.cluster * (tile.cluster - 1)
         return start + finish, (waves - 1) * period + multiply
+
+    def _step(self, problem: Problem, plan: HopperPlan, waves: int) -> float:
+        kernel, tile, (m, n) = plan.kernel, plan.kernel.tile, plan.extents(problem)
+        rows, columns = min(tile.rows, m), min(tile.columns, n)
+        first, second = (plan.b, plan.a) if kernel.exchanged else (plan.a, plan.b)
+        short_lines = sum(
+            lines * _short_share(problem.k if operand.k_contiguous else extent, kernel.depth)
+            for operand, extent, lines in ((first, m, rows), (second, n, tile.columns))
+        )
+        is_hot = problem.matrices == 1 and n * problem.k <= _HOT_ELEMENTS
+        hot_lines = is_hot * columns / tile.cluster
+        return overlapped(
+            self.overlap,
+            self.product * LINE_BYTES * tile.rows * tile.columns / TENSOR_BYTES,
+            self.l2_byte
+            * LINE_BYTES
+            * (rows + tile.columns * _own_share(tile.cluster))
+            * (self.drift if waves > 1 else 1),
+            self.step_latency + self.register_step * kernel.through_registers,
+            self.short_line * short_lines + self.hot_line * hot_lines,
+        )
+
+    def _dequantizing_step(self, kernel: DequantizingSpec, rows: int) -> float:
+        """`rows` are the activations' that a tile has."""
+        tile, codes = kernel.tile, kernel.tile.rows * kernel.depth
+        in_pairs = kernel.b == "int4" and kernel.scales == kernel.a
+        loaded = kernel.code_bytes + 2 * rows * kernel.depth * _own_share(tile.cluster)
+        return overlapped(
+            self.overlap,
+            self.product * 2 * codes * tile.columns / TENSOR_BYTES,
+            self.l2_byte * self.drift * loaded,
+            self.step_latency + codes * (self.paired_code if in_pairs else self.single_code),
+        )
 
     def _mma(self, problem: Problem, plan: TiledPlan, kernel: MmaSpec, card: Card) -> float:
         tile, warps = kernel.tile, kernel.threads // _WARP
@@ -154,6 +175,11 @@ class TensorCostModel:
         blocks = ceil_div(down * across * problem.matrices * plan.splits, card.sms)
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * kernel.shared_floats)
         return overlapped(self.mma_overlap, blocks * work, ceil_div(blocks, resident) * alone)
+
+
+def _own_share(cluster: int) -> float:
+    """Of the cost of what a cluster's blocks share."""
+    return (1 + _MULTICAST * (cluster - 1)) / cluster
 
 
 def _short_share(extent: int, line: int) -> float:

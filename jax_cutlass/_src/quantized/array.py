@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,8 @@ class QuantizedArray:
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self._form.shape_of(self._codes.shape)
+        if self._order is not None and shape[-2] != self._form.shape[0]:
+            raise ValueError("weights with an activation order cannot be cut along their rows")
         blocks = self._form.scales_shape(shape)
         needed = (blocks, blocks, shape[:-1])
         for name, leaf, wanted in zip(_LEAVES[1:], self._leaves[1:], needed, strict=True):
@@ -210,6 +212,18 @@ def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: tuple[int, int]) -> Qu
     return result
 
 
+class Parts(NamedTuple):
+    form: Form
+    codes: jax.Array
+    scales: jax.Array
+    zero_points: jax.Array | None
+    order: jax.Array | None
+
+
+def parts_of(array: QuantizedArray) -> Parts:
+    return Parts(array._form, *array._leaves)
+
+
 def unpacked_codes(array: QuantizedArray) -> jax.Array:
     """With the array's shape, but in the order of its codes' rows."""
     if array._form.is_plain:
@@ -236,8 +250,7 @@ def _quantize(x: jax.Array, packing: Packing, zero_points: bool) -> QuantizedArr
     def packed(x: jax.Array) -> QuantizedArray:
         return QuantizedArray._packed(round_to_codes(x, packing, zero_points), x.dtype)
 
-    result: QuantizedArray = compat.sharded_like_first(packed)(x)
-    return result
+    return compat.sharded_like_first(packed)(x)
 
 
 _pack = jax.jit(pack, static_argnums=1)

@@ -48,27 +48,44 @@ def run_automatically(
     whole = partitioning.custom_partitioning(
         lambda *_: [jax.lax.empty(aval.shape, aval.dtype) for aval in results]
     )
-    whole.def_partition(partition, decode_shardings=False, sharding_rule=_rule(share, len(results)))
+    rule = _rule(share, [array.shape for array in inputs], results)
+    whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     # JAX's compilation cache cannot see into `partition`, so the program must show what that uses.
     identity = repr((share, target, driver_major(), package_digest()))
     with set_xla_metadata(jax_cutlass=hashlib.sha256(identity.encode()).hexdigest()):
         return list(whole(*inputs))
 
 
-def _rule(share: Share, results: int) -> Any:
-    labels, summed = share.product.contraction, []
+def _rule(share: Share, shapes: Sequence[Sequence[int]], results: Sequence[Any]) -> Any:
+    """`shapes` are the inputs'."""
+    labels, units = share.product.contraction, share.units
+    summed, whole, sizes = [], set(), dict[str, int]()
 
-    def factor(array: int, axis: int, label: int | None) -> str:
+    def factor(array: int, axis: int, label: int | None, size: int) -> Any:
         # With a factor of its own, one operand's summed axis does not come to split the other's.
         own = label is None or (label in labels.summed and share.product.batch_invariant)
-        name = f"own{array}_{axis}" if own else f"axis{list(share.sizes).index(label or 0)}"
-        summed.extend([name] * (label in labels.summed))
-        return name
+        count = units.get(label, size) if label is not None else size
+        if own or count == 1 != size:
+            names, count = [f"own{array}_{axis}"], size
+        else:
+            names = [f"axis{list(share.sizes).index(label or 0)}"]
+        if count != size:  # Arrays have the same number of units, but not of elements in one.
+            names.append(f"{names[0]}_of_{size // count}")
+            sizes.update(zip(names, (count, size // count), strict=True))
+        else:
+            whole.update(names)
+        summed.extend(names * (label in labels.summed))
+        return partitioning.CompoundFactor(*names) if len(names) > 1 else names[0]
 
-    def mapping(array: int, own: Sequence[int | None]) -> Any:
-        return partitioning.ArrayMapping(*(factor(array, *pair) for pair in enumerate(own)))
+    def mapping(array: int, own: Sequence[int | None], shape: Sequence[int]) -> Any:
+        pairs = enumerate(zip(own, shape, strict=True))
+        return partitioning.ArrayMapping(*(factor(array, axis, *pair) for axis, pair in pairs))
 
-    inputs = tuple(mapping(*pair) for pair in enumerate(share.inputs))
+    inputs = tuple(map(mapping, range(len(shapes)), share.inputs, shapes))
+    outputs = (mapping(len(shapes), labels.out, results[0].shape),) * len(results)
     return partitioning.SdyShardingRule(
-        inputs, (mapping(0, labels.out),) * results, reduction_factors=tuple(dict.fromkeys(summed))
+        inputs,
+        outputs,
+        reduction_factors=tuple(dict.fromkeys(summed)),
+        **{name: size for name, size in sizes.items() if name not in whole},
     )

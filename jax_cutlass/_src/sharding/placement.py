@@ -49,15 +49,20 @@ def place(
     mesh: Mesh,
     matrices: Sequence[Sharded],
     captured: Sequence[Sharded],
+    extras: Sequence[Sharded],
     results: Sequence[Sharded],
     sum_bytes: int,
+    units: Mapping[int, int],
     *,
     batch_invariant: bool,
     explicit: bool,
     ragged: bool,
 ) -> Placement:
-    """`sum_bytes` is the size of one element's partial sums."""
-    arrays = (*matrices, *captured, *results)
+    """`sum_bytes` is the size of one element's partial sums.
+
+    A label in `units` is split only into a number of parts that divides its entry.
+    """
+    arrays = (*matrices, *captured, *extras, *results)
     paired = {label: common(*(x.along(label)[0] for x in matrices)) for label in labels.batch}
     taken = {axis for x in matrices for label in labels.summed for axis in x.along(label)[0]}
     taken.update(*paired.values())
@@ -74,13 +79,17 @@ def place(
         return max(free, *(common(x.along(label)[0], wanted) for x in matrices), key=len)
 
     every = list(dict.fromkeys(labels.lhs + labels.rhs + labels.out))
-    fixed = {label: customary(label) for label in every}
+
+    def allowed(label: int, split: Split) -> list[Split]:
+        return [start for start in starts(split) if units.get(label, 0) % parts(mesh, start) == 0]
+
+    fixed = {label: allowed(label, customary(label))[0] for label in every}
     busy = set().union(*fixed.values())
 
     def options(label: int) -> list[Split]:
         if batch_invariant and label in labels.summed:
             return [fixed[label]]
-        found = (start for x in (*results, *arrays) for start in starts(x.along(label)[0]))
+        found = (start for x in (*results, *arrays) for start in allowed(label, x.along(label)[0]))
         # A ragged product's weights may dwarf its rows, so its mesh axes may split any label.
         least = () if ragged else fixed[label]
         return list(dict.fromkeys(start for start in found if start[: len(least)] == least))
@@ -100,6 +109,7 @@ def place(
                 result = _scattered(mesh, product, summed, results[0])
                 inputs = [move(x, product) for x in matrices]
                 inputs += [move(x, result) for x in captured]
+                inputs += [move(x, product) for x in extras]
                 leaving = tuple(move(x, result, leaving=True) for x in results)
                 yield Placement(mesh, product, result, summed, tuple(inputs), leaving)
 

@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.lowering.epilogue import Epilogue
+from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.one_device import lower_on_one_device
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.routing import XlaRoute, route
@@ -52,10 +52,10 @@ def lower_shares(
         *(_stored(ctx, values[i], ctx.avals_in[i], orders[i].axes) for i in range(share.matrices)),
         strict=True,
     )
-    others, sizes = product.apart_from_sizes(values)
+    others, extras = product.apart_from_extras(values, weight_count(epilogue))
 
     def kernel(arrays: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        given = [*matrices, *arrays, *sizes]
+        given = [*matrices, *arrays, *extras]
         types: list[Any] = [*stored, *avals, *ctx.avals_in[len(others) :]]
         work = (share, history, run, results)
         if product.is_explicit:

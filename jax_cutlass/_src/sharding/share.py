@@ -12,7 +12,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jax_cutlass._src.fusion.evaluation import evaluate
-from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
+from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue, weight_count
 from jax_cutlass._src.lowering.fallback import warn_once
 from jax_cutlass._src.lowering.groups import group_bounds, sizes_with_lead
 from jax_cutlass._src.lowering.one_device import local_p
@@ -33,7 +33,7 @@ History = Sequence[dict[Hashable, list[Splits]]]
 class Share:
     """A product and the kernel's part of its epilogue, for blocks of any size.
 
-    Its inputs are the matrices, the function's operands and a ragged product's sizes, each with its
+    Its inputs are the matrices, the function's operands and the product's extras, each with its
     axes in the order in which they lie in memory. Its `repr` has all that it depends on.
     """
 
@@ -49,6 +49,21 @@ class Share:
     @property
     def matrices(self) -> int:
         return 1 + (self.function.accumulators if self.function else 1)
+
+    @property
+    def extras(self) -> int:
+        """The index of the first among the inputs."""
+        return len(self.inputs) - self.product.extras(self.matrices - 1)
+
+    @property
+    def units(self) -> dict[int, int]:
+        """For the labels that cannot be cut just anywhere, the most parts that they may have."""
+        if (quantization := self.product.quantization) is None:
+            return {}
+        labels = self.product.contraction.rhs[-2:]
+        return dict(
+            zip(labels, quantization.units(*map(self.sizes.__getitem__, labels)), strict=True)
+        )
 
     def place(
         self, mesh: Mesh, avals: Sequence[Any], splits: Sequence[Splits], history: History
@@ -68,9 +83,11 @@ class Share:
             product.contraction,
             mesh,
             arrays[: self.matrices],
-            arrays[self.matrices : count],
+            arrays[self.matrices : self.extras],
+            arrays[self.extras : count],
             arrays[count:],
             (self.matrices - 1) * sum_dtype.itemsize,
+            self.units,
             batch_invariant=product.batch_invariant,
             explicit=self.explicit,
             ragged=product.ragged is not None,
@@ -84,18 +101,19 @@ class Share:
         blocks = [moved(x, way.steps) for x, way in zip(given, placement.inputs, strict=True)]
         product = self.product
         matrices = [self._matrix(placement, i, blocks[i]) for i in range(self.matrices)]
+        blocks, extras = blocks[: self.extras], blocks[self.extras :]
         if product.ragged:
-            matrices.append(self._own_sizes(product.ragged, placement, blocks.pop()))
+            extras = [self._own_sizes(product.ragged, placement, *extras)]
             product = dataclasses.replace(product, ragged=product.ragged._replace(has_lead=True))
         finish = functools.partial(self._finish, blocks)
         if parts(placement.mesh, placement.summed) == 1:
-            results = _multiply(product, matrices, finish if self.function else None)
+            results = _multiply(product, matrices, extras, finish if self.function else None)
         else:
             if product.batch_invariant:
                 warn_once("a part of this product: the sum over devices that split its summed axis")
             dtype = product.sum_dtype(matrices[0].dtype, matrices[1].dtype)
             both = (lambda *sums: sums) if self.matrices > 2 else None
-            partials = _multiply(dataclasses.replace(product, dtype=dtype), matrices, both)
+            partials = _multiply(dataclasses.replace(product, dtype=dtype), matrices, extras, both)
             results = finish(*(added_up(x, product.contraction.out, placement) for x in partials))
         return [moved(x, way.steps) for x, way in zip(results, placement.results, strict=True)]
 
@@ -141,7 +159,7 @@ def share_of(
     labels = product.contraction
     sizes = product.sizes([aval.shape for aval in avals])
     own: list[Sequence[int | None]] = [labels.lhs]
-    own += [labels.rhs] * (epilogue.accumulators if epilogue else 1)
+    own += [labels.rhs] * weight_count(epilogue)
     matrices = len(own)
     axes = [order.axes for order in orders[:matrices]]
     indices, function, constants = {}, None, tuple[bytes, ...]()
@@ -159,7 +177,11 @@ def share_of(
                 axes.append(tuple(range(len(along))))
     if product.ragged:
         own.append([*product.ragged.sizes, None])
-        axes.append(tuple(range(len(own[-1]))))
+    elif product.quantization:
+        for i, aval in enumerate(product.apart_from_extras(avals, matrices - 1)[1]):
+            side = zip(labels.lhs if i < product.extras(0) else labels.rhs, aval.shape, strict=True)
+            own.append([label if size > 1 else None for label, size in side])
+    axes += [tuple(range(len(extra))) for extra in own[len(axes) :]]
 
     def inputs(*arrays: jax.Array) -> list[jax.Array]:
         every = list(arrays)
@@ -172,14 +194,15 @@ def share_of(
     return Share(local, sizes, stored, function, constants, product.is_explicit), inputs
 
 
-def _multiply(product: Product, operands: Sequence[jax.Array], finish: Any) -> Any:
+def _multiply(
+    product: Product, matrices: Sequence[jax.Array], extras: Sequence[jax.Array], finish: Any
+) -> Any:
     epilogue, captured = None, list[Any]()
-    matrices, sizes = product.apart_from_sizes(operands)
     if finish:
-        shape = product.result_shape([operand.shape for operand in operands])
+        shape = product.result_shape([operand.shape for operand in (*matrices, *extras)])
         sums = [ShapedArray(shape, product.dtype)] * (len(matrices) - 1)
         epilogue, captured = trace_epilogue(finish, sums, product.batch_invariant)
-    return local_p.bind(*matrices, *captured, *sizes, product=product, epilogue=epilogue)
+    return local_p.bind(*matrices, *captured, *extras, product=product, epilogue=epilogue)
 
 
 def _expanded(

@@ -1,4 +1,4 @@
-// TMA: copies a box of a tensor to or from shared memory, where its lines of 128 bytes are
+// TMA: copies a box of a tensor to or from shared memory, where lines of 128 bytes may be
 // swizzled.
 #pragma once
 

@@ -43,6 +43,9 @@ struct Float8 {
   unsigned char bits;
 };
 
+// Names a type of codes. They exist only packed into words.
+struct Int4 {};
+
 // A place in shared memory, in bytes.
 using SharedAddress = unsigned;
 
@@ -92,5 +95,16 @@ template <class A, class B>
 inline constexpr bool kIsSame = false;
 template <class A>
 inline constexpr bool kIsSame<A, A> = true;
+
+template <bool kFirst, class A, class B>
+struct Selection {
+  using Type = A;
+};
+template <class A, class B>
+struct Selection<false, A, B> {
+  using Type = B;
+};
+template <bool kFirst, class A, class B>
+using Select = typename Selection<kFirst, A, B>::Type;
 
 }  // namespace jc

@@ -3,6 +3,7 @@
 // An output operator has Params, is constructed from them for one matrix of the batch, and offers
 //
 //   kAccumulators                      sums for each element: two for a pair of weights, else one
+//   kIntegerSums                       whether those floats hold the bits of an int
 //   takes_vectors(columns)             whether kWidth may be 4 as well as 1
 //   fetch_column<kWidth>(column)       loads what it needs for kWidth columns, in every row alike
 //   fetch_row(row, column, fetched)    adds what it needs for them in one row
@@ -48,7 +49,19 @@ JC_DEVICE Vector<T, kWidth> narrowed(const Vector<Held, kWidth>& values) {
 
 // A sum that underflows to -0 becomes +0 if its tile pads K with zeros. Making it +0 always keeps
 // a result's bits independent of the tile.
-JC_DEVICE float finished_sum(float sum) { return sum + 0.0F; }
+template <class OutputOp>
+JC_DEVICE float finished_sum(float sum) {
+  return OutputOp::kIntegerSums ? sum : sum + 0.0F;
+}
+
+template <class OutputOp>
+JC_DEVICE float add_sums(float a, float b) {
+  if constexpr (OutputOp::kIntegerSums) {
+    return reinterpreted<float>(reinterpreted<unsigned>(a) + reinterpreted<unsigned>(b));
+  } else {
+    return a + b;
+  }
+}
 
 // For kernels that visit each place once, and so have nothing to fetch ahead.
 template <class OutputOp, int kWidth, int kCount>
@@ -83,13 +96,14 @@ class ResultMatrix {
   Offset stride_;
 };
 
-// Rounds each sum to T and stores it.
+// Rounds each sum to T and stores it. If T is int, the sums are too.
 template <class T>
 class StoreOutput : public ResultMatrix<T> {
  public:
   using ResultMatrix<T>::ResultMatrix;
   using Params = TensorRef<T>;
   static constexpr int kAccumulators = 1;
+  static constexpr bool kIntegerSums = kIsSame<T, int>;
   static constexpr int kResults = 1;
   static constexpr int kMatrices = 0;
   static constexpr int kFetchAhead = 4;
@@ -113,7 +127,7 @@ class StoreOutput : public ResultMatrix<T> {
   template <int kWidth>
   JC_DEVICE void apply(int row, int column, const Vector<float, kWidth> (&sums)[1],
                        Fetched<kWidth> /*fetched*/) const {
-    this->store(row, column, narrowed<T>(sums[0]));
+    this->store(row, column, compute(sums, {}));
   }
 
   template <class Visit, class... Lists>
@@ -122,7 +136,11 @@ class StoreOutput : public ResultMatrix<T> {
   template <int kWidth>
   JC_DEVICE Results<kWidth> compute(const Vector<float, kWidth> (&sums)[1],
                                     Fetched<kWidth> /*fetched*/) const {
-    return narrowed<T>(sums[0]);
+    if constexpr (kIntegerSums) {
+      return reinterpreted<Results<kWidth>>(sums[0]);
+    } else {
+      return narrowed<T>(sums[0]);
+    }
   }
 
   template <class Visit, class... Lists>

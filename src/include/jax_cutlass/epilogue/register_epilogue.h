@@ -203,7 +203,8 @@ class RegisterEpilogue {
         JC_UNROLL
         for (int part = 0; part < kParts; ++part) {
           const int source = part * (kSums / kParts) + kFirst % kBandGroups * kGroup * kWidth + i;
-          picked[i / kWidth][part][i % kWidth] = finished_sum(sums[kFirst / kBandGroups][source]);
+          picked[i / kWidth][part][i % kWidth] =
+              finished_sum<OutputOp>(sums[kFirst / kBandGroups][source]);
         }
       }
     }

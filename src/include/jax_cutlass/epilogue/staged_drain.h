@@ -35,16 +35,16 @@ class StagedDrain {
   }
 
  private:
-  template <int kWidth, class Reader>
+  template <class OutputOp, int kWidth, class Reader>
   static JC_DEVICE Vector<float, kWidth> total(const Reader& reader, int c, int s, int part) {
     Vector<float, kWidth> sums = reader.load(0, c, s, part);
     JC_UNROLL
-    for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum(sums[v]);
+    for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum<OutputOp>(sums[v]);
     JC_UNROLL
     for (int slice = 1; slice < Storage::kSlices; ++slice) {
       const Vector<float, kWidth> more = reader.load(slice, c, s, part);
       JC_UNROLL
-      for (int v = 0; v < kWidth; ++v) sums[v] += more[v];
+      for (int v = 0; v < kWidth; ++v) sums[v] = add_sums<OutputOp>(sums[v], more[v]);
     }
     if constexpr (kSwapped && kWidth == kVectorWidth) sums = swap_pairs(sums);
     return sums;
@@ -79,7 +79,7 @@ class StagedDrain {
           Vector<float, kWidth> sums[kParts];
           JC_UNROLL
           for (int part = 0; part < kParts; ++part) {
-            sums[part] = total<kWidth>(reader, c, s + g, part);
+            sums[part] = total<OutputOp, kWidth>(reader, c, s + g, part);
           }
           if (!kGuarded || row(s + g) < window.rows) op.apply(row(s + g), column, sums, fetched[g]);
         }

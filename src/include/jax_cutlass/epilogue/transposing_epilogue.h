@@ -8,12 +8,13 @@
 
 namespace jc {
 
-// Config gives kColumns and OutputOp.
+// Config gives kColumns, kPieceRows and OutputOp. With a pair of weights, a warp's 16 rows are the
+// same 8 columns of each.
 template <class Config, int kBands>
 class TransposingEpilogue {
   using OutputOp = typename Config::OutputOp;
-  static_assert(kBands == 1 && OutputOp::kAccumulators == 1);
-  static constexpr int kRows = 32;  // Of the result, in one piece.
+  static_assert(kBands == 1);
+  static constexpr int kRows = Config::kPieceRows;  // Of the result.
   // A warp writes 8 floats to each of four rows that are two apart, and the skew parts their banks.
   using Storage = EpilogueSharedStorage<kRows, 16, 1, 2, 8>;
 

@@ -8,21 +8,27 @@
 #include "jax_cutlass/epilogue/register_epilogue.h"
 #include "jax_cutlass/epilogue/transposing_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
+#include "jax_cutlass/mainloop/dequantizing_mainloop.h"
+#include "jax_cutlass/mainloop/promoting_mainloop.h"
 #include "jax_cutlass/mainloop/warpgroup_mainloop.h"
 #include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
-// Config gives kPingPong, kConsumers, Schedule, and what WarpgroupMainloop and the epilogue need.
-// An epilogue is made for each tile before the mainloop, with a window that starts at the warp's
-// first row.
-template <class Config, template <class, int> class EpilogueOf>
+// Config gives kPingPong, kConsumers, kExchanged, Schedule, and what the mainloop and the epilogue
+// need. An epilogue is made for each tile before the mainloop, with a window that starts at the
+// warp's first row.
+template <class Config, template <class, int, class> class MainloopOf,
+          template <class, int> class EpilogueOf>
 struct HopperGemm {
   using OutputOp = typename Config::OutputOp;
   static constexpr int kParts = OutputOp::kAccumulators;
-  using Schedule = typename Config::template Schedule<Config::kRows * Config::kCluster,
-                                                      Config::kColumns / kParts>;
-  using Mainloop = WarpgroupMainloop<Config, kParts, Schedule>;
+  // A pair of weights shares the tile's columns, or its rows if the operands are exchanged.
+  static constexpr int kRowParts = Config::kExchanged ? kParts : 1;
+  static constexpr int kResultRows = Config::kRows / kRowParts;
+  using Schedule = typename Config::template Schedule<kResultRows * Config::kCluster,
+                                                      Config::kColumns * kRowParts / kParts>;
+  using Mainloop = MainloopOf<Config, kParts, Schedule>;
   using Ring = typename Mainloop::Ring;
 
   static constexpr int kGroupWarps = 4;
@@ -36,7 +42,7 @@ struct HopperGemm {
   using Epilogue = EpilogueOf<Config, kBands>;
 
   // Shared memory has the stages, a slice for each consumer warp, and then the barriers.
-  static constexpr int kStageFloats = Config::kStages * Mainloop::kStageBytes / 4;
+  static constexpr int kStageFloats = Mainloop::kSharedBytes / 4;
   static constexpr int kDataFloats =
       kStageFloats + kConsumers * kGroupWarps * Epilogue::kSharedFloats;
   static constexpr int kSharedFloats = kDataFloats + (Ring::kBarrierBytes + 2 * 8) / 4;
@@ -66,7 +72,7 @@ struct HopperGemm {
   static JC_DEVICE Work locate(const Params& params, unsigned item) {
     const Division split = Schedule::kRagged ? Division{0, item} : params.split_items.divide(item);
     Work work = Schedule::locate(params.schedule, split.remainder, split.quotient);
-    work.window.row += rank() * Config::kRows;
+    work.window.row += rank() * kResultRows;
     work.result.index[kBatchAxes - 1] += split.quotient;
     return work;
   }
@@ -108,7 +114,7 @@ struct HopperGemm {
       }
       OutputWindow window = work.window;
       const bool idle = Config::kRaggedRows && window.row + row >= window.rows;
-      window.row += row + warp % kGroupWarps * (kMmaRows / kGroupWarps);
+      window.row += (row + warp % kGroupWarps * (kMmaRows / kGroupWarps)) / kRowParts;
       Epilogue epilogue(params.epilogue, params.output, work.result, window, slice, lane);
 
       if constexpr (Config::kPingPong) {
@@ -119,11 +125,11 @@ struct HopperGemm {
         if (Config::kPingPong && lane == 0) arrive(turns + 8 * (1 - group));
       };
       if (idle) {
-        Mainloop::pass(steps, lane, ring);
+        ring.pass(steps, lane);
         yield();
         continue;
       }
-      Mainloop::multiply(steps, row, lane, ring, sums, yield);
+      Mainloop::multiply(params.operands, work, row, lane, ring, sums, yield);
       epilogue.write(sums);
     }
     Epilogue::finish();
@@ -133,11 +139,11 @@ struct HopperGemm {
     const SharedAddress barriers = shared_address(shared_memory() + kDataFloats);
     const SharedAddress turns = barriers + Ring::kBarrierBytes;
     const Ring ring(shared_address(shared_memory()), barriers);
-    const bool mapped = params.operands.are_mapped();
+    bool mapped = true;
+    params.operands.for_each([&](const auto& operand) { mapped &= operand.is_mapped(); });
     if (thread_index() == 0) {
       if (mapped) {
-        prefetch_tensor_map(params.operands.a.map);
-        for (const auto& b : params.operands.b) prefetch_tensor_map(b.map);
+        params.operands.for_each([](const auto& operand) { prefetch_tensor_map(operand.map); });
       }
       ring.initialize(mapped ? 1 : kGroupThreads, kSharers * kGroupWarps);
       for (int group = 0; group < 2; ++group) init_barrier(turns + 8 * group, kGroupWarps);

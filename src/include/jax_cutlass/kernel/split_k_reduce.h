@@ -37,7 +37,7 @@ struct SplitKReduce {
         source += params.elements;
       }
       JC_UNROLL
-      for (const float part : parts) total += part;
+      for (const float part : parts) total = add_sums<OutputOp>(total, part);
     }
     return total;
   }

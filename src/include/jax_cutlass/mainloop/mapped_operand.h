@@ -20,12 +20,16 @@ struct MappedOperand {
   TensorMap map;  // The contiguous axis, the strided one, then three batch axes.
   TensorRef<const Element> matrices;
   PitchLinear extent;
+  // Packed bytes are one tall matrix, with this many lines for each stage along K. Else zero.
+  int stage_lines;
 
   // XLA may pass a slice that starts anywhere in a buffer. The handler then leaves `map` empty.
   JC_DEVICE bool is_mapped() const { return is_aligned(matrices.data); }
 
   template <class Tile>
-  static JC_DEVICE PitchLinear corner(int outer, int k, int chunk) {
+  JC_DEVICE PitchLinear corner(int outer, int k, int chunk) const {
+    if (sizeof(Element) == 1 && stage_lines != 0)
+      return {0, outer + k / Tile::kDepth * stage_lines};
     return Tile::kKContiguous ? PitchLinear{k, outer} : PitchLinear{outer + chunk * Tile::kLine, k};
   }
 
@@ -34,9 +38,7 @@ struct MappedOperand {
   JC_DEVICE void load(SharedAddress target, SharedAddress barrier, const BatchCoord& batch,
                       int outer, int k, int rank) const {
     const int line = rank * (Tile::kChunkLines / kBlocks);
-    const auto index = [&](int axis) {
-      return matrices.batch_strides[axis] != 0 ? static_cast<int>(batch.index[axis]) : 0;
-    };
+    const auto index = [&](int axis) { return matrices.coordinate(batch, axis); };
     JC_UNROLL
     for (int chunk = 0; chunk < Tile::kOuter / Tile::kChunkLines; ++chunk) {
       const PitchLinear at = corner<Tile>(outer, k, chunk);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jax_cutlass/arch/barrier.h"
+#include "jax_cutlass/arch/thread.h"
 
 namespace jc {
 
@@ -10,6 +11,7 @@ namespace jc {
 template <int kStages, int kStageBytes, int kCluster>
 class StageRing {
  public:
+  static constexpr int kBytes = kStages * kStageBytes;
   static constexpr int kBarrierBytes = 2 * kStages * 8;
 
   JC_DEVICE StageRing(SharedAddress stages, SharedAddress barriers)
@@ -26,6 +28,7 @@ class StageRing {
 
   JC_DEVICE unsigned stage() const { return stage_; }
   JC_DEVICE SharedAddress data() const { return stages_ + stage_ * kStageBytes; }
+  JC_DEVICE SharedAddress end() const { return stages_ + kBytes; }
 
   JC_DEVICE void advance() {
     if (++stage_ == kStages) {
@@ -57,6 +60,16 @@ class StageRing {
       if (lane == 0) arrive(empty(stage));
     } else {
       if (lane < kCluster) arrive_in_block(empty(stage), lane);
+    }
+  }
+
+  // In place of consuming so many stages, for a warp that has no rows.
+  JC_DEVICE void pass(int stages, unsigned lane) {
+    JC_UNROLL_BY(1)
+    for (int i = 0; i < stages; ++i, advance()) {
+      wait_until_full();
+      sync_warp();  // No lane is still waiting for this phase.
+      release(stage_, lane);
     }
   }
 

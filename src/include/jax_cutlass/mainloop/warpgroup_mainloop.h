@@ -25,6 +25,7 @@ struct WarpgroupMainloop {
   static constexpr int kDepth = TileA::kDepth;
   static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
   using Ring = StageRing<Config::kStages, kStageBytes, Config::kCluster>;
+  static constexpr int kSharedBytes = Ring::kBytes;
 
   struct Operands {
     MappedOperand<Element> a;
@@ -33,8 +34,10 @@ struct WarpgroupMainloop {
     // of the stage keeps stale values, which reach only rows that are not stored.
     int copied_bytes;
 
-    JC_DEVICE bool are_mapped() const {
-      return a.is_mapped() && b[0].is_mapped() && b[kParts - 1].is_mapped();
+    template <class Visit>
+    JC_DEVICE void for_each(Visit visit) const {
+      visit(a);
+      for (const auto& part : b) visit(part);
     }
   };
 
@@ -86,26 +89,17 @@ struct WarpgroupMainloop {
   // A warpgroup multiplies kBands times 64 rows, from `row` in the tile. It calls `issued` when it
   // has started its last instruction.
   template <int kBands, int kCount, class Issued>
-  static JC_DEVICE void multiply(int steps, int row, unsigned lane, Ring& ring,
-                                 float (&sums)[kBands][kCount], Issued issued) {
+  static JC_DEVICE void multiply(const Operands& /*operands*/, const Work& work, int row,
+                                 unsigned lane, Ring& ring, float (&sums)[kBands][kCount],
+                                 Issued issued) {
     if constexpr (TileA::kSuitsWgmma) {
-      multiply_in_place(steps, row, lane, ring, sums, issued);
+      multiply_in_place(steps(work), row, lane, ring, sums, issued);
     } else {
       static_assert(kBands == 1 && !Config::kPingPong);
-      multiply_through_registers(steps, row, lane, ring, sums[0]);
+      multiply_through_registers(steps(work), row, lane, ring, sums[0]);
     }
     JC_UNROLL
     for (auto& band : sums) pin_sums(band);
-  }
-
-  // In place of `multiply`, for a warpgroup that has no rows.
-  static JC_DEVICE void pass(int steps, unsigned lane, Ring& ring) {
-    JC_UNROLL_BY(1)
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait_until_full();
-      sync_warp();  // No lane is still waiting for this phase.
-      ring.release(ring.stage(), lane);
-    }
   }
 
  private:
@@ -171,8 +165,8 @@ struct WarpgroupMainloop {
       for (int i = 0; i < 2 * kInstructions; ++i) {
         const auto read = [&](bool deeper) {
           const unsigned k = lane % 4 + (deeper ? 4 : 0);
-          return load_from_stage(ring.data() + i / 2 * TileA::kPeriodBytes +
-                                 TileA::offset(own_row + i % 2 * 8, k));
+          return load_from_stage<unsigned>(ring.data() + i / 2 * TileA::kPeriodBytes +
+                                           TileA::offset(own_row + i % 2 * 8, k));
         };
         const unsigned first = read(odd);
         const unsigned second = read(!odd);
@@ -182,8 +176,8 @@ struct WarpgroupMainloop {
       open_mma_group();
       JC_UNROLL
       for (int i = 0; i < kInstructions; ++i) {
-        start_mma(sums, a[i], TileB::descriptor(ring.data() + TileA::kBytes, 0, i),
-                  step > 0 || i > 0);
+        start_mma<Element>(sums, a[i], TileB::descriptor(ring.data() + TileA::kBytes, 0, i),
+                           step > 0 || i > 0);
       }
       commit_mma_group();
       wait_for_mma<0>();

@@ -18,7 +18,7 @@ struct SwizzledTile {
   static constexpr int kStepBytes = 32;  // Along K, of one wgmma.
   static constexpr int kStepDepth = kStepBytes / sizeof(Element);
   static constexpr int kBytes = kOuter * kLineBytes;
-  static_assert(kOuter % kMmaRows == 0);
+  static_assert(kOuter % (kKContiguous ? 8 : kMmaRows) == 0);
   // wgmma transposes only 16-bit values. Others must pass through registers.
   static constexpr bool kSuitsWgmma = kKContiguous || sizeof(Element) == 2;
 
@@ -37,6 +37,11 @@ struct SwizzledTile {
         outer * kLineBytes + step * (kKContiguous ? kStepBytes : kStepDepth * kLineBytes);
     // In a cluster, an address's upper bits name the block.
     return kFields | ((tile & 0x3ffffU) / 16 + offset / 16);
+  }
+
+  // For so many bytes further on. Only the lower word changes, which saves instructions.
+  static JC_CONSTEXPR Uint64 advanced(Uint64 descriptor, int bytes) {
+    return descriptor >> 32 << 32 | (static_cast<unsigned>(descriptor) + bytes / 16);
   }
 
   // Where one value is, if K is not contiguous.

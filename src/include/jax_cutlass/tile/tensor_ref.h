@@ -55,6 +55,11 @@ struct TensorRef {
     }
     return data + offset;
   }
+
+  // In a tensor map, where an axis that shares one matrix has extent 1.
+  JC_DEVICE int coordinate(const BatchCoord& batch, int axis) const {
+    return batch_strides[axis] != 0 ? static_cast<int>(batch.index[axis]) : 0;
+  }
 };
 
 // Whether lines of `extent` elements, `stride` apart from `origin` on, consist of whole aligned

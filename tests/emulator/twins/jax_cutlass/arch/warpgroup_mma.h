@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "emulator/hopper.h"
-#include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/arch/pairs.h"
 
 namespace jc {
 
@@ -18,12 +18,19 @@ float widened(const char* element) {
   std::memcpy(&bits, element, sizeof(T));
   if (kIsSame<T, float>) bits &= ~0x1fffU;  // wgmma truncates to tf32.
   std::memcpy(&value, &bits, sizeof(T));
-  return to_float(value);
+  if constexpr (kIsSame<T, Int8>) {
+    return value;
+  } else if constexpr (sizeof(T) == 1) {
+    return to_float(to_float16(Vector<T, 2>{{value}})[0]);
+  } else {
+    return to_float(value);
+  }
 }
 
 template <class T, bool kTransposeA, bool kTransposeB, int kCount>
 void start_mma(float (&sums)[kCount], Uint64 a, Uint64 b, bool accumulate,
                Site site = Site::caller()) {
+  static_assert(sizeof(T) == 2 || !(kTransposeA || kTransposeB));
   emulator::start_mma({sums,
                        2 * kCount,
                        {a, b},
@@ -32,25 +39,40 @@ void start_mma(float (&sums)[kCount], Uint64 a, Uint64 b, bool accumulate,
                        sizeof(T),
                        widened<T>,
                        site,
+                       kIsSame<T, Int8>,
                        {}});
 }
 
-template <int kCount>
+template <class T, int kCount>
 void start_mma(float (&sums)[kCount], const Vector<unsigned, 4>& a, Uint64 b, bool accumulate,
                Site site = Site::caller()) {
   const auto* lanes = emulator::words_of_warp({a[0], a[1], a[2], a[3]}, site);
   const int first = emulator::thread_index() % kWarpSize / 4 * 4;
-  emulator::Mma mma{sums,          2 * kCount,     {0, b}, {}, accumulate,
-                    sizeof(float), widened<float>, site,   {}};
-  for (int i = 0; i < 16; ++i) {
-    const unsigned& word = lanes[first + i % 4][i / 8 + i % 8 / 4 * 2];
-    mma.held[i / 8][i % 8] = widened<float>(reinterpret_cast<const char*>(&word));
+  emulator::Mma mma{sums,      2 * kCount, {0, b}, {},    accumulate,
+                    sizeof(T), widened<T>, site,   false, {}};
+  for (int row = 0; row < 2; ++row) {
+    for (unsigned byte = 0; byte < 32; byte += sizeof(T)) {
+      const unsigned& word = lanes[first + byte / 4 % 4][row + byte / 16 * 2];
+      mma.held[row][byte / sizeof(T)] = widened<T>(reinterpret_cast<const char*>(&word) + byte % 4);
+    }
   }
   emulator::start_mma(mma);
 }
 
-inline unsigned load_from_stage(SharedAddress address, Site site = Site::caller()) {
-  return emulator::load_from_stage(address, site);
+template <class T>
+T load_from_stage(SharedAddress address, Site site = Site::caller()) {
+  T value;
+  emulator::load_from_stage(&value, address, sizeof(T), site);
+  return value;
+}
+
+inline Vector<unsigned, 4> load_matrices_from_stage(SharedAddress row, Site site = Site::caller()) {
+  const auto* rows = emulator::words_of_warp({row}, site);
+  const int lane = emulator::thread_index() % kWarpSize;
+  Vector<unsigned, 4> words;
+  for (int i = 0; i < 4; ++i)
+    words[i] = load_from_stage<unsigned>(rows[8 * i + lane / 4][0] + lane % 4 * 4, site);
+  return words;
 }
 
 inline void pin_word(unsigned& /*word*/) {}

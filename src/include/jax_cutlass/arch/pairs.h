@@ -1,0 +1,40 @@
+// Arithmetic on two 16-bit floats in one word. Needs sm_90.
+#pragma once
+
+#include "jax_cutlass/arch/types.h"
+
+namespace jc {
+
+// (word & mask) ^ flip. The compiler would spend an instruction on each constant.
+JC_DEVICE unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) {
+  unsigned result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+  return result;
+}
+
+// (values - offsets) * scales, rounded to T after each step.
+template <class T>
+JC_DEVICE unsigned shift_and_scale(unsigned values, unsigned offsets, unsigned scales) {
+  if constexpr (kIsSame<T, BFloat16>) {
+    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(values) : "r"(offsets));
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(values) : "r"(scales));
+  } else {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(offsets));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(scales));
+  }
+  return values;
+}
+
+// Exact.
+template <int kExponentBits>
+JC_DEVICE Vector<Float16, 2> to_float16(const Vector<Float8<kExponentBits>, 2>& codes) {
+  unsigned result = 0;
+  if constexpr (kExponentBits == 4) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(reinterpreted<Uint16>(codes)));
+  } else {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(result) : "h"(reinterpreted<Uint16>(codes)));
+  }
+  return reinterpreted<Vector<Float16, 2>>(result);
+}
+
+}  // namespace jc

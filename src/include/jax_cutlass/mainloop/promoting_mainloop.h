@@ -1,0 +1,152 @@
+// Hopper's mainloop for fp8. Tensor cores keep such sums in about 14 bits, so each stage's is made
+// apart, and then added to the total in float32, with the scales of its blocks.
+#pragma once
+
+#include "jax_cutlass/arch/warp_exchange.h"
+#include "jax_cutlass/mainloop/warpgroup_mainloop.h"
+
+namespace jc {
+
+// One float32 for each block of a batch of matrices. No block ends inside a stage.
+struct BlockScales {
+  TensorRef<const float> matrices;
+  Divisor depth;
+  Divisor width;
+};
+
+// Config gives kScaled, and what WarpgroupMainloop needs. A's blocks lie in one row, and none of
+// B's ends inside a tile.
+template <class Config, int kParts, class Schedule>
+struct PromotingMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
+  using Base = WarpgroupMainloop<Config, kParts, Schedule>;
+  using Ring = typename Base::Ring;
+  using TileA = typename Base::TileA;
+  using TileB = typename Base::TileB;
+
+  struct Operands {
+    typename Base::Operands codes;
+    BlockScales scales[1 + kParts];  // A's, then B's. Unset unless kScaled.
+
+    template <class Visit>
+    JC_DEVICE void for_each(Visit visit) const {
+      codes.for_each(visit);
+    }
+  };
+
+  static JC_DEVICE void load(const Operands& operands, const Work& work, int rank, Ring& ring) {
+    Base::load(operands.codes, work, rank, ring);
+  }
+
+  template <int kThreads>
+  static JC_DEVICE void gather(const Operands& operands, const Work& work, int thread, Ring& ring) {
+    Base::template gather<kThreads>(operands.codes, work, thread, ring);
+  }
+
+  // While one warpgroup adds, the other keeps the tensor cores busy.
+  template <int kBands, int kCount, class Issued>
+  static JC_DEVICE void multiply(const Operands& operands, const Work& work, int row, unsigned lane,
+                                 Ring& ring, float (&sums)[kBands][kCount], Issued issued) {
+    const int steps = Base::steps(work);
+    Scales<kBands> scales(operands, work, row, lane);
+    JC_UNROLL
+    for (int i = 0; i < kBands * kCount; ++i) sums[i / kCount][i % kCount] = 0.0F;
+    float partial[kCount] = {};
+    auto next = scales.take(0);
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const auto factors = next;
+      ring.wait_until_full();
+      JC_UNROLL
+      for (int band = 0; band < kBands; ++band) {
+        pin_sums(partial);
+        open_mma_group();
+        JC_UNROLL
+        for (int i = 0; i < Base::kDepth / TileA::kStepDepth; ++i) {
+          start_mma<typename Config::Element, false, false>(
+              partial, TileA::descriptor(ring.data(), row + band * kMmaRows, i),
+              TileB::descriptor(ring.data() + TileA::kBytes, 0, i), i > 0);
+        }
+        commit_mma_group();
+        if (band == 0) next = scales.take(step + 1);
+        wait_for_mma<0>();
+        pin_sums(partial);
+        if (band == kBands - 1) ring.release(ring.stage(), lane);
+        JC_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          const float factor = factors[(2 * band + i / 2 % 2) * kParts + i / (kCount / kParts)];
+          sums[band][i] = multiply_add(partial[i], factor, sums[band][i]);
+        }
+      }
+    }
+    issued();
+  }
+
+ private:
+  // Four lanes share their rows, so each loads the scales of one stage in four. They do it four
+  // stages ahead, since the loads mostly miss L1.
+  template <int kBands>
+  class Scales {
+    static constexpr int kRows = 2 * kBands;
+    static constexpr int kLanes = 4;
+
+   public:
+    JC_DEVICE Scales(const Operands& operands, const Work& work, int row, unsigned lane)
+        : a_(operands.scales[0]), b_(operands.scales[1]), work_(work), lane_(lane) {
+      if constexpr (Config::kScaled) {
+        const int first = work.window.row + row + thread_index() / kWarpSize % 4 * 16 + lane / 4;
+        JC_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          const int inside = min_of(first + i / 2 * kMmaRows + i % 2 * 8, work.window.rows - 1);
+          lines_[i] = a_.matrices.matrix(work.operands) + inside * a_.matrices.stride;
+        }
+        JC_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          lines_[kRows + part] = operands.scales[1 + part].matrices.matrix(work.operands) +
+                                 b_.width.divide(work.window.column).quotient;
+        }
+        fetch(0);
+      }
+    }
+
+    // For each of the thread's rows and each part. Call it for every step in turn.
+    JC_DEVICE Vector<float, kRows * kParts> take(int step) {
+      if (Config::kScaled && step % kLanes == 0) {
+        JC_UNROLL
+        for (int i = 0; i < kRows * kParts; ++i) {
+          products_[i] = loaded_[i / kParts] * loaded_[kRows + i % kParts];
+        }
+        fetch(step + kLanes);
+      }
+      Vector<float, kRows * kParts> factors;
+      JC_UNROLL
+      for (int i = 0; i < kRows * kParts; ++i) {
+        const auto own = reinterpreted<unsigned>(products_[i]);
+        const int holder = static_cast<int>(lane_ / kLanes * kLanes) + step % kLanes;
+        factors[i] = Config::kScaled ? reinterpreted<float>(word_of_lane(own, holder)) : 1.0F;
+      }
+      return factors;
+    }
+
+   private:
+    JC_DEVICE void fetch(int first_step) {
+      const int step = first_step + static_cast<int>(lane_ % kLanes);
+      const int k = work_.k + min_of(step * Base::kDepth, work_.depth - 1);
+      const Offset along = a_.depth.divide(k).quotient;
+      const Offset down = b_.depth.divide(k).quotient * b_.matrices.stride;
+      JC_UNROLL
+      for (int i = 0; i < kRows + kParts; ++i) {
+        loaded_[i] = load_global<1>(lines_[i] + (i < kRows ? along : down))[0];
+      }
+    }
+
+    const BlockScales& a_;
+    const BlockScales& b_;
+    const Work& work_;
+    unsigned lane_;
+    const float* lines_[kRows + kParts] = {};
+    float loaded_[kRows + kParts] = {};
+    float products_[kRows * kParts] = {};
+  };
+};
+
+}  // namespace jc
