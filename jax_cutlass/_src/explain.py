@@ -165,7 +165,9 @@ def _outcome(
         if copies or (seen(var).is_plain and not real(var).is_plain)
     ]
     names = " and ".join(dict.fromkeys([*copied, *chosen.arrangement.copied]))
-    moves = [f"copies {names}"] if names else []
+    moves = [f"copies {names}"] * bool(names) + ["dequantises rhs first"] * product.expands(
+        avals[0].dtype
+    )
     if turned_stages(chosen.arrangement.problem, chosen.plan):
         moves.append(f"transposes {'lhs' if chosen.arrangement.swapped else 'rhs'}")
     for name, how in zip(("lhs", "rhs"), chosen.repackings, strict=True):
@@ -214,8 +216,7 @@ def _heading(equation: JaxprEqn, scope: _Scope) -> str:
     lhs, *weights = map(short, equation.invars[: 1 + weight_count(epilogue)])
     product = equation.params.get("product")
     if product and product.quantization:
-        sizes = product.sizes(list(map(_shape, equation.invars)))
-        shape = [sizes[label] for label in product.contraction.rhs]
+        shape = product.quantization.shape(_shape(equation.invars[1]))
         weights = [f"packed {named(product.quantization.packing.codes, shape)}"] * len(weights)
     rhs = f"({', '.join(weights)})" if len(weights) > 1 else weights[0]
     ragged = "ragged " * bool(product.ragged if product else "ragged" in equation.primitive.name)

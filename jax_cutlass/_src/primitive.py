@@ -76,16 +76,16 @@ def _quantized_terms(
     product: Product, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> list[jax.Array]:
     """The activations' term keeps the weights packed. Those of scales and codes expand them."""
-    (lhs, *_), (lhs_dot, *other_dots) = primals, tangents
-    terms, still = [], ad.Zero(jax.typeof(lhs))
-    if product.quantization and product.quantization.weight_only:
+    lhs_dot, *other_dots = tangents
+    terms, still = [], ad.Zero(jax.typeof(primals[0]))
+    if product.quantization and product.quantization.values:
         terms = _terms(product, primals, (lhs_dot, still))
         tangents = (still, *other_dots)
     if all(isinstance(tangent, ad.Zero) for tangent in tangents):
         return terms
 
     def expanded(side: int, arrays: list[Any], dots: list[Any]) -> tuple[Any, Any]:
-        expand = functools.partial(product.expanded, side, lhs.shape[-1], lhs.dtype)
+        expand = functools.partial(product.expanded, side)
         if all(isinstance(dot, ad.Zero) for dot in dots):
             return expand(*arrays), still
         moving = {i: dot for i, dot in enumerate(dots) if not isinstance(dot, ad.Zero)}
@@ -96,8 +96,7 @@ def _quantized_terms(
         )
 
     pairs = map(expanded, (0, 1), product.sides(primals), product.sides(tangents))
-    dense = dataclasses.replace(product, quantization=None)
-    return terms + _terms(dense, *zip(*pairs, strict=True))
+    return terms + _terms(product.dense, *zip(*pairs, strict=True))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -> tuple[Any, Any]:
@@ -107,10 +106,6 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
 
 
 def _transpose(cotangent: Any, lhs: Any, rhs: Any, *extras: Any, product: Product) -> list[Any]:
-    if product.quantization:  # Only the activations are linear. Until now the weights stay packed.
-        weights = product.expanded(1, lhs.aval.shape[-1], lhs.aval.dtype, rhs, *extras)
-        dense = dataclasses.replace(product, quantization=None)
-        return [*_transpose(cotangent, lhs, weights, product=dense), *[None] * len(extras)]
     labels = product.contraction
     for_lhs = ad.is_undefined_primal(lhs)
     target = (lhs if for_lhs else rhs).aval

@@ -155,7 +155,13 @@ def _weight_only(
     if order is not None:
         lhs = compat.sharded_like_first(_reordered)(lhs, order)
     labels = dataclasses.replace(labels, lhs=(*(x for x in labels.lhs if x != k), k))
-    quantization = Quantization(form.packing, scales.dtype.name, zero_points is not None)
+    quantization = Quantization(
+        form.packing,
+        -lhs.shape[-1] % form.packing.run,
+        form.dtype,
+        scales.dtype.name,
+        zero_points is not None,
+    )
     return [lhs, *matrices[1:]], dataclasses.replace(
         product, contraction=labels, quantization=quantization
     )
@@ -181,7 +187,10 @@ def _of_codes(
 
     late_lhs = down == of_lhs.shape[-1] == 1
     late_weights = late_lhs or (across > 1 and packing.block[1] % _STAGE != 0)
-    quantization = Quantization(packing._replace(block=(WHOLE, WHOLE)) if late_weights else packing)
+    quantization = Quantization(
+        packing._replace(block=(WHOLE, WHOLE)) if late_weights else packing,
+        -lhs.shape[-1] % packing.run,
+    )
     extras = []
     if not late_lhs:
         depth = WHOLE if of_lhs.shape[-1] == 1 else lhs.block_shape[1]

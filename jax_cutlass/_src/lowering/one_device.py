@@ -1,5 +1,6 @@
 """Lowers a product that one device runs whole."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,9 @@ def lower_on_one_device(
         return fall_back(ctx, values, product, epilogue, chosen)
 
     types: Sequence[Any] = ctx.avals_in
+    if product.expands(types[0].dtype):
+        plain = [ShapedArray(aval.shape, aval.dtype) for aval in types]
+        return emit(ctx, functools.partial(_with_expanded, product, epilogue), values, plain)
     if product.ragged and product.ragged.mapped:
         plain = [ShapedArray(aval.shape, aval.dtype) for aval in types]
         return emit(
@@ -76,6 +80,12 @@ def _local_avals(*operands: Any, product: Product, epilogue: Epilogue | None) ->
 
 def _member(product: Product, *operands: jax.Array) -> Any:
     return local_p.bind(*operands, product=product, epilogue=None)[0]
+
+
+def _with_expanded(product: Product, epilogue: Epilogue | None, *operands: jax.Array) -> Any:
+    (lhs, codes, *captured), extras = product.apart_from_extras(operands, 1)
+    weights = product.expanded(1, codes, *extras)
+    return local_p.bind(lhs, weights, *captured, product=product.dense, epilogue=epilogue)
 
 
 def _matrices(
@@ -121,7 +131,7 @@ def _scales(
         padding = -columns % (TMA_BYTES // array.dtype.itemsize)
         return [jnp.pad(each, [(0, 0)] * (array.ndim - 1) + [(0, padding)])]
 
-    if quantization.weight_only:
+    if quantization.values:
         (value,) = emit(ctx, widen, [value], [ShapedArray(aval.shape, aval.dtype)])
     return Array(value, aval.dtype)
 

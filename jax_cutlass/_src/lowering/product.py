@@ -39,7 +39,8 @@ class Product:
     scaled: frozenset[str] = frozenset()
     out_sharding: NamedSharding | None = None  # The result's, if its mesh has explicit axes.
     ragged: Ragged | None = None
-    # With it, K is the left operand's last axis, and K and N are the right one's last two.
+    # With it, one of the right operand's last two axes is the left one's last, and the other is the
+    # result's last.
     quantization: Quantization | None = None
 
     @property
@@ -59,6 +60,18 @@ class Product:
         return ragged is None or (
             labels.lhs[0] == labels.out[0] == ragged.rows and not ragged.mapped
         )
+
+    def expands(self, lhs: np.dtype[Any]) -> bool:
+        """Whether each device dequantises its weights for a dense kernel, as derivatives need.
+
+        They sum along the weights' rows, and their left operand may be wider than the weights.
+        """
+        values = self.quantization.values if self.quantization else ""
+        return bool(values) and (self.contraction.rhs[-2] in self.contraction.out or lhs != values)
+
+    @property
+    def dense(self) -> "Product":
+        return replace(self, quantization=None)
 
     def extras(self, weights: int) -> int:
         """How many operands come last: a ragged product's sizes, or a quantised one's scales."""
@@ -88,9 +101,9 @@ class Product:
     def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[int, int]:
         """By label, from the shapes of all operands."""
         lhs, rhs, *_ = shapes
-        if self.quantization:
-            rhs = (*rhs[:-2], lhs[-1], rhs[-1] // self.quantization.packing.run_elements)
-        sizes = self.contraction.sizes(lhs, rhs)
+        sizes = self.contraction.sizes(
+            lhs, self.quantization.shape(rhs) if self.quantization else rhs
+        )
         if ragged := self.ragged:
             *batch, entries = shapes[-1]
             sizes.update(zip(ragged.sizes, batch, strict=True))
@@ -130,21 +143,17 @@ class Product:
             return np.dtype(np.float32)
         return lhs if self.preferred_dtype is None else np.dtype(self.preferred_dtype)
 
-    def expanded(self, side: int, depth: int, dtype: Any, *arrays: jax.Array) -> jax.Array:
-        """A quantised product's left (0) or right (1) operand, from its codes and their extras.
-
-        `depth` is K, and `dtype` that of the primitive's left operand.
-        """
-        assert self.quantization is not None
-        packing, _, _, lhs_block = self.quantization
+    def expanded(self, side: int, *arrays: jax.Array) -> jax.Array:
+        """A quantised product's left (0) or right (1) operand, from its codes and their extras."""
+        quantization = self.quantization
+        assert quantization is not None
+        block = quantization.packing.block if side else (1, quantization.lhs_block)
 
         def expand(codes: jax.Array, *extras: jax.Array) -> jax.Array:
-            codes = unpack(codes, packing, depth) if side else codes
-            block = packing.block if side else (1, lhs_block)
+            if side:
+                codes = unpack(codes, quantization.packing, quantization.shape(codes.shape)[-2])
             return (
-                values(codes, block, jnp.float32 if lhs_block else dtype, *extras)
-                if extras
-                else codes
+                values(codes, block, quantization.values or "float32", *extras) if extras else codes
             )
 
         return compat.sharded_like_first(expand)(*arrays)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
 
 from jax_cutlass._src.fusion.partition import Operand
 from jax_cutlass._src.lowering.backend import BACKENDS
@@ -90,6 +91,11 @@ def route_on(
     orders: Sequence[Stored],
 ) -> KernelRoute | XlaRoute:
     """For a product that has fixed sizes, none of them zero, and runs on that one card."""
+    if product.quantization and product.expands(avals[0].dtype):
+        (lhs, codes, *captured), _ = product.apart_from_extras(avals, 1)
+        weights = ShapedArray(product.quantization.shape(codes.shape), product.quantization.values)
+        dense = [orders[0], Stored.plain(weights.shape), *orders[2:][: len(captured)]]
+        return route_on(card, product.dense, epilogue, [lhs, weights, *captured], dense)
     lhs, rhs, *_ = avals
     dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
     insists = product.kernel_required or product.batch_invariant
@@ -144,8 +150,8 @@ def route_on(
     if product.quantization:
         plain = tuple(not order.is_plain for order in orders[: 1 + accumulators])
         return KernelRoute(card, arrangement, plan, plain)
-    weights = orders[1 : 1 + accumulators]
-    copies = ["rhs" in arrangement.copied or w.strides != weights[0].strides for w in weights]
+    rights = orders[1 : 1 + accumulators]
+    copies = ["rhs" in arrangement.copied or w.strides != rights[0].strides for w in rights]
     return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))
 
 

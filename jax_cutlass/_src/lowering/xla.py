@@ -49,9 +49,8 @@ def lower_in_xla(
 ) -> list[Any]:
     def multiply(*operands: Any) -> Any:
         if product.quantization:
-            like = (operands[0].shape[-1], operands[0].dtype)
             sides = enumerate(product.sides(operands))
-            operands = tuple(product.expanded(side, *like, *arrays) for side, arrays in sides)
+            operands = tuple(product.expanded(side, *arrays) for side, arrays in sides)
         if "cpu" in Setting.of(ctx).platform and product.preferred_dtype == np.float32:
             # There XLA has bfloat16 products with float32 sums only in some layouts.
             operands = (*(matrix.astype(np.float32) for matrix in operands[:2]), *operands[2:])

@@ -1,6 +1,7 @@
 """How a quantised matrix lies in memory. docs/quantized.md defines the format."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
@@ -39,15 +40,13 @@ class Quantization(NamedTuple):
     """
 
     packing: Packing
+    padding: int  # The rows that fill up the last run.
+    # If only the weights are quantised, the dtype that their values are rounded to.
+    values: str = ""
     scales: str = ""  # The dtype of the weights', if it has any.
     zero_points: bool = False
     # If the left operand is codes too, and has scales, the depth of a block in one of its rows.
     lhs_block: int = 0
-
-    @property
-    def weight_only(self) -> bool:
-        """Whether the weights are rounded to the left operand's type before they are multiplied."""
-        return bool(self.scales) and not self.lhs_block
 
     @property
     def lhs_extras(self) -> int:
@@ -56,6 +55,11 @@ class Quantization(NamedTuple):
     @property
     def weight_extras(self) -> int:
         return bool(self.scales) + self.zero_points
+
+    def shape(self, codes: Sequence[int]) -> tuple[int, ...]:
+        """Of the weights whose array of codes has that shape."""
+        *batch, runs, width = codes
+        return (*batch, runs * self.packing.run - self.padding, width // self.packing.run_elements)
 
     def units(self, depth: int, columns: int) -> tuple[int, int]:
         """The most equal parts that K and N may be cut into, without cutting a run or a block."""

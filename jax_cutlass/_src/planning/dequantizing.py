@@ -19,8 +19,9 @@ _MIN_STAGES = 3
 
 def dequantizing_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator[HopperPlan]:
     """Without splits, every tile adds a row's terms in the same order."""
-    assert problem.quantization is not None
-    (codes, (block, _)), scales, zero_points, _ = problem.quantization
+    quantization = problem.quantization
+    assert quantization is not None
+    codes, (block, _) = quantization.packing
     a = mappable(problem.a, problem.m, problem.k, turned=False)
     if hopper_obstacle(problem) or not a.suits_tma(0):
         return
@@ -38,8 +39,8 @@ def dequantizing_plans(problem: Problem, card: Card, batch_invariant: bool) -> I
             exchanged=True,
             stage_depth=depth,
             block_depth=depth if whole else block,
-            scales=scales,
-            zero_points=zero_points,
+            scales=quantization.scales,
+            zero_points=quantization.zero_points,
             parts=problem.accumulators,
         )
         if depth % kernel.block_depth == 0 and kernel.stages >= _MIN_STAGES:

@@ -26,7 +26,7 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
     """The plans that can run the problem on the card."""
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return []
-    if problem.quantization and problem.quantization.weight_only:
+    if problem.quantization and problem.quantization.values:
         return list(dequantizing_plans(problem, card, batch_invariant))
     if problem.a.dtype in BYTE_TYPES:
         return list(hopper_plans(problem, card, batch_invariant))

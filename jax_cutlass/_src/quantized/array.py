@@ -89,7 +89,7 @@ class QuantizedArray:
             weight: The codes, in int4, uint4, int8, uint8 or fp8.
             scales: One for each block. The last block along an axis may be partial.
             block_shape: Along the last two axes of `weight`. It may be left out if there is one
-                scale for each row, for each column or in all.
+                scale for each row, for each column or in all, and the shapes say which.
             zero_points: Integers of the scales' shape, which are subtracted from integer codes.
             dtype: Of the values that it stands for.
             transpose: Whether to exchange the last two axes. PyTorch stores a layer as (N, K).
@@ -113,8 +113,8 @@ class QuantizedArray:
         """The (K, N) weights of a GPTQ layer, from its tensors of these names.
 
         `bits`, `group_size` and `checkpoint_format` are those of its `quantization_config`.
-        `group_size` is needed only if the last group is partial and there is no `g_idx`. `dtype` is
-        that of the values that it stands for, and by default that of the scales.
+        Without `g_idx`, `group_size` is needed if the last group may be partial. `g_idx` must not
+        be traced. `dtype` is that of the values that it stands for, and by default the scales'.
         """
         tensors = (qweight, scales, qzeros, g_idx)
         found = checkpoints.read_gptq(*tensors, bits, group_size, checkpoint_format)

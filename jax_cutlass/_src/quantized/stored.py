@@ -1,5 +1,6 @@
 """A quantised array as a dictionary of NumPy integers. docs/quantized.md defines the format."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,14 @@ import numpy as np
 
 from jax_cutlass._src.quantized.form import VALUE_TYPES, Form
 
+_OPTIONAL = ("zero_points", "order")
+
 State = dict[str, np.ndarray[Any, Any]]
 
 
 def write(form: Form, leaves: Mapping[str, Any]) -> State:
-    state = {"header": np.array(form.header(), np.int32)}
+    present = [leaves[name] is not None for name in _OPTIONAL]
+    state = {"header": np.array([*form.header(), *present], np.int32)}
     for name, leaf in leaves.items():
         if leaf is not None:
             key = f"scales_{leaf.dtype.name}" if name == "scales" else name
@@ -24,7 +28,9 @@ def write(form: Form, leaves: Mapping[str, Any]) -> State:
 def read(state: Mapping[str, Any]) -> tuple[Form, dict[str, jax.Array]]:
     if "header" not in state:
         raise ValueError(f"a quantised array's state needs a header, but has only {sorted(state)}")
-    form = Form.from_header(np.ravel(state["header"]).tolist())
+    header = np.ravel(state["header"]).tolist()
+    form = Form.from_header(header[:-2] or header)
+    needed = {"codes", "scales", *itertools.compress(_OPTIONAL, header[-2:])}
     dtypes = {"codes": form.storage_dtype, "zero_points": "int8", "order": "int32"}
     dtypes |= {f"scales_{dtype}": dtype for dtype in VALUE_TYPES}
     leaves = {}
@@ -35,6 +41,6 @@ def read(state: Mapping[str, Any]) -> tuple[Form, dict[str, jax.Array]]:
         if bits.dtype != (wanted := np.dtype(f"u{dtype.itemsize}")):
             raise ValueError(f"a quantised array's {key} must be {wanted}, not {bits.dtype}")
         leaves["scales" if key.startswith("scales") else key] = jnp.asarray(bits.view(dtype))
-    if missing := {"codes", "scales"} - leaves.keys():
+    if missing := needed - leaves.keys():
         raise ValueError(f"the quantised array's state lacks its {' and '.join(sorted(missing))}")
     return form, leaves

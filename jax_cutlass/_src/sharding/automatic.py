@@ -59,7 +59,7 @@ def run_automatically(
 def _rule(share: Share, shapes: Sequence[Sequence[int]], results: Sequence[Any]) -> Any:
     """`shapes` are the inputs'."""
     labels, units = share.product.contraction, share.units
-    summed, whole, sizes = [], set(), dict[str, int]()
+    summed, whole, sizes = [], set(), dict[str, Any]()
 
     def factor(array: int, axis: int, label: int | None, size: int) -> Any:
         # With a factor of its own, one operand's summed axis does not come to split the other's.

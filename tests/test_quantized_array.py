@@ -1,0 +1,135 @@
+"""`quantize`, the packing, and storing a QuantizedArray."""
+
+import io
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_cutlass as jc
+from tests.quantized import E4M3, E5M2, quantized
+from tests.support import assert_same, exact, normal
+
+SAMPLE = Path(__file__).parent / "samples" / "quantized_v1.npz"
+blocks = st.sampled_from([-1, 1, 3, 32, 128])
+
+
+def sample_arrays():
+    """What the stored sample holds, with the values."""
+    return {
+        "nibbles": quantized(2, 70, 5, codes="uint4", block=(32, 2), dtype="float16"),
+        "bytes": quantized(130, 3, codes="int8", block=(-1, 1), scales="float32"),
+        "rows": quantized(3, 130, codes=E4M3, block=(1, 128)),
+    }
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from(["int4", "uint4", "int8", "uint8", E4M3, E5M2]),
+    blocks,
+    blocks,
+    st.integers(1, 140),
+)
+def test_each_value_is_within_half_a_step_of_its_code(codes, down, across, rows):
+    x = normal(2, rows, 7) * 2.0 ** np.arange(-9, 12, 3) + 1
+    array = jc.quantize(x, codes, (down, across))
+    assert (array.shape, array.dtype, array.block_shape) == (x.shape, x.dtype, (down, across))
+    error, down, across = np.abs(exact(array.dequantize()) - exact(x)), down % 999, across % 999
+    share = {"int4": 1 / 14, "uint4": 1 / 15, E4M3: 1 / 28, E5M2: 1 / 14}.get(codes, 1 / 254)
+    for i, j in np.ndindex(-(-rows // down), -(-7 // across)):
+        block = np.s_[:, i * down : (i + 1) * down, j * across : (j + 1) * across]
+        assert (
+            error[block].max((1, 2)) <= 1.001 * share * np.abs(exact(x)[block]).max((1, 2))
+        ).all()
+
+
+@pytest.mark.parametrize("codes", ["int4", "uint4", "int8", E4M3])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_extreme_blocks(codes, dtype):
+    most = float(jnp.finfo(dtype).max)
+    x = jnp.array([[0, most, -most, 1, 1], [0, 1, most, jnp.nan, -jnp.inf]], dtype)
+    values = exact(jc.quantize(x, codes, (-1, 1)).dequantize())
+    assert (values[:, 0] == 0).all()
+    np.testing.assert_allclose(values[:, 1:3], exact(x)[:, 1:3], atol=most / 6)
+    assert np.isnan(values[:, 3:]).all()
+
+
+def test_codes_lie_as_the_docs_say():
+    numbers = np.arange(64 * 2).reshape(64, 2) * 7 % 15 - 7
+    array = jc.QuantizedArray.from_scaled(numbers.astype(jnp.int4), np.float32(1))
+    words = array.state_dict()["codes"]
+    for k, n in np.ndindex(64, 2):
+        word = words[k // 32, 4 * n + k % 8 // 2]
+        assert word >> 4 * (k % 32 // 8 + 4 * (k % 2)) & 15 == numbers[k, n] & 15
+    array = jc.QuantizedArray.from_scaled(np.tile(numbers, (3, 1)).astype(np.int8), np.float32(1))
+    packed = array.state_dict()["codes"].view(np.int8)
+    for k, n in np.ndindex(256, 2):
+        assert packed[k // 128, 128 * n + k % 128] == (numbers[k % 64, n] if k < 192 else 0)
+
+
+@pytest.mark.parametrize("name", ["nibbles", "bytes", "rows"])
+def test_the_stored_sample_still_opens(name):
+    with np.load(SAMPLE) as file:
+        state = {key.split(".")[1]: file[key] for key in file if key.startswith(name)}
+        pickled = pickle.loads(file["pickle"].tobytes())[name]
+    expected, values = sample_arrays()[name]
+    for array in (jc.QuantizedArray.from_state_dict(state), pickled):
+        assert_same(array, expected)
+        np.testing.assert_array_equal(exact(array.dequantize()), values)
+
+
+def test_it_survives_files_pickles_and_export():
+    array, file = sample_arrays()["nibbles"][0], io.BytesIO()
+    np.savez(file, **array.state_dict())
+    file.seek(0)
+    assert_same(jc.QuantizedArray.from_state_dict(np.load(file)), array)
+    assert_same(pickle.loads(pickle.dumps(array)), array)
+    exported = jax.export.export(jax.jit(lambda array: array))(array).serialize()
+    assert_same(jax.export.deserialize(exported).call(array), array)
+
+
+@pytest.mark.parametrize(
+    ("change", "report"),
+    [
+        ({"header": None}, "needs a header"),
+        ({"header": np.array([2, 0])}, "format version 2.*upgrade jax_cutlass"),
+        ({"header": np.array([1, 9, 5, 32, 2, 70, 5, 1, 0])}, "not the header"),
+        ({"header": np.array([1, 0, 5, 16, 2, 70, 5, 1, 0])}, r"needs scales of shape \(2, 5, 3\)"),
+        ({"codes": None}, "lacks its codes"),
+        ({"zero_points": None}, "lacks its zero_points"),
+        ({"codes": np.zeros((2, 3, 20), np.int8)}, "codes must be uint32"),
+        ({"codes": np.zeros((2, 2, 20), np.uint32)}, "cannot be cut"),
+        ({"bias": np.zeros(3)}, "no entry 'bias'"),
+    ],
+)
+def test_a_damaged_state_is_refused(change, report):
+    state = sample_arrays()["nibbles"][0].state_dict() | change
+    with pytest.raises(ValueError, match=report):
+        jc.QuantizedArray.from_state_dict({k: v for k, v in state.items() if v is not None})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "report"),
+    [
+        ((np.ones(4, "f"), "int4", (1, 1)), ValueError, "takes matrices"),
+        ((np.ones((4, 4), "i"), "int4", (1, 1)), TypeError, "not int32"),
+        ((np.ones((4, 4), "f"), "int16", (1, 1)), TypeError, "codes must be"),
+        ((np.ones((4, 4), "f"), "int4", 128), TypeError, "two integers"),
+        ((np.ones((4, 4), "f"), "int4", (0, 1)), ValueError, "must be positive"),
+    ],
+)
+def test_quantize_names_what_is_wrong(arguments, error, report):
+    with pytest.raises(error, match=report):
+        jc.quantize(*arguments)
+
+
+def test_it_is_not_taken_for_an_array():
+    array = sample_arrays()["bytes"][0]
+    assert repr(array) == "QuantizedArray(bfloat16[130,3], int8, (-1, 1))"
+    with pytest.raises(TypeError, match=r"call dequantize\(\)"):
+        np.asarray(array)
