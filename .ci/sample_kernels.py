@@ -15,7 +15,13 @@ from jax_cutlass._src.model.function import (
     Node,
     identity,
 )
-from jax_cutlass._src.model.spec import HopperSpec, HopperTile, TableSpec, TransposeSpec
+from jax_cutlass._src.model.spec import (
+    DequantizingSpec,
+    HopperSpec,
+    HopperTile,
+    TableSpec,
+    TransposeSpec,
+)
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
 
@@ -34,7 +40,11 @@ function = Function(1, (*nodes, Node("multiply_add", "float16", (0, 1, 2))), (3,
 residual = FusedOutput(function, (Access(True, *maps), Access(True, maps[0], maps[0], maps[2])))
 picked = replace(residual, accesses=(Access(True, maps[0], AxisMap(1, False, True), maps[2]),) * 2)
 narrow = tiled_kernels("float16", card)[0]
+fp8, small = "float8_e4m3fn", HopperTile(128, 64, False, 1)
+scaling = {"stage_depth": 128, "block_depth": 32, "scales": "float16", "zero_points": True}
 specs = [
+    HopperSpec(small, fp8, fp8, "float32", True, True, scaled=True),
+    DequantizingSpec(small, "float16", "int4", pair, True, True, True, parts=2, **scaling),
     *one_of_each.values(),
     narrow,
     replace(narrow, out=pair),

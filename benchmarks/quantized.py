@@ -16,12 +16,12 @@ Sizes = tuple[int, int, int]
 def weight_only(
     name: str, sizes: Sizes, floor: float | None, codes: str, group: int, *, few_rows: bool = False
 ) -> Row:
-    """The baseline multiplies the same values, unquantised."""
+    """The baseline multiplies the weights as they were before quantising."""
 
     def store(x: jax.Array, w: jax.Array) -> tuple[Any, ...]:
         return x, jc.quantize(w, codes, (group, 1))
 
-    def unquantised(x: jax.Array, w: jax.Array) -> tuple[Any, ...]:
+    def rounded(x: jax.Array, w: jax.Array) -> tuple[Any, ...]:
         return x, store(x, w)[1].dequantize()
 
     def in_groups(x: jax.Array, w: jax.Array) -> tuple[Any, ...]:
@@ -40,7 +40,8 @@ def weight_only(
         row,
         work=f"{codes} {'by column' if group == -1 else f'in groups of {group}'}, {row.work}",
         store=store,
-        reference=Alternative("bfloat16", jnp.matmul, unquantised),
+        reference=Alternative("bfloat16", jnp.matmul),
+        rounded=rounded,
         alternatives=(Alternative("XLA, scaling after the product", scale_last, in_groups),)
         * few_rows,
     )

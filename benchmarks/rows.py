@@ -54,6 +54,8 @@ class Row:
     # Turns the operands into those that `program` takes, outside the timing.
     store: Callable[..., tuple[Any, ...]] = lambda *operands: operands
     reference: Alternative | None = None  # The baseline, if that is not the same program.
+    # Turns the operands into those for which the baseline's result must match ours.
+    rounded: Callable[..., tuple[Any, ...]] | None = None
 
     @property
     def contenders(self) -> tuple[Alternative, Alternative]:

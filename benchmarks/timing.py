@@ -104,7 +104,7 @@ def measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Comp
     count = _set_count(row)
     sets = [random_set(row, seed) for seed in range(count)]
     inputs = [[contender.store(*operands) for operands in sets] for contender in row.contenders]
-    expected = pair[1](inputs[1])[-1]
+    expected = pair[1]([row.rounded(*sets[-1])] * count if row.rounded else inputs[1])[-1]
     check(row, pair[0](inputs[0])[-1], expected)
     programs, names = list(pair), []
     for alternative, program in alternatives.items():

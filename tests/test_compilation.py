@@ -84,10 +84,13 @@ def compiled_logs(monkeypatch, arch, fn, *args):
 
 
 @pytest.mark.parametrize(
-    "row", TABLES["epilogue"] + TABLES["fused"] + TABLES["ragged"], ids=lambda row: row.name
+    "row",
+    [row for name in ("epilogue", "fused", "ragged", "quantized") for row in TABLES[name]],
+    ids=lambda row: row.name,
 )
-def test_usual_fused_and_ragged_kernels_spill_no_register(monkeypatch, row):
-    for log in compiled_logs(monkeypatch, "sm_90a", row.ours, *row.operands):
+def test_the_benchmarks_kernels_spill_no_register(monkeypatch, row):
+    operands = jax.eval_shape(row.store, *row.operands)
+    for log in compiled_logs(monkeypatch, "sm_90a", row.ours, *operands):
         assert_runs_at_full_speed(log)
 
 

@@ -321,6 +321,12 @@ class DequantizingSpec(HopperSpec):
         return self.stage_depth
 
     @property
+    def stages(self) -> int:
+        """With few rows, loads that run further ahead make the memory slower."""
+        most = 4 if self.b == "int4" else 6
+        return min(super().stages, most) if self.tile.columns <= 32 else super().stages
+
+    @property
     def scale_bytes(self) -> tuple[int, int]:
         """Of one weight's scales in a stage, and of its zero points."""
         entries = self.tile.rows // self.parts * self.depth // self.block_depth

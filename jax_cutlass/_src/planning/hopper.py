@@ -54,7 +54,6 @@ SPLITTING_TILES = (
 FP8_TILES = (
     HopperTile(256, 128, ping_pong=False, cluster=2),
     HopperTile(256, 128, ping_pong=False, cluster=1),
-    HopperTile(128, 128, ping_pong=False, cluster=2),
     HopperTile(128, 128, ping_pong=False, cluster=1),
     HopperTile(128, 64, ping_pong=False, cluster=1),
     HopperTile(64, 128, ping_pong=True, cluster=1),

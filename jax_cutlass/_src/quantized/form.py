@@ -66,7 +66,9 @@ class Form(NamedTuple):
             raise ValueError(f"codes of shape {codes_shape} hold no whole columns of a matrix")
         *batch, runs, width = codes_shape
         found = (rows if runs == -(-rows // run) else runs * run, width // elements)
-        for size, whole, block, grain in zip(found, self.shape, packing.block, (run, 1), strict=True):
+        for size, whole, block, grain in zip(
+            found, self.shape, packing.block, (run, 1), strict=True
+        ):
             if size != whole and (size % block or whole % block or whole % grain):
                 raise ValueError(
                     f"a quantised {rows} x {columns} matrix cannot be cut to {found[0]} x "

@@ -55,6 +55,8 @@ struct PromotingMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const auto factors = next;
+      const Uint64 a = TileA::descriptor(ring.data(), row, 0);
+      const Uint64 b = TileB::descriptor(ring.data() + TileA::kBytes, 0, 0);
       ring.wait_until_full();
       JC_UNROLL
       for (int band = 0; band < kBands; ++band) {
@@ -62,9 +64,10 @@ struct PromotingMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
         open_mma_group();
         JC_UNROLL
         for (int i = 0; i < Base::kDepth / TileA::kStepDepth; ++i) {
+          const int along = i * TileA::kStepDepth;  // A value is a byte.
           start_mma<typename Config::Element, false, false>(
-              partial, TileA::descriptor(ring.data(), row + band * kMmaRows, i),
-              TileB::descriptor(ring.data() + TileA::kBytes, 0, i), i > 0);
+              partial, TileA::advanced(a, band * kMmaRows * Base::kDepth + along),
+              TileB::advanced(b, along), i > 0);
         }
         commit_mma_group();
         if (band == 0) next = scales.take(step + 1);
