@@ -8,7 +8,9 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
@@ -202,3 +204,20 @@ def test_the_ragged_layers():
     hidden = jax.nn.silu(product(X, gate)) * product(X, up)
     wanted = share[:, None] * (product(hidden, down) + bias[expert])
     assert_close(run(fused, **names, **arrays, expert_of_row=expert)["y"], wanted)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_the_quantised_layers(tmp_path):
+    products, sharded, storing = snippets("quantized")
+    x, w, bias = (normal(*shape).astype(jnp.bfloat16) for shape in [(4, 256), (256, 32), (32,)])
+    names = {"jax": jax, "jnp": jnp, "np": np, "jc": jc, "NamedSharding": NamedSharding, "P": P}
+    with jax.default_matmul_precision(None):
+        names = run(products, x=x, w=w, bias=bias, **names)
+    x4, w4, x8, w8 = (
+        np.float32(a) for a in [x, *(names[n].dequantize() for n in ("w4", "x8", "w8"))]
+    )
+    np.testing.assert_allclose(np.float32(names["y"]), x4 @ w4 + np.float32(bias), atol=0.25)
+    np.testing.assert_allclose(np.float32(names["z"]), x8 @ w8, atol=0.4)
+    np.testing.assert_allclose(np.float32(run(sharded, **names)["y"]), x4 @ w4, atol=0.25)
+    restored = run(storing, file=tmp_path / "w.npz", **names)["restored"]
+    np.testing.assert_array_equal(np.float32(restored.dequantize()), w4)

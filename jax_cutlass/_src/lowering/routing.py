@@ -33,6 +33,8 @@ from jax_cutlass._src.planning.layout import Arrangement, arrangements, packed_a
 from jax_cutlass._src.planning.planner import choose
 from jax_cutlass._src.planning.ragged import ragged_arrangement
 
+_FEW_ROWS = 64
+
 
 @dataclass(frozen=True)
 class KernelRoute:
@@ -145,6 +147,8 @@ def route_on(
     arrangement, plan = chosen
     if not insists and _is_vector_work(arrangement.problem):
         return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
+    if not insists and _copy_outweighs_product(arrangement.problem):
+        return XlaRoute("few int8 rows do not repay transposing the other operand, as we would")
     if tensor_cores and not insists and (obstacle := hopper_obstacle(arrangement.problem)):
         return XlaRoute(f"it may use tensor cores, and our Hopper kernel does not take {obstacle}")
     if product.quantization:
@@ -203,6 +207,13 @@ def _is_vector_work(problem: Problem) -> bool:
     matrix = problem.b if problem.m == 1 else problem.a
     suits = problem.m != problem.n and not matrix.k_contiguous
     return problem.k == 1 or (min(problem.m, problem.n) == 1 and not suits)
+
+
+def _copy_outweighs_product(problem: Problem) -> bool:
+    """Our kernels read bytes only along K. XLA has some for int8 that read them across it."""
+    sides = ((problem.m, problem.b), (problem.n, problem.a))
+    turned = any(rows <= _FEW_ROWS and not other.k_contiguous for rows, other in sides)
+    return problem.a.dtype == "int8" and turned
 
 
 def _may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card) -> bool:

@@ -323,8 +323,7 @@ class DequantizingSpec(HopperSpec):
     @property
     def stages(self) -> int:
         """With few rows, loads that run further ahead make the memory slower."""
-        most = 4 if self.b == "int4" else 6
-        return min(super().stages, most) if self.tile.columns <= 32 else super().stages
+        return min(super().stages, 5) if self.tile.columns <= 32 else super().stages
 
     @property
     def scale_bytes(self) -> tuple[int, int]:

@@ -163,6 +163,8 @@ def _exists(kernel: HopperSpec, accumulators: int) -> bool:
     tile = kernel.tile
     if kernel.through_registers and tile.ping_pong:
         return False
+    if kernel.a == "int8" and tile.ping_pong and tile.cluster > 1:
+        return False  # It spills registers, and loses to the same tile without a cluster.
     if kernel.group == 1 and kernel.warp_tiles > 1:
         return False  # Too few registers are left for so many arrays.
     return kernel.stages >= _MIN_STAGES and tile.columns % (_MIN_PART_COLUMNS * accumulators) == 0
