@@ -208,7 +208,7 @@ def test_the_ragged_layers():
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_the_quantised_layers(tmp_path):
-    products, sharded, storing = snippets("quantized")
+    products, sharded, by_leaf, storing = snippets("quantized")
     x, w, bias = (normal(*shape).astype(jnp.bfloat16) for shape in [(4, 256), (256, 32), (32,)])
     names = {"jax": jax, "jnp": jnp, "np": np, "jc": jc, "NamedSharding": NamedSharding, "P": P}
     with jax.default_matmul_precision(None):
@@ -219,5 +219,7 @@ def test_the_quantised_layers(tmp_path):
     np.testing.assert_allclose(np.float32(names["y"]), x4 @ w4 + np.float32(bias), atol=0.25)
     np.testing.assert_allclose(np.float32(names["z"]), x8 @ w8, atol=0.4)
     np.testing.assert_allclose(np.float32(run(sharded, **names)["y"]), x4 @ w4, atol=0.25)
+    rows = run(sharded + by_leaf, **names)["rows"]
+    assert [leaf.sharding.spec for leaf in jax.tree.leaves(rows)] == [P("model"), P()]
     restored = run(storing, file=tmp_path / "w.npz", **names)["restored"]
     np.testing.assert_array_equal(np.float32(restored.dequantize()), w4)

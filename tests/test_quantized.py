@@ -226,6 +226,22 @@ def test_elsewhere_xla_gives_the_same_values(monkeypatch, where):
     check(a, b, rows @ columns)
 
 
+@pytest.mark.emulator
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_xla_multiplies_scaled_codes_in_full_precision(monkeypatch, implementation):
+    monkeypatch.setitem(BACKENDS, "cpu", emulator.backend("sm_80"))
+    call = jax.jit(lambda a, b: jc.matmul(a, b, implementation=implementation))
+    with jax.default_matmul_precision(None):
+        assert "precision = [HIGHEST, HIGHEST]" in call.lower(*fp8_pair()[:2]).as_text()
+
+
+def test_the_filling_of_a_run_cannot_overflow():
+    codes, zeros = np.full((40, 16), 255, np.uint8), np.full((1, 16), 254)
+    scales = np.full((1, 16), 1024, np.float32)
+    w = jc.QuantizedArray.from_scaled(codes, scales, zero_points=zeros, dtype="float16")
+    assert_same(product(jnp.ones((1, 40), "float16"), w), jnp.full((1, 16), 40960, "float16"))
+
+
 @pytest.mark.parametrize(
     ("rows", "turned", "ours"), [(16, False, False), (16, True, True), (200, False, True)]
 )

@@ -133,3 +133,20 @@ def test_it_is_not_taken_for_an_array():
     assert repr(array) == "QuantizedArray(bfloat16[130,3], int8, (-1, 1))"
     with pytest.raises(TypeError, match=r"call dequantize\(\)"):
         np.asarray(array)
+
+
+@pytest.mark.parametrize(
+    ("index", "name", "dtype"),
+    [(0, "codes", "bfloat16"), (1, "scales", "int8"), (2, "zero_points", "bfloat16")],
+)
+def test_a_leaf_that_was_cast_is_refused(index, name, dtype):
+    leaves, tree = jax.tree.flatten(quantized(64, 8, codes="uint4")[0])
+    leaves[index] = leaves[index].astype(dtype)
+    with pytest.raises(TypeError, match=f"{name} must be .*, not {dtype}"):
+        jc.matmul(jnp.ones((1, 64), "bfloat16"), tree.unflatten(leaves))
+
+
+def test_vmap_over_a_packed_axis_is_refused():
+    stack = jax.vmap(lambda x: jc.quantize(x, "int4", (32, 1)), out_axes=1)(jnp.ones((3, 128, 8)))
+    with pytest.raises(ValueError, match="only leading axes"):
+        stack.dequantize()

@@ -59,6 +59,8 @@ def with_quantized(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] 
     if isinstance(resolved, Handoff):
         call.announce(resolved)
         lhs, *others = (_values(x, jnp.float32 if both else None) for x in (lhs, *weights))
+        if both and isinstance(wide.read(lhs, others[0])[1], tuple):
+            wide = dataclasses.replace(wide, precision=lax.Precision.HIGHEST)  # Not TF32.
         with marked(resolved):
             results = [(call if plain else wide).in_jax()(lhs, weight) for weight in others]
         return results[0] if plain else finish(*results)[0]

@@ -167,8 +167,11 @@ class Product:
         if sharding:
             entries = (sharding.spec[permutation.index(axis)] for axis in range(len(permutation)))
             sharding = sharding.update(spec=PartitionSpec(*entries))
+        # TF32 would round scaled codes, which the kernels multiply exactly.
+        of_codes = self.quantization is not None and self.quantization.lhs_block != 0
+        precision = lax.Precision.HIGHEST if of_codes else self.precision
         result = lax.dot_general(
-            lhs, rhs, numbers, self.precision, self.preferred_dtype, out_sharding=sharding
+            lhs, rhs, numbers, precision, self.preferred_dtype, out_sharding=sharding
         )
         return lax.transpose(result, permutation).astype(self.dtype)
 

@@ -41,6 +41,13 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        allowed = ([self._form.storage_dtype], VALUE_TYPES, ["int8"], ["int32"])
+        for name, leaf, dtypes in zip(_LEAVES, self._leaves, allowed, strict=True):
+            if leaf is not None and leaf.dtype.name not in dtypes:
+                raise TypeError(
+                    f"a quantised array's {name} must be {' or '.join(dtypes)}, not {leaf.dtype}; "
+                    "leave it out when you cast a tree's leaves"
+                )
         shape = self._form.shape_of(self._codes.shape)
         if self._order is not None and shape[-2] != self._form.shape[0]:
             raise ValueError("weights with an activation order cannot be cut along their rows")
@@ -186,7 +193,8 @@ class QuantizedArray:
             raise TypeError(f"dtype must be float32, bfloat16 or float16, not {name}")
         *_, rows, columns = found.codes.shape
         form = Form(found.packing, name, (rows, columns))
-        codes = found.codes if form.is_plain else _pack(found.codes, found.packing)
+        shifted = found.zero_points is not None
+        codes = found.codes if form.is_plain else _pack(found.codes, found.packing, shifted)
         return cls.tree_unflatten(form, (codes, found.scales, found.zero_points, found.order))
 
 
@@ -253,7 +261,7 @@ def _quantize(x: jax.Array, packing: Packing, zero_points: bool) -> QuantizedArr
     return compat.sharded_like_first(packed)(x)
 
 
-_pack = jax.jit(pack, static_argnums=1)
+_pack = jax.jit(pack, static_argnums=(1, 2))
 
 jax.export.register_pytree_node_serialization(
     QuantizedArray,

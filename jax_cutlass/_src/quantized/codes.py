@@ -9,12 +9,15 @@ from jax import lax
 from jax_cutlass._src.model.packing import WHOLE, Packing
 
 
-def pack(codes: jax.Array, packing: Packing) -> jax.Array:
-    """int4 codes come as int8."""
+def pack(codes: jax.Array, packing: Packing, zero_points: bool) -> jax.Array:
+    """int4 codes come as int8.
+
+    Kernels multiply the filling by zero, so it must be finite. With zero points, code 0 may not be.
+    """
     *batch, depth, columns = codes.shape
     runs = -(-depth // packing.run)
     padding = [*[(0, 0)] * len(batch), (0, runs * packing.run - depth), (0, 0)]
-    padded = jnp.pad(codes, padding)
+    padded = jnp.pad(codes, padding, "edge" if zero_points and depth else "constant")
     if packing.codes == "int4":
         # A run's value 8 j + 2 w + i is nibble 4 i + j of word w.
         nibbles = padded.reshape(*batch, runs, 4, 4, 2, columns).astype(jnp.uint32) & 15

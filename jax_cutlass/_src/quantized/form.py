@@ -69,11 +69,13 @@ class Form(NamedTuple):
         for size, whole, block, grain in zip(
             found, self.shape, packing.block, (run, 1), strict=True
         ):
-            if size != whole and (size % block or whole % block or whole % grain):
+            # Quantising under `shard_map` makes a multiple of the shape.
+            uneven = 0 in (size, whole) or max(size, whole) % min(size, whole)
+            if size != whole and (uneven or size % block or whole % block or whole % grain):
                 raise ValueError(
                     f"a quantised {rows} x {columns} matrix cannot be cut to {found[0]} x "
-                    f"{found[1]}: its blocks of {packing.block} and its runs of {run} rows must "
-                    "divide both the whole and the part"
+                    f"{found[1]}: parts must be equal, and whole blocks of {packing.block} and "
+                    f"runs of {run} rows; vmap and scan may take only leading axes"
                 )
         return (*batch, *found)
 
