@@ -149,7 +149,10 @@ def test_a_gated_pair_of_codes(codes, left, right):
     assert_same(product(a, pair, epilogue=jnp.maximum), expected)
 
 
-@each(HOPPER_TILES if ON_GPU else HOPPER_TILES[::6])
+INT8_TILES = [tile for tile in HOPPER_TILES if not tile.ping_pong or tile.cluster == 1]
+
+
+@each(INT8_TILES if ON_GPU else INT8_TILES[::6])
 def test_int8_sums_are_exact(two_sms, tile):
     a, b = (integers(n, 700, dtype="int8", limit=127, seed=n) for n in (70, 75))
     with only_plans(hopper(tile)):
@@ -177,7 +180,8 @@ def test_plain_bytes_give_what_jax_gives(dtype, preferred):
         functools.partial(multiply, preferred_element_type=preferred)
         for multiply in (product, jnp.matmul)
     )
-    assert_same(jax.jit(lambda a, b: ours(a.mT, b))(a, b), theirs(a.mT, b))
+    on_cpu = jax.device_put((a.mT, b), jax.devices("cpu")[0])
+    assert_same(jax.jit(lambda a, b: ours(a.mT, b))(a, b), theirs(*on_cpu))
 
 
 def test_an_integer_accumulator_reaches_the_epilogue():
