@@ -142,7 +142,8 @@ def _outcome(
     equation: JaxprEqn, scope: _Scope, seen: Callable[[Any], Stored], real: Callable[[Any], Stored]
 ) -> str:
     product, operands = equation.params["product"], equation.invars
-    avals, orders = [var.aval for var in operands], list(map(seen, operands))
+    avals: list[Any] = [var.aval for var in operands]
+    orders = list(map(seen, operands))
     epilogue = equation.params.get("epilogue")
     chosen = route(product, epilogue, avals, orders, scope.setting)
     if isinstance(chosen, XlaRoute):
