@@ -96,7 +96,8 @@ struct PromotingMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
     JC_DEVICE Scales(const Operands& operands, const Work& work, int row, unsigned lane)
         : a_(operands.scales[0]), b_(operands.scales[1]), work_(work), lane_(lane) {
       if constexpr (Config::kScaled) {
-        const int first = work.window.row + row + thread_index() / kWarpSize % 4 * 16 + lane / 4;
+        const int first = static_cast<int>(work.window.row + row +
+                                           thread_index() / kWarpSize % 4 * 16 + lane / 4);
         JC_UNROLL
         for (int i = 0; i < kRows; ++i) {
           const int inside = min_of(first + i / 2 * kMmaRows + i % 2 * 8, work.window.rows - 1);
