@@ -3,6 +3,7 @@
 
 #include <ucontext.h>
 
+#include <csetjmp>
 #include <deque>
 #include <exception>
 #include <functional>
@@ -51,7 +52,8 @@ struct Groups {
 };
 
 struct Thread {
-  ucontext_t context;
+  std::jmp_buf context;
+  char* unused_stack;  // Null once it has started.
   bool finished;
   std::function<bool()> ready;  // Empty until it first waits.
   Site waiting_at;
@@ -103,7 +105,8 @@ struct Cluster {
   const Grid& grid;
   std::deque<Block> blocks{};
   Meeting meeting{};
-  ucontext_t scheduler{};
+  ucontext_t entry{};
+  std::jmp_buf scheduler{};
   Block* block = nullptr;  // The one that is running, and its thread.
   int running = 0;
   std::exception_ptr failure{};

@@ -1,5 +1,6 @@
 """Compiles the emulator, and kernels for it, with the host's C++ compiler."""
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -14,7 +15,7 @@ SOURCES = TESTS.parent / "src"
 INCLUDE = SOURCES / "include"
 _HERE = TESTS / "emulator"
 _OUTPUT = TESTS.parent / "build" / "emulator"
-_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-march=native", f"-I{TESTS}"]
+_FLAGS = ["-std=c++17", "-fPIC", "-ffp-contract=off", "-march=native", f"-I{TESTS}"]
 
 
 @functools.cache
@@ -28,10 +29,11 @@ def _digest(*directories):
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _library(key, arguments, text=""):
+def _built(key, arguments, text="", suffix=".so"):
     """Built once for each key, however many processes ask."""
     _OUTPUT.mkdir(parents=True, exist_ok=True)
-    target = _OUTPUT / f"{hashlib.sha256(repr((key, _FLAGS, text)).encode()).hexdigest()[:32]}.so"
+    name = hashlib.sha256(repr((key, _FLAGS, text)).encode()).hexdigest()[:32]
+    target = _OUTPUT / f"{name}{suffix}"
     with target.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
@@ -45,14 +47,29 @@ def _library(key, arguments, text=""):
 def emulator_library():
     runtime = [SOURCES / "runtime" / name for name in ("launcher.cc", "launch_record.cc")]
     includes = [f"-I{SOURCES}", "-isystem", jax.ffi.include_dir()]
-    arguments = ["-O1", "-w", *includes, *_HERE.glob("*.cc"), *runtime, "-l:libz.so.1", "-ldl"]
-    return _library((_digest(_HERE, SOURCES / "runtime"), jax.__version__), arguments)
+    # A fortified longjmp refuses to jump to another fiber's stack.
+    options = ["-shared", "-O2", "-w", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE"]
+    arguments = [*options, *includes, *_HERE.glob("*.cc"), *runtime, "-l:libz.so.1", "-ldl"]
+    return _built((_digest(_HERE, SOURCES / "runtime"), options, jax.__version__), arguments)
+
+
+@functools.cache
+def _standard_headers():
+    """The header, beside a precompiled copy that the compiler takes if it can."""
+    source = _HERE / "standard_headers.h"
+    precompiled = _built(_digest(_HERE), ["-O1", "-w", "-x", "c++-header", source], suffix=".h.gch")
+    header = precompiled.with_suffix("")
+    with contextlib.suppress(FileExistsError):
+        header.symlink_to(os.path.relpath(source, _OUTPUT))
+    return header
 
 
 def host_library(text, capability=90, include=INCLUDE):
     """Compiles code that includes the kernel headers, with the twins in place of arch/."""
     includes = [f"-I{_HERE / 'twins'}", f"-I{include}"]
     # Each kernel names its own struct Config, so one library must not bind to another's symbols.
-    options = ["-O1", "-Wl,-Bsymbolic", f"-DJC_EMULATED_CAPABILITY={capability}"]
+    options = ["-shared", "-O1", "-Wl,-Bsymbolic", f"-DJC_EMULATED_CAPABILITY={capability}"]
     key = (_digest(_HERE, include), options)
-    return _library(key, [*options, *includes, "-x", "c++", "-"], text)
+    return _built(
+        key, [*options, *includes, "-include", _standard_headers(), "-x", "c++", "-"], text
+    )

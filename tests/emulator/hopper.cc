@@ -98,31 +98,34 @@ std::vector<char> read_lines(unsigned source, std::size_t bytes, Site site) {
   return box;
 }
 
-// Operand 0 is A, and `outer` a row of it. Operand 1 is B, and `outer` a column.
-unsigned address_of(const Mma& mma, int operand, unsigned outer, unsigned k) {
-  const auto field = [&](unsigned shift) {
-    return static_cast<unsigned>(mma.descriptors[operand] >> shift & 0x3fffU) * 16;
-  };
-  const unsigned start = field(0);
-  const unsigned leading = field(16);
-  const unsigned stride = field(32);
-  return swizzled(
-      mma.transposed[operand]
-          ? start + outer / 64 * leading + k / 8 * stride + k % 8 * kLineBytes + outer % 64 * 2
-          : start + outer / 8 * stride + outer % 8 * kLineBytes + k * mma.element_bytes);
-}
-
 // Calls visit(operand, index, k, address) for the two rows and all the columns that this thread
-// has.
+// has. Operand 0 is A, and 1 is B. With `whole_units`, one k stands for the 16 bytes that it
+// starts.
 template <class Visit>
-void for_each_input(const Mma& mma, Visit visit) {
+void for_each_input(const Mma& mma, bool whole_units, Visit visit) {
   const unsigned lane = thread_index() % 32;
   const unsigned warp = thread_index() / 32 % 4;
-  for (unsigned k = 0; k < kMmaBytes / mma.element_bytes; ++k) {
-    for (int i = 0; i < 2 && mma.descriptors[0] != 0; ++i)
-      visit(0, i, k, address_of(mma, 0, 16 * warp + lane / 4 + 8 * i, k));
-    for (int i = 0; i < mma.columns / 4; ++i)
-      visit(1, i, k, address_of(mma, 1, i / 2 * 8 + lane % 4 * 2 + i % 2, k));
+  const unsigned size = mma.element_bytes;
+  const unsigned depth = kMmaBytes / size;
+  for (int operand = mma.descriptors[0] == 0 ? 1 : 0; operand < 2; ++operand) {
+    const auto field = [&](unsigned shift) {
+      return static_cast<unsigned>(mma.descriptors[operand] >> shift & 0x3fffU) * 16;
+    };
+    const unsigned start = field(0);
+    const unsigned leading = field(16);
+    const unsigned stride = field(32);
+    const bool transposed = mma.transposed[operand];
+    const unsigned step = whole_units && !transposed ? depth / 2 : 1;
+    for (int i = 0; i < (operand == 0 ? 2 : mma.columns / 4); ++i) {
+      const unsigned outer =
+          operand == 0 ? 16 * warp + lane / 4 + 8 * i : i / 2 * 8 + lane % 4 * 2 + i % 2;
+      for (unsigned k = 0; k < depth; k += step) {
+        const unsigned offset =
+            transposed ? outer / 64 * leading + k / 8 * stride + k % 8 * kLineBytes + outer % 64 * 2
+                       : outer / 8 * stride + outer % 8 * kLineBytes + k * size;
+        visit(operand, i, k, swizzled(start + offset));
+      }
+    }
   }
 }
 
@@ -130,14 +133,17 @@ void finish_mma(const Mma& mma) {
   Block& block = *cluster().block;
   float values[2][64][kMmaBytes] = {};
   for (int i = 0; i < 2; ++i) std::memcpy(values[0][i], mma.held[i], sizeof(mma.held[i]));
-  for_each_input(mma, [&](int operand, int index, unsigned k, unsigned address) {
+  for_each_input(mma, false, [&](int operand, int index, unsigned k, unsigned address) {
     values[operand][index][k] = mma.to_float(bytes_of(block) + address);
+  });
+  for_each_input(mma, true, [&](int, int, unsigned, unsigned address) {
     --block.lines[address / kLineBytes].readers;
   });
+  const unsigned depth = kMmaBytes / mma.element_bytes;
   for (int i = 0; i < mma.columns / 2; ++i) {
     const float old = mma.accumulate ? mma.sums[i] : 0.0F;
     float sum = mma.integers ? 0.0F : old;
-    for (unsigned k = 0; k < kMmaBytes / mma.element_bytes; ++k)
+    for (unsigned k = 0; k < depth; ++k)
       sum += values[0][i / 2 % 2][k] * values[1][i / 4 * 2 + i % 2][k];
     const auto whole = __builtin_bit_cast(unsigned, old) + static_cast<int>(mma.integers ? sum : 0);
     mma.sums[i] = mma.integers ? __builtin_bit_cast(float, whole) : sum;
@@ -227,8 +233,9 @@ void start_mma(const Mma& mma) {
     if (descriptor != 0 && descriptor >> 62 != 1)
       fault("only the 128-byte swizzle is emulated", mma.site);
   }
-  for_each_input(mma, [&](int, int, unsigned, unsigned address) {
-    Line& line = line_at(*cluster().block, address, mma.site);
+  Block& block = *cluster().block;
+  for_each_input(mma, true, [&](int, int, unsigned, unsigned address) {
+    Line& line = line_at(block, address, mma.site);
     if (line.filling) fault("race: wgmma reads a stage that a copy is filling", mma.site);
     ++line.readers;
   });

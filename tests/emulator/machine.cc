@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "emulator/block.h"
 
@@ -52,6 +53,16 @@ void run_thread() {
   }
   cluster().thread().finished = true;
   if (--block().unfinished == 0) count_banks(block());
+  _longjmp(cluster().scheduler, 1);
+}
+
+// By _longjmp, since swapcontext makes a system call for every switch.
+void give_turn(Cluster& current, Thread& thread) {
+  if (_setjmp(current.scheduler) != 0) return;
+  if (thread.unused_stack == nullptr) _longjmp(thread.context, 1);
+  current.entry.uc_stack = {std::exchange(thread.unused_stack, nullptr), 0, kStackBytes};
+  makecontext(&current.entry, run_thread, 0);
+  setcontext(&current.entry);
 }
 
 // Gives each thread that can run one turn. Returns whether any is left.
@@ -64,7 +75,7 @@ bool run_round(Cluster& current) {
          ++current.running) {
       Thread& thread = current.thread();
       if (!thread.finished && (!thread.ready || thread.ready())) {
-        swapcontext(&current.scheduler, &thread.context);
+        give_turn(current, thread);
         if (current.failure) std::rethrow_exception(current.failure);
         ran = true;
       }
@@ -78,16 +89,14 @@ bool run_round(Cluster& current) {
 void run_cluster(const Grid& grid, std::array<unsigned, 3> index, char* stacks) {
   Cluster current{grid};
   running_cluster = &current;
+  getcontext(&current.entry);
   for (unsigned rank = 0; rank < grid.cluster; ++rank, ++index[0]) {
     current.blocks.push_back({index, SharedMemory(grid.shared_bytes),
                               std::vector<Thread>(grid.threads),
                               std::vector<Warp>(grid.threads / kWarpSize),
                               std::vector<Line>(grid.shared_bytes / kLineBytes), grid.threads});
     for (Thread& thread : current.blocks.back().threads) {
-      getcontext(&thread.context);
-      thread.context.uc_stack = {stacks, 0, kStackBytes};
-      thread.context.uc_link = &current.scheduler;
-      makecontext(&thread.context, run_thread, 0);
+      thread.unused_stack = stacks;
       stacks += kStackBytes;
     }
   }
@@ -104,7 +113,7 @@ void wait_until(std::function<bool()> ready, Site site) {
   Thread& thread = cluster().thread();
   thread.ready = std::move(ready);
   thread.waiting_at = site;
-  swapcontext(&thread.context, &cluster().scheduler);
+  if (_setjmp(thread.context) == 0) _longjmp(cluster().scheduler, 1);
 }
 
 void run_grid(const Grid& grid) {

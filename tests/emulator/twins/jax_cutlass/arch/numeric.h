@@ -22,7 +22,8 @@ inline float to_float(Float16 value) {
   float magnitude = fraction == 0 ? __builtin_inff() : __builtin_nanf("");
   if (exponent < 31) {
     const int significand = exponent == 0 ? fraction : fraction + 1024;
-    magnitude = __builtin_ldexpf(static_cast<float>(significand), max_of(exponent, 1) - 25);
+    const auto last_place = __builtin_bit_cast(float, (max_of(exponent, 1) - 25 + 127) << 23);
+    magnitude = static_cast<float>(significand) * last_place;
   }
   return (value.bits >> 15) != 0 ? -magnitude : magnitude;
 }
