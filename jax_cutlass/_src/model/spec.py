@@ -259,8 +259,12 @@ class HopperSpec:
 
     @property
     def buffers(self) -> int:
-        """Of that epilogue. A second is worth less than a fourth stage."""
-        return 2 if self._stages_beside(2) >= 4 else 1
+        """Of that epilogue. They are worth less than a fourth stage.
+
+        A weights' ragged gradient mostly waits for its stores, and so takes more.
+        """
+        wanted = (4, 2) if self.ragged == "depth" else (2,)
+        return next((count for count in wanted if self._stages_beside(count) >= 4), 1)
 
     @property
     def group(self) -> int:

@@ -76,6 +76,7 @@ RAGGED_TILES = {
     "depth": {
         HopperTile(128, 256, ping_pong=False, cluster=1): 1.2,
         HopperTile(128, 128, ping_pong=False, cluster=1): 1.1,
+        HopperTile(128, 192, ping_pong=True, cluster=1): 0.95,
         HopperTile(128, 128, ping_pong=True, cluster=1): 1.0,
         HopperTile(64, 64, ping_pong=True, cluster=1): 1.1,
     },
