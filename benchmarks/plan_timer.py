@@ -112,7 +112,8 @@ class PlanTimer:
         for _ in range(calls):
             buffers = [operands + self._take(size) for size in sizes]
             buffers += [results + self._take(out) for _ in order.results]
-            buffers += [workspace, workspace + POOL_BYTES]
+            buffers += [workspace + i * POOL_BYTES // 4 for i in range(len(order.parts))]
+            buffers += [workspace + POOL_BYTES, workspace + 3 * POOL_BYTES // 2]
             for launch, blank, slots, tensor_maps in packed:
                 params = ctypes.create_string_buffer(blank)
                 for offset, buffer in slots:

@@ -10,6 +10,7 @@ from benchmarks.alternatives import PADDED, PALLAS, TRANSPOSED
 from benchmarks.quantized import fp8_blocks, integers, weight_only
 from benchmarks.ragged import ragged
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
+from benchmarks.science import THREE_PASSES, semiring, typed
 
 _GELU = Epilogue("bias and exact GELU", lambda acc, bias: jax.nn.gelu(acc + bias, False), ("n",))
 _GELU_TANH = Epilogue("bias and tanh GELU", lambda acc, bias: jax.nn.gelu(acc + bias), ("n",))
@@ -162,6 +163,20 @@ TABLES = {
         weight_only("quantized-fp8-16", (16, 14336, 4096), None, "float8_e4m3fn", -1),
         weight_only("quantized-int8-4096", (4096, 14336, 4096), None, "int8", -1),
         integers("quantized-int8-rows", (4096, 4096, 4096), None),
+    ],
+    "science": [
+        semiring("science-min-plus", jnp.add, "min", (2048, 2048, 2048), 3.5),
+        typed("science-int32", "int32", (2048, 2048, 2048), 7.0),
+        typed("science-complex64", "complex64", (2048, 2048, 2048), 0.90),
+        typed("science-float64", "float64", (4096, 4096, 4096), 0.85),
+        plain(THREE_PASSES, "science-tf32x3", (4096, 4096, 4096), 1.1),
+        semiring("science-l1", lambda x, y: abs(x - y), "sum", (2048, 2048, 2048)),
+        semiring("science-bottleneck", jnp.minimum, "max", (2048, 2048, 2048)),
+        semiring("science-min-plus-step", jnp.add, "min", (1024, 1024, 1024), gradients=True),
+        typed("science-bool", "bool", (2048, 2048, 2048)),
+        typed("science-uint8", "uint8", (2048, 2048, 2048)),
+        typed("science-int64", "int64", (2048, 2048, 2048)),
+        typed("science-complex128", "complex128", (2048, 2048, 2048)),
     ],
     "layouts": [
         plain(FLOAT32, "layouts-a", (4096, 4096, 4096), transposed="A"),

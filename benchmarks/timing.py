@@ -54,6 +54,11 @@ def describe_machine() -> str:
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
 
 
+def with_its_types(row: Row) -> contextlib.AbstractContextManager[Any]:
+    """JAX has types of 64 bits only on request."""
+    return jax.enable_x64(row.numerics.dtype in ("int64", "float64", "complex128"))
+
+
 def _moved_bytes(row: Row) -> int:
     stored = jax.eval_shape(row.store, *row.operands)
     arrays = jax.tree.leaves((stored, jax.eval_shape(row.ours, *stored)))
@@ -67,8 +72,9 @@ def _set_count(row: Row) -> int:
 def _compiled(row: Row, contender: Alternative) -> Compiled:
     """One program that works through all the operand sets."""
     program = jax.jit(lambda sets: [contender.function(*operands) for operands in sets])
-    stored = jax.eval_shape(contender.store, *row.operands)
-    return program.lower([stored] * _set_count(row)).compile()
+    with with_its_types(row):
+        stored = jax.eval_shape(contender.store, *row.operands)
+        return program.lower([stored] * _set_count(row)).compile()
 
 
 def compile_row(row: Row) -> list[Compiled]:
@@ -92,15 +98,28 @@ def compile_alternatives(row: Row) -> dict[Alternative, Compiled]:
     return programs
 
 
+def _random(key: jax.Array, shape: tuple[int, ...], dtype: str) -> jax.Array:
+    if dtype == "bool":  # So sparse that a product has both values.
+        return jax.random.bernoulli(key, max(shape) ** -0.5, shape)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jax.random.bits(key, shape, "u" + dtype.removeprefix("u")).view(dtype)
+    return jax.random.normal(key, shape, dtype)
+
+
 def random_set(row: Row, seed: int) -> tuple[jax.Array, ...]:
     keys = jax.random.split(jax.random.key(seed), len(row.shapes))
     pairs = zip(keys, row.shapes, strict=True)
-    arrays = [jax.random.normal(key, shape, row.numerics.dtype) for key, shape in pairs]
+    arrays = [_random(key, shape, row.numerics.dtype) for key, shape in pairs]
     sizes = [jnp.array(row.group_sizes, "int32")] if row.group_sizes else []
     return (*(map(jnp.multiply, arrays, row.scales) if row.scales else arrays), *sizes)
 
 
 def measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Compiled]) -> Result:
+    with with_its_types(row):
+        return _measure(row, pair, alternatives)
+
+
+def _measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Compiled]) -> Result:
     count = _set_count(row)
     sets = [random_set(row, seed) for seed in range(count)]
     inputs = [[contender.store(*operands) for operands in sets] for contender in row.contenders]
@@ -138,7 +157,10 @@ def measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Comp
 
 @jax.jit
 def worst_error(ours: jax.Array, baseline: jax.Array) -> jax.Array:
-    ours, size = ours.astype(jnp.float32), jnp.abs(baseline.astype(jnp.float32))
+    if not jnp.issubdtype(ours.dtype, jnp.inexact):
+        return jnp.where(jnp.all(ours == baseline), 0, jnp.inf)
+    wide = jnp.promote_types(ours.dtype, jnp.float32)
+    ours, size = ours.astype(wide), jnp.abs(baseline.astype(wide))
     errors = jnp.abs(ours - baseline) / (size + size.mean())
     return jnp.max(jnp.nan_to_num(errors, nan=jnp.inf))
 

@@ -5,7 +5,7 @@ import pkgutil as _pkgutil
 # Run from a checkout, these sources shadow an installed copy, which has the extension module.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from jax_cutlass._src.api import dot_general, matmul, ragged_dot
+from jax_cutlass._src.api import dot_general, matmul, ragged_dot, semiring_matmul
 from jax_cutlass._src.explain import Report, explain
 from jax_cutlass._src.launch import handler as _handler
 from jax_cutlass._src.policies import dots_saveable, dots_with_no_batch_dims_saveable
@@ -21,6 +21,7 @@ __all__ = [
     "matmul",
     "quantize",
     "ragged_dot",
+    "semiring_matmul",
 ]
 
 # An exported program may call the handler before anything here is traced.

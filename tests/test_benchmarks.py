@@ -24,10 +24,12 @@ def test_names_select_tables_and_rows():
 
 @pytest.mark.parametrize("row", select([]), ids=lambda row: row.name)
 def test_our_side_is_all_ours_and_the_baseline_is_not(row):
-    ours, theirs = (jax.eval_shape(side.store, *row.operands) for side in row.contenders)
-    assert kernel_calls(row.ours, *ours) >= 1
-    baseline = jax.jit(row.contenders[1].function).lower(*theirs)
-    assert "jax_cutlass" not in baseline.as_text(debug_info=False)
+    with timing.with_its_types(row):
+        ours, theirs = (jax.eval_shape(side.store, *row.operands) for side in row.contenders)
+        assert kernel_calls(row.ours, *ours) >= 1
+        baseline = jax.jit(row.contenders[1].function).trace(*theirs)
+        text = baseline.lower(lowering_platforms=("cuda",)).as_text(debug_info=False)
+    assert "jax_cutlass" not in text
 
 
 @pytest.mark.parametrize("wrong", [1.01, jnp.nan])

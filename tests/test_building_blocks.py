@@ -122,7 +122,7 @@ def test_the_mainloop_adds_to_given_sums_and_transforms_operands(loaders, stages
       for (int i = 0; i < 16; ++i) sums.values[i / 4][i % 4] = 1000;
       const ThreadPosition at = SimtThreadLayout<Tile>::position(thread);
       const Panel<float> a{params.in, 50, 16, 50, false}, b{params.in + 800, 32, 32, 50, false};
-      PipelinedMainloop<Pipeline>({a, thread}, {b, thread}, Pipeline::WarpOp(at), shared_memory())
+      PipelinedMainloop<Pipeline>({a, thread}, {b, thread}, {at, {}}, shared_memory())
           .accumulate(50, sums);
       for (int i = 0; i < 16; ++i) {
         put((at.row + i / 4) * 32 + at.column + i % 4, sums.values[i / 4][i % 4]);
@@ -138,7 +138,8 @@ def test_the_mainloop_adds_to_given_sums_and_transforms_operands(loaders, stages
 def test_the_epilogue_sums_slices_and_calls_any_output_operator(vectors):
     operator = f"""
       struct Doubled {{
-        static constexpr int kAccumulators = 1, kFetchAhead = 2, kIntegerSums = 0;
+        using Sum = float;
+        static constexpr int kAccumulators = 1, kFetchAhead = 2;
         float* out;
         template <int kWidth>
         using Fetched = int;

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.tables import TABLES
+from benchmarks.timing import with_its_types
 from jax_cutlass._src.kernels import nvrtc
 from jax_cutlass._src.kernels.binary import Binary
 from jax_cutlass._src.kernels.source import kernel_source
@@ -85,12 +86,18 @@ def compiled_logs(monkeypatch, arch, fn, *args):
 
 @pytest.mark.parametrize(
     "row",
-    [row for name in ("epilogue", "fused", "ragged", "quantized") for row in TABLES[name]],
+    [
+        row
+        for name in ("epilogue", "fused", "ragged", "quantized", "science")
+        for row in TABLES[name]
+    ],
     ids=lambda row: row.name,
 )
 def test_the_benchmarks_kernels_spill_no_register(monkeypatch, row):
-    operands = jax.eval_shape(row.store, *row.operands)
-    for log in compiled_logs(monkeypatch, "sm_90a", row.ours, *operands):
+    with with_its_types(row):
+        operands = jax.eval_shape(row.store, *row.operands)
+        logs = compiled_logs(monkeypatch, "sm_90a", row.ours, *operands)
+    for log in logs:
         assert_runs_at_full_speed(log)
 
 

@@ -1,8 +1,8 @@
-"""`matmul`, `dot_general` and `ragged_dot`."""
+"""`matmul`, `dot_general`, `ragged_dot` and `semiring_matmul`."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import jax
 import numpy as np
@@ -15,12 +15,14 @@ from jax_cutlass._src.call import Call, Implementation
 from jax_cutlass._src.epilogue_call import with_epilogue
 from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.model.contraction import DimensionNumbers
+from jax_cutlass._src.model.packing import BYTE_TYPES
 from jax_cutlass._src.model.problem import PLAIN_TYPES, sum_dtype
 from jax_cutlass._src.primitive import multiply
 from jax_cutlass._src.quantized.array import QuantizedArray
 from jax_cutlass._src.quantized_call import has_quantized, with_quantized
 from jax_cutlass._src.ragged_call import RaggedCall
 from jax_cutlass._src.scaled_sum import is_scaled_sum
+from jax_cutlass._src.semiring_call import SemiringCall
 
 Operand = ArrayLike | QuantizedArray
 Weights = Operand | tuple[Operand, Operand]
@@ -111,12 +113,35 @@ def ragged_dot(
     return _product(lhs, rhs, call, epilogue)
 
 
+def semiring_matmul(
+    a: ArrayLike,
+    b: ArrayLike | tuple[ArrayLike, ArrayLike],
+    *,
+    multiply: Callable[[jax.Array, jax.Array], ArrayLike],
+    reduce: Literal["sum", "min", "max"],
+    epilogue: Callable[..., ArrayLike] | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The sum, minimum or maximum over k of `multiply(a[..., i, k], b[..., k, j])`.
+
+    Args:
+        a, b: As for `matmul`. Their dtypes reach `multiply` unchanged.
+        multiply: An elementwise JAX function of two scalars. It may close over further scalars.
+        reduce: The result has the dtype that `jax.numpy`'s function of this name gives.
+        epilogue, implementation: As for `matmul`. Derivatives always run in XLA.
+    """
+    if has_quantized(a, b):
+        raise TypeError("semiring_matmul takes no QuantizedArray; pass its dequantize()")
+    call = SemiringCall.checked(None, None, None, False, implementation)
+    return _product(a, b, call.with_semiring(multiply, reduce), epilogue)
+
+
 def _product(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None) -> jax.Array:
     if epilogue is None and isinstance(rhs, tuple) and all(hasattr(x, "ndim") for x in rhs):
         raise TypeError("a pair of weights needs an epilogue that combines the two accumulators")
     # JAX differentiates even an inlined jit apart, which would hide a scaled sum from the product.
     hides = any(is_scaled_sum(compat.tangent(x)) for x in (lhs, rhs))
-    plain = _plain if hides or isinstance(call, RaggedCall) else _jitted_plain
+    plain = _plain if hides or isinstance(call, RaggedCall | SemiringCall) else _jitted_plain
     fused = with_quantized if has_quantized(lhs, rhs) else with_epilogue
     result: jax.Array = (
         plain(lhs, rhs, call) if epilogue is None else fused(lhs, rhs, call, epilogue)
@@ -133,7 +158,11 @@ def _plain(lhs: Any, rhs: Any, call: Call) -> jax.Array:
         with marked(resolved):
             return call.in_jax()(lhs, rhs)
     operands, product = resolved
-    if product.dtype.name not in (*PLAIN_TYPES, "int32"):  # Kernels do not store it.
+    of_bytes = operands[0].dtype.name in BYTE_TYPES and not product.semiring
+    if of_bytes and product.dtype.name not in (
+        *PLAIN_TYPES,
+        "int32",
+    ):  # wgmma's kernels store these.
         wide = np.dtype(sum_dtype(operands[0].dtype.name))
         sums = dataclasses.replace(product, preferred_dtype=wide, dtype=wide)
         return multiply(sums, *operands).astype(product.dtype)

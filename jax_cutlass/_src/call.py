@@ -21,6 +21,7 @@ from jax_cutlass._src.handoff import Handoff, find_handoff
 from jax_cutlass._src.lowering.fallback import announce_fallback
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.contraction import Contraction, DimensionNumbers
+from jax_cutlass._src.model.problem import GENERAL_TYPES
 
 Implementation = Literal["cuda", "xla"] | None
 
@@ -84,9 +85,15 @@ class Call:
     ) -> tuple[list[jax.Array], Contraction]:
         """Of our primitive, given the parameters of JAX's."""
         if self.dimension_numbers is None:
-            return _matmul_contraction(*matrices)
+            return matmul_contraction(*matrices)
         ranks = (matrices[0].ndim, matrices[1].ndim)
         return matrices, Contraction.from_dimension_numbers(*ranks, params["dimension_numbers"])
+
+    def multiplied_dtypes(
+        self, operands: Sequence[Any], result: np.dtype[Any]
+    ) -> list[np.dtype[Any]]:
+        """Those that an epilogue's accumulator must hold."""
+        return [jnp.result_type(x) for x in operands]
 
     def announce(self, handoff: Handoff) -> None:
         required = self.implementation == "cuda"
@@ -119,6 +126,8 @@ class Call:
                 return handoff
 
         arrays = list(map(jnp.asarray, stored or (lhs, *weights)))
+        if not stored:
+            arrays = _converted(arrays, result.dtype)
         matrices, contraction = self.operands(arrays, dot.params)
         return matrices, Product(
             contraction,
@@ -130,6 +139,18 @@ class Call:
             kernel_required=self.implementation == "cuda",
             out_sharding=compat.explicit_sharding(result),
         )
+
+
+def _converted(matrices: list[jax.Array], result: np.dtype[Any]) -> list[jax.Array]:
+    """JAX converts operands to the result's type. Kernels do that only for small integers."""
+    first, *others = (matrix.dtype for matrix in matrices)
+    small = all(x.kind in "biu" and x.itemsize <= 4 for x in (first, result))
+    if result.name not in GENERAL_TYPES or (small and {*others} == {first}):
+        return matrices
+    return [
+        matrix if matrix.dtype == result else lax.convert_element_type(matrix, result)
+        for matrix in matrices
+    ]
 
 
 @functools.cache
@@ -151,7 +172,7 @@ def _dots(jaxpr: Jaxpr, name: str) -> Iterator[JaxprEqn]:
             yield from _dots(inner, name)
 
 
-def _matmul_contraction(a: jax.Array, *weights: jax.Array) -> tuple[list[jax.Array], Contraction]:
+def matmul_contraction(a: jax.Array, *weights: jax.Array) -> tuple[list[jax.Array], Contraction]:
     """An axis that broadcasts is dropped, which leaves it a free axis of the other operand."""
     row, column, summed = -1, -2, -3
     b = weights[0]

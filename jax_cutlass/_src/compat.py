@@ -118,6 +118,11 @@ def result_aval(
     return operand.update(shape=shape, dtype=dtype, weak_type=weak_type, sharding=sharding)
 
 
+def scalar_aval(aval: Any) -> Any:
+    """The type of one element."""
+    return result_aval(aval, (), aval.dtype, aval.weak_type, None)
+
+
 def explicit_sharding(aval: Any) -> NamedSharding | None:
     """None unless the type can say how the array is sharded."""
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
@@ -177,10 +182,13 @@ def is_reduced_or_unreduced(aval: Any) -> bool:
     )
 
 
-def vary_together(*arrays: jax.Array) -> list[jax.Array]:
-    """Casts arrays to the union of their varying axes. The cast's transpose sums a gradient."""
+def vary_together(*arrays: jax.Array, like: Any = None) -> list[jax.Array]:
+    """Casts arrays to the union of their varying axes. The cast's transpose sums a gradient.
+
+    Those of the aval `like` count too.
+    """
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    union = frozenset().union(*varying)
+    union = frozenset(like.manual_axis_type.varying if like else ()).union(*varying)
     return [
         lax.pcast(array, tuple(sorted(union - own, key=str)), to="varying")
         if union - own

@@ -42,7 +42,7 @@ def read_epilogue(
     def finish(*accumulators: jax.Array) -> list[jax.Array]:
         return [_checked_result(epilogue(*accumulators), shape).astype(dtype)]
 
-    wide = _accumulator_dtype([jnp.result_type(x) for x in (lhs, *weights)], dtype)
+    wide = _accumulator_dtype(call.multiplied_dtypes([lhs, *weights], dtype), dtype)
     return finish, dataclasses.replace(call, preferred_element_type=wide), dtype
 
 
@@ -55,7 +55,7 @@ def fuse(
 ) -> Any:
     """`dtypes` are those of the left operand and the weights."""
     # No narrower than an operand, whose gradient it makes, or than the result's own cotangent.
-    narrow = result if {*dtypes} == {result} else None
+    narrow = result if {*dtypes} == {result} and not product.semiring else None
     product = dataclasses.replace(product, weak_type=False, cotangent_dtype=narrow)
     trace = trace_fused if dtypes[1] == dtypes[-1] else trace_with_second_apart
     fused = trace(finish, matrices, product)

@@ -18,6 +18,7 @@ from jax_cutlass._src.lowering.backend import default_platform
 from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
+from jax_cutlass._src.lowering.semiring import DERIVATIVE
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan, turned_stages
@@ -126,6 +127,8 @@ def _lines(jaxpr: Jaxpr, outer: _Scope) -> Iterator[str]:
             handoff = read_mark(scope.names)
             reason = handoff.value if handoff else "it does not go through jax_cutlass"
             yield f"{_heading(equation, scope)}: XLA, because {reason}"
+        elif equation.params.get("name") == DERIVATIVE and "transpose(" in scope.names:
+            yield "backward semiring product: XLA, because kernels have no such derivative"
         elif equation.primitive in (product_p, fused_p):
             yield f"{_heading(equation, scope)}: {_outcome(equation, scope, seen, real)}"
         if (automatic := compat.leaves_axes_automatic(equation)) is not None:
@@ -170,7 +173,10 @@ def _outcome(
         avals[0].dtype
     )
     if turned_stages(chosen.arrangement.problem, chosen.plan):
-        moves.append(f"transposes {'lhs' if chosen.arrangement.swapped else 'rhs'}")
+        moves.append(f"transposes {'lhs' if chosen.arrangement.problem.swapped else 'rhs'}")
+    if chosen.arrangement.problem.three_pass and isinstance(chosen.plan, HopperPlan):
+        left = chosen.plan.kernel.exchanged != chosen.arrangement.problem.swapped
+        moves.append(f"splits {'lhs' if left else 'rhs'} into two parts")
     for name, how in zip(("lhs", "rhs"), chosen.repackings, strict=True):
         if how:
             moves.append(f"{'transposes' if how.inner > 1 else 'pads'} {name}")
@@ -221,7 +227,8 @@ def _heading(equation: JaxprEqn, scope: _Scope) -> str:
         weights = [f"packed {named(product.quantization.packing.codes, shape)}"] * len(weights)
     rhs = f"({', '.join(weights)})" if len(weights) > 1 else weights[0]
     ragged = "ragged " * bool(product.ragged if product else "ragged" in equation.primitive.name)
-    return f"{direction}{ragged}{lhs} x {rhs} -> {short(equation.outvars[0])}"
+    semiring = f"{product.semiring.reduce} semiring " if product and product.semiring else ""
+    return f"{direction}{ragged}{semiring}{lhs} x {rhs} -> {short(equation.outvars[0])}"
 
 
 def _describe(plan: Plan) -> str:

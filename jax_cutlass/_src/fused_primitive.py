@@ -24,6 +24,7 @@ from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.primitive import (
+    in_turn,
     mapped_first,
     multiply,
     product_aval,
@@ -73,7 +74,7 @@ class Fused:
 
 
 def trace_fused(finish: Finish, matrices: Sequence[jax.Array], product: Product) -> Fused:
-    matrices = compat.vary_together(*matrices)
+    matrices = product.vary_together(matrices)
     avals = [product_aval(*map(jax.typeof, matrices), product=product)] * len(
         product.members(matrices)
     )
@@ -113,7 +114,9 @@ def _jitted(product: Product, body: _SameBody) -> Callable[..., Any]:
 
 def _run_eagerly(*operands: Any, product: Product, epilogue: Epilogue) -> Any:
     with jax.disable_jit(False):
-        return _jitted(product, _SameBody(epilogue.graph.fingerprint(), epilogue))(*operands)
+        return _jitted(product.by_value(), _SameBody(epilogue.graph.fingerprint(), epilogue))(
+            *operands
+        )
 
 
 def _jvp(
@@ -283,6 +286,11 @@ def _batch(
     mesh_axis = compat.mapped_mesh_axis(operands, axes)
     matrices, captured = _split(operands, epilogue)
     matrix_axes, captured_axes = _split(axes, epilogue)
+    if product.semiring and any(
+        axis is not None for axis in matrix_axes[1 + epilogue.accumulators :]
+    ):
+        bind = functools.partial(fused_p.bind, product=product, epilogue=epilogue)
+        return in_turn(bind, operands, axes), [0] * len(epilogue.jaxpr.outvars)
     if product.batch_invariant and {*matrix_axes} == {None}:
         # XLA's functions round differently, so the kernel must run for each member of the batch.
         size = next(x.shape[i] for x, i in zip(operands, axes, strict=True) if i is not None)

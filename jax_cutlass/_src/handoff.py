@@ -7,31 +7,43 @@ from enum import Enum
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.lowering.epilogue import EFFECTS
-from jax_cutlass._src.model.function import INTEGER_TYPES
-from jax_cutlass._src.model.packing import BYTE_TYPES, FP8_TYPES
-from jax_cutlass._src.model.problem import PLAIN_TYPES
+from jax_cutlass._src.model.packing import FP8_TYPES
+from jax_cutlass._src.model.problem import GENERAL_TYPES, PLAIN_TYPES
 
 _SCOPE = "jax_cutlass_xla_"
+
+# With the types that kernels take for each.
+_ALGORITHMS = {
+    lax.DotAlgorithmPreset.F32_F32_F32: {*PLAIN_TYPES},
+    lax.DotAlgorithmPreset.TF32_TF32_F32_X3: {"float32"},
+}
 
 
 class Handoff(Enum):
     ASKED = 'implementation="xla" was asked for'
     DTYPE = (
-        "kernels take only float32, float16 and bfloat16 operands and results, or in a dense "
-        "product two operands of int8 or of one fp8 type"
+        "kernels take floats of 16 or 32 bits, two operands of one fp8 type, or operands that fit "
+        "into a result of bool, whole bytes, float64 or a complex type"
     )
-    ALGORITHM = "the only dot algorithm that kernels follow is F32_F32_F32, on unquantised operands"
+    RAGGED_DTYPE = "ragged kernels take only float32, float16 and bfloat16 operands and results"
+    ALGORITHM = (
+        "the only dot algorithms that kernels follow are F32_F32_F32, on unquantised floats of 16 "
+        "or 32 bits, and TF32_TF32_F32_X3, in a dense product of float32"
+    )
     SHARDING = "an operand or the result has reduced or unreduced mesh axes"
     RANK = "kernels take a ragged product only of a matrix and a stack of matrices"
+    MULTIPLY_EFFECTS = "multiply has a side effect or a collective"
     KEYWORD = "it has a keyword argument that only JAX implements"
     QUANTIZED_AXES = (
         "kernels take quantised weights only on the right, summed over their rows alone"
     )
     QUANTIZED_DTYPE = "quantised weights must stand for the activations' dtype, bfloat16 or float16"
+    QUANTIZED_RESULT = "quantised products are made only in floats of 16 or 32 bits"
     QUANTIZED_BLOCK = "a block of quantised weights must have 32, 64, a multiple of 128 or all rows"
     QUANTIZED_ORDER = "stacked weights have an activation order (use vmap or scan over them)"
     # For these, the epilogue alone goes to XLA.
@@ -47,7 +59,9 @@ def find_handoff(
     if not _has_kernel(*(aval.dtype for aval in avals)):
         return Handoff.DTYPE
     is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if is_algorithm and precision is not lax.DotAlgorithmPreset.F32_F32_F32:
+    if is_algorithm and not {aval.dtype.name for aval in avals} <= _ALGORITHMS.get(
+        precision, set()
+    ):
         return Handoff.ALGORITHM
     if any(map(compat.is_reduced_or_unreduced, avals)):
         return Handoff.SHARDING
@@ -57,10 +71,24 @@ def find_handoff(
 
 
 def _has_kernel(lhs: Any, rhs: Any, result: Any) -> bool:
-    if lhs != rhs or lhs.name not in BYTE_TYPES:
-        return {lhs.name, rhs.name, result.name} <= {*PLAIN_TYPES}
-    results = INTEGER_TYPES if lhs.name == "int8" else (*PLAIN_TYPES, *FP8_TYPES)
-    return result.name in results and result.itemsize <= 4
+    if lhs == rhs and lhs.name in FP8_TYPES:
+        return result.name in (*PLAIN_TYPES, *FP8_TYPES)
+    names = {lhs.name, rhs.name}
+    if result.name not in GENERAL_TYPES:
+        return names | {result.name} <= {*PLAIN_TYPES}
+
+    def fits(operand: Any) -> bool:
+        """Integers wrap around alike whatever their signs, and JAX promotes them to any float."""
+        if result.kind in "fc":
+            return (
+                operand.kind in "biu" or operand.name in PLAIN_TYPES or np.can_cast(operand, result)
+            )
+        return (
+            operand.kind in ("b" if result.kind == "b" else "biu")
+            and operand.itemsize <= result.itemsize
+        )
+
+    return names <= {*PLAIN_TYPES, *GENERAL_TYPES} and fits(lhs) and fits(rhs)
 
 
 @contextmanager

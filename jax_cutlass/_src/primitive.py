@@ -38,7 +38,7 @@ product_p = _ProductPrimitive("jax_cutlass_product")
 
 def multiply(product: Product, *operands: jax.Array) -> jax.Array:
     """The operands are the two matrices, and then the product's extras."""
-    result: jax.Array = product_p.bind(*compat.vary_together(*operands), product=product)
+    result: jax.Array = product_p.bind(*product.vary_together(operands), product=product)
     return result
 
 
@@ -49,7 +49,7 @@ def _jitted(product: Product) -> Callable[..., jax.Array]:
 
 def _run_eagerly(*operands: jax.Array, product: Product) -> jax.Array:
     with jax.disable_jit(False):
-        return _jitted(product)(*operands)
+        return _jitted(product.by_value())(*operands)
 
 
 def product_aval(*operands: Any, product: Product) -> Any:
@@ -60,7 +60,10 @@ def product_aval(*operands: Any, product: Product) -> Any:
 
 
 def product_tangent(product: Product, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """None if neither matrix has a tangent."""
+    """None if no operand has a tangent."""
+    if product.semiring:
+        tangent = product.expression().tangent(primals, tangents)
+        return None if tangent is None else tangent.astype(product.dtype)
     terms = (_quantized_terms if product.quantization else _terms)(product, primals, tangents)
     return functools.reduce(ad.add_jaxvals, terms) if terms else None
 
@@ -106,6 +109,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
 
 
 def _transpose(cotangent: Any, lhs: Any, rhs: Any, *extras: Any, product: Product) -> list[Any]:
+    if product.semiring:
+        raise NotImplementedError("a semiring product is not linear, so it has no transpose")
     labels = product.contraction
     for_lhs = ad.is_undefined_primal(lhs)
     target = (lhs if for_lhs else rhs).aval
@@ -160,9 +165,17 @@ def mapped_first(
     return list(arrays), list(firsts)
 
 
+def in_turn(fn: Callable[..., Any], operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
+    """`vmap` as a loop, for a semiring whose function changes along the mapped axis."""
+    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
+    return lax.map(lambda own: fn(*(own.get(i, x) for i, x in enumerate(operands))), mapped)
+
+
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, product: Product
 ) -> tuple[jax.Array, int]:
+    if product.semiring and any(axis is not None for axis in axes[2:]):
+        return in_turn(functools.partial(multiply, product), operands, axes), 0
     mesh_axis = compat.mapped_mesh_axis(operands, axes)
     if product.quantization:
         operands, axes = mapped_first(product, operands, axes)

@@ -22,7 +22,7 @@ from jax_cutlass._src.lowering.product import Product, allows_tf32
 from jax_cutlass._src.model.contraction import Labels
 from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.packing import FP8_TYPES, WHOLE, Quantization
-from jax_cutlass._src.model.problem import sum_dtype
+from jax_cutlass._src.model.problem import GENERAL_TYPES, sum_dtype
 from jax_cutlass._src.primitive import multiply
 from jax_cutlass._src.quantized.array import QuantizedArray, dequantized, parts_of, unpacked_codes
 from jax_cutlass._src.quantized.codes import spread
@@ -130,6 +130,8 @@ def _resolve(
         return resolved
     matrices, product = resolved
     labels, form = product.contraction, every[0].form
+    if product.dtype.name in GENERAL_TYPES:
+        return Handoff.QUANTIZED_RESULT
     if (
         labels.summed != labels.rhs[-2:-1]
         or labels.out[-1:] != labels.rhs[-1:]

@@ -16,6 +16,7 @@ from jax_cutlass._src.handoff import Handoff
 from jax_cutlass._src.lowering.groups import group_bounds, plain_ragged_dot, sizes_with_lead
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.contraction import Contraction, Ragged
+from jax_cutlass._src.model.problem import PLAIN_TYPES
 
 _ROWS, _DEPTH, _COLUMNS, _GROUPS = range(4)
 _LABELS = Contraction((_ROWS, _DEPTH), (_GROUPS, _DEPTH, _COLUMNS), (_ROWS, _COLUMNS))
@@ -67,8 +68,10 @@ class RaggedCall(Call):
         matrices, product = resolved
         if [array.ndim for array in (*matrices[:2], matrices[-1])] != [2, 3, 1]:
             return Handoff.RANK
-        if matrices[0].dtype.itemsize == 1:
-            return Handoff.DTYPE
+        if not {matrices[0].dtype.name, product.dtype.name} <= {*PLAIN_TYPES}:
+            return Handoff.RAGGED_DTYPE
+        if product.precision is lax.DotAlgorithmPreset.TF32_TF32_F32_X3:
+            return Handoff.ALGORITHM
         return matrices, dataclasses.replace(product, ragged=Ragged(_ROWS, _GROUPS, self._has_lead))
 
     @property

@@ -101,11 +101,13 @@ Status encode_tensor_map(void* map, int element_type, std::uint32_t rank, void* 
                          const std::uint64_t* extents, const std::uint64_t* strides,
                          const std::uint32_t* box, const std::uint32_t* /*steps*/,
                          int /*interleave*/, int swizzle, int /*l2_promotion*/, int /*fill*/) {
-  const std::map<int, unsigned> sizes{{0, 1}, {1, 2}, {4, 8}, {11, 4}};  // Unsigned ones, and tf32.
+  constexpr int kTf32 = 11;  // The others are unsigned integers.
+  const std::map<int, unsigned> sizes{{0, 1}, {1, 2}, {2, 4}, {4, 8}, {kTf32, 4}};
   constexpr int kSwizzle128 = 3;
   if (sizes.count(element_type) == 0) return fail(kInvalidValue, "invalid tensor map");
   const unsigned size = sizes.at(element_type);
-  MappedTensor tensor{static_cast<char*>(data), {}, {size}, box[1], box[0] * size, swizzle != 0};
+  MappedTensor tensor{static_cast<char*>(data), {}, {size}, box[1], box[0] * size, swizzle != 0,
+                      element_type == kTf32};
   bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 &&
                reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && rank == tensor.extents.size() &&
                (swizzle == kSwizzle128 ? tensor.line_bytes == kLineBytes

@@ -80,7 +80,7 @@ std::vector<char> read_box(const MappedTensor& tensor, const int* at, Site site)
   for_each_element(tensor, at, [&](std::size_t byte, const char* source) {
     std::array<float, 2> value{};
     load_global(value.data(), source, size, site);
-    if (size == sizeof(float)) value[0] = round_to_tf32(value[0]);
+    if (tensor.rounds) value[0] = round_to_tf32(value[0]);
     std::memcpy(&box[byte], value.data(), size);
   });
   return box;

@@ -24,9 +24,10 @@ struct MappedTensor {
   unsigned box_lines;
   unsigned line_bytes;
   bool swizzled;
+  bool rounds;  // To tf32.
 };
 
-// As TMA rounds every 4-byte element that it loads.
+// As TMA does.
 float round_to_tf32(float value);
 
 void copy_box(unsigned target, const MappedTensor& tensor, const int* at, unsigned barrier,

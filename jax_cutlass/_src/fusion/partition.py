@@ -81,8 +81,10 @@ def partition(graph: Graph, accumulators: int, invariant: bool, gathers: bool) -
         else:
             later.update(step.outputs)
             wanted += step.inputs
-            accuracy = " with accuracy=" if step.equation.params.get("accuracy") else ""
-            obstacle = obstacle or f"{step.name}{accuracy}, which cannot be fused"
+            detail = " with accuracy=" if step.equation.params.get("accuracy") else ""
+            if any(graph.avals[value].dtype.name.startswith("complex") for value in step.inputs):
+                detail = " of complex values"
+            obstacle = obstacle or f"{step.name}{detail}, which cannot be fused"
 
     results = tuple(dict.fromkeys(value for value in wanted if value in fused))
     kernel = _KernelPart(graph, accumulators, invariant, gathers)
@@ -146,7 +148,9 @@ class _KernelPart:
         self._gathers = gathers
         self._whole = _whole(self.shape)
         self._nodes = {
-            (value, self._whole): self.builder.add(ACCUMULATOR, graph.avals[0].dtype.name, value)
+            (value, self._whole): self.builder.add(
+                ACCUMULATOR, graph.avals[value].dtype.name, value
+            )
             for value in range(accumulators)
         }
 

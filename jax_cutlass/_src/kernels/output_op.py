@@ -1,39 +1,22 @@
-"""Prints a fused function as an output operator, which epilogue/output_op.h describes.
+"""Prints a fused function as an output operator, which epilogue/output_op.h describes."""
 
-Every name in the text is made up here, so nothing that a user wrote becomes code.
-"""
-
+from jax_cutlass._src.kernels.statements import CXX_TYPES, statements
 from jax_cutlass._src.model.function import (
-    ACCUMULATOR,
     CONSTANT,
-    INTEGER_TYPES,
     NARROW_TYPES,
     OPERAND,
-    OPERATIONS,
     Access,
     Function,
     FusedOutput,
-    Node,
 )
-
-CXX_TYPES = {
-    "bool": "bool",
-    "int4": "jc::Int4",
-    "float8_e4m3fn": "jc::Float8<4>",
-    "float8_e5m2": "jc::Float8<5>",
-    "float16": "jc::Float16",
-    "bfloat16": "jc::BFloat16",
-    "float32": "float",
-    "float64": "double",
-    **{name: f"jc::{name.capitalize()}" for name in INTEGER_TYPES},
-}
+from jax_cutlass._src.model.problem import accumulator_dtype
 
 _TEMPLATE = """\
 #include "jax_cutlass/epilogue/elementwise.h"
 #include "jax_cutlass/epilogue/fused_operand.h"
 struct FusedOutput {{
+  using Sum = {sum};
   static constexpr int kAccumulators = {accumulators};
-  static constexpr bool kIntegerSums = {integer_sums};
   static constexpr int kResults = {result_count};
   static constexpr int kMatrices = {matrices};
   static constexpr int kFetchAhead = {fetch_ahead};
@@ -59,7 +42,7 @@ struct FusedOutput {{
     return fetched;
   }}
   template <int kWidth>
-  JC_DEVICE Results<kWidth> compute(const jc::Vector<float, kWidth> (&sums)[kAccumulators],
+  JC_DEVICE Results<kWidth> compute(const jc::Vector<Sum, kWidth> (&sums)[kAccumulators],
                                     const Fetched<kWidth>& fetched) const {{
     {held}
     JC_UNROLL
@@ -69,7 +52,7 @@ struct FusedOutput {{
     return {{{narrowed}}};
   }}
   template <int kWidth>
-  JC_DEVICE void apply(int row, int column, const jc::Vector<float, kWidth> (&sums)[kAccumulators],
+  JC_DEVICE void apply(int row, int column, const jc::Vector<Sum, kWidth> (&sums)[kAccumulators],
                        const Fetched<kWidth>& fetched) const {{
     const Results<kWidth> results = compute(sums, fetched);
     {stores}
@@ -94,10 +77,7 @@ def output_op_source(output: FusedOutput) -> str:
         names = [name for name, access in named if bool(access.rows.runs) == by_row]
         return " ".join(f"fetched.{name} = {name}.load<kWidth>({row}, column);" for name in names)
 
-    body = [
-        f"[[maybe_unused]] const auto v{i} = {_expression(node)};"
-        for i, node in enumerate(function.nodes)
-    ]
+    body = statements(function, "sums[{}][i]", "fetched.in{}[i]")
     held = []
     for name, result in zip(outs, function.results, strict=True):
         value, dtype = _before_rounding(function, result)
@@ -107,7 +87,7 @@ def output_op_source(output: FusedOutput) -> str:
     params += [f"{dtype} constant{i};" for i, dtype in enumerate(constants)]
     return _TEMPLATE.format(
         accumulators=function.accumulators,
-        integer_sums=str(function.nodes[0].dtype == "int32").lower(),
+        sum=CXX_TYPES[accumulator_dtype(output)],
         result_count=len(outs),
         matrices=len(output.matrix_operands),
         fetch_ahead=_fetch_ahead(output),
@@ -154,19 +134,3 @@ def _operand_type(dtype: str, access: Access) -> str:
     )
     kind = f"CapturedArray<{CXX_TYPES[dtype]}, " if access.in_memory else "AxisIndex<"
     return f"jc::{kind}jc::ElementMap<{axes}>>"
-
-
-def _expression(node: Node) -> str:
-    first, dtype = node.arguments[0], CXX_TYPES[node.dtype]
-    if node.operation == ACCUMULATOR:
-        return f"jc::reinterpreted<{dtype}>(sums[{first}][i])"
-    if node.operation == OPERAND:
-        return f"jc::op::widen(fetched.in{first}[i])"
-    if node.operation == CONSTANT:
-        return f"jc::op::widen(params.constant{first})"
-    if node.operation not in OPERATIONS:
-        raise ValueError(f"kernels have no operation {node.operation!r}")
-    arguments = ", ".join(f"v{argument}" for argument in node.arguments)
-    if node.operation in ("bitcast", "convert"):
-        return f"jc::op::{node.operation}<{dtype}>({arguments})"
-    return f"jc::op::rounded<{dtype}>(jc::op::{node.operation}({arguments}))"

@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jax_cutlass._src.kernels.files import headers_digest
-from jax_cutlass._src.kernels.output_op import CXX_TYPES, output_op_source
-from jax_cutlass._src.model.function import Output
+from jax_cutlass._src.kernels.output_op import output_op_source
+from jax_cutlass._src.kernels.statements import CXX_TYPES
+from jax_cutlass._src.kernels.term import term_source
+from jax_cutlass._src.model.function import INTEGER_TYPES, Output
+from jax_cutlass._src.model.problem import accumulator_dtype, sum_dtype
 from jax_cutlass._src.model.spec import (
     DequantizingSpec,
     GemmSpec,
@@ -15,6 +18,7 @@ from jax_cutlass._src.model.spec import (
     KernelSpec,
     MmaSpec,
     ReduceSpec,
+    SplitSpec,
     TableSpec,
     TinySpec,
     TransposeSpec,
@@ -30,9 +34,16 @@ SHORT_TYPES = {
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
     "int4": "i4",
-    "int8": "i8",
-    "int32": "i32",
+    "float64": "f64",
+    "complex64": "c64",
+    "complex128": "c128",
+    "bool": "bool",
+    **{name: name[0] + name.lstrip("uint") for name in INTEGER_TYPES},
 }
+
+_REDUCTIONS = {"sum": "jc::Addition", "min": "jc::Minimum", "max": "jc::Maximum"}
+# Of a semiring's loop, in instructions for one thread. Longer ones gain nothing.
+_UNROLLED_INSTRUCTIONS = 512
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,9 @@ def kernel_source(spec: KernelSpec) -> Source:
             return _source(
                 name, "split_k_reduce", "SplitKReduce<Config>", spec, types, kThreads=spec.threads
             )
+        case SplitSpec():
+            kernel = ("jc_operand_split", "operand_split", "OperandSplit<Config>")
+            return _source(*kernel, spec, {}, kThreads=spec.threads, kSide=spec.side)
         case TableSpec():
             kernel = ("jc_group_table", "group_table", "GroupTable<Config>")
             return _source(*kernel, spec, {}, kThreads=spec.threads)
@@ -102,13 +116,18 @@ def _tiny(spec: TinySpec) -> Source:
 
 
 def _gemm(spec: GemmSpec) -> Source:
-    tile = spec.tile
+    tile, family, values = spec.tile, "simt", {}
+    if spec.term:
+        step = tile.thread_rows * tile.thread_columns * (spec.term.instructions + 1)
+        family = f"semiring_{spec.reduce}"
+        values = {"kUnroll": max(1, min(4, _UNROLLED_INSTRUCTIONS // step))}
+    types = {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out}
     return _source(
-        f"jc_simt_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
+        f"jc_{family}_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
         "simt_gemm",
-        "SimtGemm<Config>",
+        f"SimtGemm<Config, jc::{'Semiring' if spec.term else 'Simt'}WarpOp>",
         spec,
-        {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out},
+        types | {"ValueA": sum_dtype(spec.a), "ValueB": sum_dtype(spec.b)},
         kRows=tile.rows,
         kColumns=tile.columns,
         kDepth=tile.depth,
@@ -122,6 +141,7 @@ def _gemm(spec: GemmSpec) -> Source:
         kKContiguousA=spec.a_k_contiguous,
         kKContiguousB=spec.b_k_contiguous,
         kAsync=spec.async_copy,
+        **values,
     )
 
 
@@ -160,10 +180,13 @@ def _hopper(spec: HopperSpec) -> Source:
             "kBlockDepth": spec.block_depth,
             "kZeroPoints": spec.zero_points,
         }
+    elif spec.low_first:
+        values = {"kLowFirstA": spec.low_first == ("b" if spec.exchanged else "a")}
     return _source(
         f"jc_hopper_{_signature(spec)}_{tile.rows}x{tile.columns}_{form}_{tile.cluster}"
         + "_exchanged" * spec.exchanged
-        + "_scaled" * spec.scaled,
+        + "_scaled" * spec.scaled
+        + "_three_pass" * bool(spec.low_first),
         "hopper_gemm",
         f"HopperGemm<Config, jc::{spec.mainloop}Mainloop, jc::{epilogue}Epilogue>",
         spec,
@@ -206,13 +229,23 @@ def _source(
     def spelled(alias: str, value: Output) -> str:
         if not isinstance(value, str):
             return "FusedOutput"
-        return f"jc::StoreOutput<{CXX_TYPES[value]}>" if alias == "OutputOp" else CXX_TYPES[value]
+        if alias == "OutputOp":
+            return f"jc::StoreOutput<{CXX_TYPES[value]}, {CXX_TYPES[accumulator_dtype(value)]}>"
+        return CXX_TYPES[value]
+
+    aliases = {alias: spelled(alias, value) for alias, value in types.items()}
+    definitions = [output_op_source(x) for x in types.values() if not isinstance(x, str)]
+    if isinstance(spec, GemmSpec | ReduceSpec):
+        aliases["Reduction"] = _REDUCTIONS[spec.reduce]
+    if isinstance(spec, GemmSpec) and spec.term:
+        aliases["Term"] = "SemiringTerm"
+        definitions.append(term_source(spec.term))
 
     lines = [
         f'#include "jax_cutlass/kernel/{header}.h"',
-        *(output_op_source(value) for value in types.values() if not isinstance(value, str)),
+        *definitions,
         "struct Config {",
-        *(f"  using {alias} = {spelled(alias, value)};" for alias, value in types.items()),
+        *(f"  using {alias} = {text};" for alias, text in aliases.items()),
         *([_schedule(tiled)] if tiled else []),
         *(
             f"  static constexpr auto {key} = {str(value).lower()};"

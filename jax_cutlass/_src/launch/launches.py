@@ -7,6 +7,7 @@ from jax_cutlass._src.launch.mapped import mainloop_operands, tensor_map
 from jax_cutlass._src.launch.output import call_buffers, output_params, padded, tensor_ref
 from jax_cutlass._src.launch.params import Field, Launch, divisor
 from jax_cutlass._src.launch.schedules import batch_shape, schedule_params
+from jax_cutlass._src.launch.splitting import part_workspaces, split_launches
 from jax_cutlass._src.model.plan import (
     HopperPlan,
     Plan,
@@ -16,7 +17,7 @@ from jax_cutlass._src.model.plan import (
     ceil_div,
     tile_count,
 )
-from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Problem
+from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Problem, words
 from jax_cutlass._src.model.spec import (
     WARP_TILE_ROWS,
     GemmSpec,
@@ -35,9 +36,13 @@ def workspace_floats(problem: Problem, plan: Plan) -> list[int]:
         return []
     if problem.groups:
         return group_workspaces(problem, plan)
-    if plan.reduce:
-        return [plan.splits * problem.matrices * problem.m * problem.n] * problem.accumulators
-    return []
+    partial = plan.splits * problem.matrices * problem.m * problem.n * words(problem.sum_dtype)
+    parts = (
+        part_workspaces(problem, plan)
+        if problem.three_pass and isinstance(plan, HopperPlan)
+        else []
+    )
+    return parts + [partial] * problem.accumulators * bool(plan.reduce)
 
 
 def launches(problem: Problem, plan: Plan) -> list[Launch]:
@@ -53,13 +58,16 @@ def launches(problem: Problem, plan: Plan) -> list[Launch]:
 
     if problem.groups:
         return [*group_launches(problem, plan), product(output_params(problem))]
+    first = (
+        split_launches(problem, plan) if problem.three_pass and isinstance(plan, HopperPlan) else []
+    )
     if plan.reduce is None:
-        return [product(output_params(problem))]
+        return [*first, product(output_params(problem))]
     size = problem.m * problem.n
     strides = tuple(size * math.prod(problem.batch[:axis]) for axis in range(BATCH_AXES))
-    dense = Matrices("float32", problem.n, strides)
+    dense = Matrices(problem.sum_dtype, problem.n, strides)
     partials = tuple(tensor_ref(workspace, dense) for workspace in call_buffers(problem).workspaces)
-    return [product(partials), _reduce(problem, plan.reduce, plan.splits)]
+    return [*first, product(partials), _reduce(problem, plan.reduce, plan.splits)]
 
 
 def _is_hot(problem: Problem, plan: TiledPlan, operand: Matrices, outer: int, readers: int) -> bool:
@@ -82,6 +90,7 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
         padded(problem.batch, 1)[-1],
         schedule_params(problem, plan),
         output,
+        ((*buffers.extras, *problem.terms.constants) if problem.terms else ()) or bytes(1),
     )
     grid = (tile_count(problem, plan), plan.splits, 1)
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)
@@ -122,7 +131,7 @@ def _reduce(problem: Problem, kernel: ReduceSpec, splits: int) -> Launch:
         splits,
         divisor(problem.n),
         divisor(problem.m),
-        batch_shape(problem),
+        batch_shape(problem.batch),
         output_params(problem),
     )
     return Launch(kernel, (ceil_div(elements, kernel.threads), 1, 1), 0, params)

@@ -16,8 +16,9 @@ from jax_cutlass._src.model.problem import (
 )
 from jax_cutlass._src.model.spec import LINE_BYTES, DequantizingSpec
 
-# The driver's numbers, by an element's size. float32 is rounded to tf32, and the rest move as bits.
-_MAPPED_TYPES = {1: 0, 2: 1, 4: 11, 8: 4}
+# The driver's numbers for types that move as bits, by their size. float32 is rounded to tf32.
+_MAPPED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_TF32 = 11
 _SWIZZLE_128 = 3
 _PLAIN_ELEMENT_BYTES = 8  # MappedBytes::kElementBytes
 
@@ -26,8 +27,11 @@ def mainloop_operands(problem: Problem, plan: HopperPlan) -> Field:
     if isinstance(plan.kernel, DequantizingSpec):
         return _dequantizing(problem, plan.a, plan.kernel)
     tile, depth, buffers = plan.kernel.tile, plan.kernel.depth, call_buffers(problem)
+    sides: list[tuple[Operand, int, tuple[Pointer, ...]]]
     sides = [(plan.a, problem.m, (buffers.a,)), (plan.b, problem.n, buffers.b)]
     (a, m, (a_data,)), (b, n, b_data) = sides[::-1] if plan.kernel.exchanged else sides
+    if problem.three_pass:
+        a, b, b_data = replace(a, dtype="uint32"), replace(b, dtype="uint32"), buffers.parts
     a_rows = min(tile.rows, m) if a.k_contiguous else tile.rows
     b_lines = (tile.columns // problem.accumulators if b.k_contiguous else depth) // tile.cluster
     operands = (
@@ -38,7 +42,7 @@ def mainloop_operands(problem: Problem, plan: HopperPlan) -> Field:
             else _mapped(problem, data, b, n, b_lines)
             for data in b_data
         ),
-        (a_rows + tile.columns) * LINE_BYTES,
+        (a_rows + plan.kernel.b_lines) * LINE_BYTES,
     )
     return (operands, _block_scales(problem)) if plan.kernel.mainloop == "Promoting" else operands
 
@@ -54,9 +58,8 @@ def tensor_map(
     size = ELEMENT_BYTES[matrices.dtype]
     strides = tuple(size * step or 16 for step in (matrices.stride, *steps))
     box = (LINE_BYTES // size, lines, 1, 1, 1)
-    return TensorMap(
-        data.buffer, _MAPPED_TYPES[size], _SWIZZLE_128, box, (*matrix, *batch), strides
-    )
+    element = _TF32 if matrices.dtype == "float32" else _MAPPED_TYPES[size]
+    return TensorMap(data.buffer, element, _SWIZZLE_128, box, (*matrix, *batch), strides)
 
 
 def _mapped(problem: Problem, data: Pointer, operand: Operand, outer: int, lines: int) -> Field:

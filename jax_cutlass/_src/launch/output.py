@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_cutlass._src.launch.params import Field, Offset, Pointer, divisor
+from jax_cutlass._src.model.function import OPERAND
 from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Problem, Run
 
 
@@ -14,8 +15,9 @@ class Buffers(NamedTuple):
     a: Pointer
     b: tuple[Pointer, ...]
     captured: tuple[Pointer, ...]
-    extras: tuple[Pointer, ...]  # The groups' sizes, or scales and zero points.
+    extras: tuple[Pointer, ...]  # The groups' sizes, scales and zero points, or a term's scalars.
     results: tuple[Pointer, ...]
+    parts: tuple[Pointer, ...]  # Of split operands: the high ones, then the low ones.
     workspaces: tuple[Pointer, ...]
 
 
@@ -28,7 +30,10 @@ def call_buffers(problem: Problem) -> Buffers:
     workspaces = 2 if problem.groups else problem.accumulators  # At most.
     quantization = problem.quantization
     extras = quantization.extras(problem.accumulators) if quantization else bool(problem.groups)
-    counts = (problem.accumulators, captured, extras, results, workspaces)
+    if problem.terms:
+        extras = len(problem.terms.function.dtypes(OPERAND))
+    parts = 2 * problem.accumulators * problem.three_pass
+    counts = (problem.accumulators, captured, extras, results, parts, workspaces)
     return Buffers(next(pointers), *(tuple(itertools.islice(pointers, n)) for n in counts))
 
 

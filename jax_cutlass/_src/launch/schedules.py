@@ -18,11 +18,11 @@ def schedule_params(problem: Problem, plan: TiledPlan | HopperPlan) -> Field:
         return table, m, n, tile_count(problem, plan), _tile_order(down, across)
     if isinstance(plan, HopperPlan) and plan.kernel.exchanged:
         m, n, down, across = n, m, across, down
-    return m, n, problem.k, plan.split_depth, batch_shape(problem), _tile_order(down, across)
+    return m, n, problem.k, plan.split_depth, batch_shape(problem.batch), _tile_order(down, across)
 
 
-def batch_shape(problem: Problem) -> Field:
-    return tuple(map(divisor, padded(problem.batch, 1)[:-1]))
+def batch_shape(batch: tuple[int, ...]) -> Field:
+    return tuple(map(divisor, padded(batch, 1)[:-1]))
 
 
 def _tile_order(rows: int, columns: int) -> Field:

@@ -50,6 +50,8 @@ def lower_on_one_device(
         columns, start = chosen.arrangement.problem.n, len(given)
         pairs = zip(values[start:], types[start:], strict=True)
         extras = [_scales(ctx, product.quantization, columns, *pair) for pair in pairs]
+    if product.semiring:
+        extras = [extras[number] for number in product.semiring.scalars]
     layout = _layout(product.contraction.out, chosen.arrangement.memory.out)
 
     def kernel(arrays: Sequence[Any], avals: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -106,7 +108,7 @@ def _matrices(
         return Array(values[i], given[i].dtype, layout) if chosen.copies[i] else given[i]
 
     matrices = list(map(matrix, range(len(chosen.copies))))
-    return matrices[::-1] if chosen.arrangement.swapped else matrices
+    return matrices[::-1] if chosen.arrangement.problem.swapped else matrices
 
 
 def _repacked(

@@ -12,8 +12,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.lowering.groups import plain_ragged_dot
+from jax_cutlass._src.lowering.semiring import Expression, Semiring
 from jax_cutlass._src.model.contraction import Contraction, Labels, Ragged
+from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.packing import Quantization
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, sum_dtype
 from jax_cutlass._src.quantized.codes import unpack, values
 
 T = TypeVar("T")
@@ -42,6 +45,7 @@ class Product:
     # With it, one of the right operand's last two axes is the left one's last, and the other is the
     # result's last.
     quantization: Quantization | None = None
+    semiring: Semiring | None = None
 
     @property
     def is_explicit(self) -> bool:
@@ -74,7 +78,9 @@ class Product:
         return replace(self, quantization=None)
 
     def extras(self, weights: int) -> int:
-        """How many operands come last: a ragged product's sizes, or a quantised one's scales."""
+        """How many operands come last: groups' sizes, scales, or what a semiring captured."""
+        if self.semiring:
+            return self.semiring.captured
         return self.quantization.extras(weights) if self.quantization else int(bool(self.ragged))
 
     def apart_from_extras(
@@ -138,10 +144,33 @@ class Product:
 
     def sum_dtype(self, lhs: np.dtype[Any], rhs: np.dtype[Any]) -> np.dtype[Any]:
         """In which devices add their partial sums, as they would for `reference`."""
+        if (self.semiring or self.dtype == np.bool_) and self.dtype.name in ELEMENT_BYTES:
+            return np.dtype(sum_dtype(self.dtype.name))
         mixed = lhs != rhs and self.quantization is None
         if isinstance(self.precision, lax.DotAlgorithmPreset) or mixed:
             return np.dtype(np.float32)
         return lhs if self.preferred_dtype is None else np.dtype(self.preferred_dtype)
+
+    def expression(self) -> Expression:
+        """Of a product over a semiring."""
+        assert self.semiring is not None
+        multiply, reduce = self.semiring.multiply, self.semiring.reduce
+        wide = np.dtype(np.float32) if self.dtype.name in NARROW_TYPES else self.dtype
+        return Expression(
+            lambda *scalars: multiply(*scalars)[0],
+            reduce,
+            self.contraction,
+            wide,
+            self.out_sharding,
+        )
+
+    def vary_together(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        """A semiring's function is traced for the operands' types as they are."""
+        return operands if self.semiring else compat.vary_together(*operands)
+
+    def by_value(self) -> "Product":
+        """For a cache of compiled programs."""
+        return replace(self, semiring=self.semiring.by_value()) if self.semiring else self
 
     def expanded(self, side: int, *arrays: jax.Array) -> jax.Array:
         """A quantised product's left (0) or right (1) operand, from its codes and their extras."""
@@ -158,10 +187,12 @@ class Product:
 
         return compat.sharded_like_first(expand)(*arrays)
 
-    def reference(self, lhs: jax.Array, rhs: jax.Array, *sizes: jax.Array) -> jax.Array:
+    def reference(self, lhs: jax.Array, rhs: jax.Array, *extras: jax.Array) -> jax.Array:
         """A ragged product must have no label from `vmap`, and a quantised one be expanded."""
         if self.ragged:
-            return self._ragged_reference(self.ragged, lhs, rhs, *sizes)
+            return self._ragged_reference(self.ragged, lhs, rhs, *extras)
+        if self.semiring:
+            return self.expression().sliced(lhs, rhs, *extras).astype(self.dtype)
         numbers, permutation = self.contraction.dimension_numbers()
         sharding = self.out_sharding
         if sharding:

@@ -1,8 +1,9 @@
 """Decides what runs a product. The lowering and `explain` both ask here."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,25 +16,26 @@ from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
+from jax_cutlass._src.lowering.suitability import (
+    has_codes,
+    may_use_tensor_cores,
+    obstacle_to_codes,
+    takes_three_passes,
+    xla_is_faster,
+)
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction, Labels
-from jax_cutlass._src.model.packing import BYTE_TYPES, FP8_TYPES
 from jax_cutlass._src.model.plan import HopperPlan, Plan
 from jax_cutlass._src.model.problem import (
     MAX_EXTENT,
     MAX_GROUPS,
-    PLAIN_TYPES,
-    Problem,
     Repacking,
-    sum_dtype,
 )
 from jax_cutlass._src.planning.fusion import Strides, with_function
 from jax_cutlass._src.planning.hopper import hopper_obstacle
 from jax_cutlass._src.planning.layout import Arrangement, arrangements, packed_arrangement
 from jax_cutlass._src.planning.planner import choose
 from jax_cutlass._src.planning.ragged import ragged_arrangement
-
-_FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class KernelRoute:
         if not isinstance(self.plan, HopperPlan):
             return None, None
         a, b = self.plan.a.repacking, self.plan.b.repacking
-        return (b, a) if self.arrangement.swapped else (a, b)
+        return (b, a) if self.arrangement.problem.swapped else (a, b)
 
 
 @dataclass(frozen=True)
@@ -101,16 +103,20 @@ def route_on(
     lhs, rhs, *_ = avals
     dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
     insists = product.kernel_required or product.batch_invariant
-    has_codes = product.quantization is not None or not {*dtypes[:2]} <= {*PLAIN_TYPES}
-    if has_codes and (obstacle := _obstacle_to_codes(product, dtypes, card)):
+    codes = has_codes(product, dtypes[:2], card)
+    if codes and (obstacle := obstacle_to_codes(product, dtypes, card)):
         return XlaRoute(obstacle)
-    tensor_cores = has_codes or _may_use_tensor_cores(product, dtypes[:2], card)
+    if product.semiring and product.semiring.obstacle:
+        return XlaRoute(product.semiring.obstacle)
+    tensor_cores = codes or may_use_tensor_cores(product, dtypes[:2], card)
     # XLA multiplies each row by every group's weights, which outweighs its tensor cores.
     insists |= product.ragged is not None and "float32" in dtypes[:2]
     if tensor_cores and not insists and not card.has_warpgroup_mma:
         return XlaRoute(
             f"it may use tensor cores, and our kernels for those need Hopper, not {card.arch}"
         )
+    if tensor_cores and not insists and dtypes[0] == "complex64":
+        return XlaRoute('its precision allows TF32, and our complex64 kernel computes at "highest"')
 
     labels, ragged = product.contraction, product.ragged
     stored = Contraction(
@@ -120,6 +126,9 @@ def route_on(
     )
     sizes = product.sizes([aval.shape for aval in avals])
     accumulators = weight_count(epilogue)
+    three_pass = takes_three_passes(product, math.prod(map(sizes.__getitem__, labels.summed)), card)
+    if dtypes[0] == "complex64" or isinstance(product.precision, lax.DotAlgorithmPreset):
+        tensor_cores = three_pass
     if epilogue and (dtype := epilogue.partition.function.stores_only()):
         dtypes, epilogue = (*dtypes[:2], dtype), None
     if product.quantization:
@@ -133,24 +142,28 @@ def route_on(
         member = labels.without(ragged.mapped) if ragged.mapped else stored
         options = [ragged_arrangement(member, ragged, sizes, dtypes, accumulators, tensor_cores)]
         insists = True
+    if three_pass or product.semiring:
+        terms = product.semiring.terms if product.semiring else None
+        options = [
+            replace(one, problem=replace(one.problem, terms=terms, three_pass=three_pass))
+            for one in options
+        ]
     if epilogue:
         inputs = product.apart_from_extras(orders, accumulators)[0][1:]
         options = list(map(_fusing(epilogue, labels.out, sizes, inputs), options))
     chosen = choose(options, card, product.batch_invariant)
     if chosen is None:
         obstacle = hopper_obstacle(options[-1].problem)
-        if has_codes and obstacle:
+        if codes and obstacle:
             return XlaRoute(f"our kernels for 4-bit and 8-bit operands do not take {obstacle}")
+        if three_pass and obstacle:
+            return XlaRoute(f"our kernel for three passes does not take {obstacle}")
         if product.batch_invariant and obstacle:
             return XlaRoute(f"batch invariance needs a kernel that does not take {obstacle}")
         return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")
     arrangement, plan = chosen
-    if not insists and _is_vector_work(arrangement.problem):
-        return XlaRoute("it is an outer product or works on vectors, where XLA is faster")
-    if not insists and _copy_outweighs_product(arrangement.problem):
-        return XlaRoute("few int8 rows do not repay transposing the other operand, as we would")
-    if tensor_cores and not insists and (obstacle := hopper_obstacle(arrangement.problem)):
-        return XlaRoute(f"it may use tensor cores, and our Hopper kernel does not take {obstacle}")
+    if not insists and (reason := xla_is_faster(arrangement.problem)):
+        return XlaRoute(reason)
     if product.quantization:
         plain = tuple(not order.is_plain for order in orders[: 1 + accumulators])
         return KernelRoute(card, arrangement, plan, plain)
@@ -186,41 +199,3 @@ def _fusing(
         operands=list(map(strides, part.operands)),
         constants=tuple(constant.tobytes() for constant in part.constants),
     )
-
-
-def _obstacle_to_codes(product: Product, dtypes: tuple[str, str, str], card: Card) -> str | None:
-    """For a product with an operand of 4 or 8 bits."""
-    lhs, rhs, out = dtypes
-    if not card.has_warpgroup_mma:
-        return f"our kernels for 4-bit and 8-bit operands need Hopper, not {card.arch}"
-    if product.quantization is None and not (lhs == rhs and lhs in BYTE_TYPES):
-        return f"kernels do not multiply {lhs} by {rhs}"
-    if out not in (PLAIN_TYPES if sum_dtype(lhs) == "float32" else ("int32",)):
-        return f"kernels do not make {out} from {lhs}"
-    if lhs in FP8_TYPES and not product.allows_tf32:
-        return "tensor cores add fp8 products less precisely than was asked for"
-    return None
-
-
-def _is_vector_work(problem: Problem) -> bool:
-    """Tiles suit only one such product: a vector times a matrix that runs across K."""
-    matrix = problem.b if problem.m == 1 else problem.a
-    suits = problem.m != problem.n and not matrix.k_contiguous
-    return problem.k == 1 or (min(problem.m, problem.n) == 1 and not suits)
-
-
-def _copy_outweighs_product(problem: Problem) -> bool:
-    """Our kernels read bytes only along K. XLA has some for int8 that read them across it."""
-    sides = ((problem.m, problem.b), (problem.n, problem.a))
-    turned = any(rows <= _FEW_ROWS and not other.k_contiguous for rows, other in sides)
-    return problem.a.dtype == "int8" and turned
-
-
-def _may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card) -> bool:
-    if isinstance(product.precision, lax.DotAlgorithmPreset):
-        return False
-    if dtypes == ("float16", "float16"):
-        return True
-    # Tensor cores multiply 16-bit values exactly, so for those "highest" does not rule them out.
-    exact = dtypes == ("bfloat16", "bfloat16")
-    return card.capability >= 80 and (exact or product.allows_tf32)

@@ -30,6 +30,10 @@ class Card:
         return self.capability == 90
 
     @property
+    def has_double_mma(self) -> bool:
+        return self.capability in (80, 90, 100)
+
+    @property
     def max_blocks(self) -> int:
         """Resident on one SM. Of the cards with fewer threads, some hold 24."""
         return 32 if self.max_threads == 2048 else 16

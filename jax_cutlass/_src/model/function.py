@@ -1,4 +1,7 @@
-"""An epilogue as kernels see it: a function from one element's accumulators to its results."""
+"""An epilogue as kernels see it: a function from one element's accumulators to its results.
+
+A semiring's multiplication is such a function too, whose two accumulators are the operands' values.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -57,6 +60,24 @@ class Function:
                 found.append(node.operation)
         return found[::-1]
 
+    @functools.cached_property
+    def instructions(self) -> int:
+        """Roughly."""
+        return sum(
+            1 if name in CHEAP_OPERATIONS else 8 if name in RELAXED_OPERATIONS else 20
+            for name in self.operations()
+        )
+
+    def exchanged(self) -> "Function":
+        """The function that takes its two accumulators the other way round."""
+        nodes = (
+            node._replace(arguments=(1 - node.arguments[0],))
+            if node.operation == ACCUMULATOR
+            else node
+            for node in self.nodes
+        )
+        return Function(self.accumulators, tuple(nodes), self.results)
+
     def stores_only(self) -> str:
         """The dtype, if it does no more than round one accumulator. Else the empty string."""
         rounds = all(node.dtype in (*NARROW_TYPES, "float32") for node in self.nodes)
@@ -96,11 +117,7 @@ class FusedOutput:
     @functools.cached_property
     def instructions(self) -> int:
         """Roughly, for one element."""
-        costs = (
-            1 if name in CHEAP_OPERATIONS else 8 if name in RELAXED_OPERATIONS else 20
-            for name in self.function.operations()
-        )
-        return sum(costs) + len(self.accesses)
+        return self.function.instructions + len(self.accesses)
 
     @functools.cached_property
     def matrix_operands(self) -> list[tuple[str, Access]]:

@@ -64,6 +64,12 @@ class HopperPlan:
     b: Operand
     clusters: int  # That are launched. Each works through many tiles.
 
+    def split_operand(self, problem: Problem) -> tuple[Operand, Operand, int]:
+        """With three passes: the kernel's second operand, as given and as split, and its lines."""
+        if self.kernel.exchanged:
+            return problem.a, self.a, problem.m
+        return problem.b, self.b, problem.n
+
     def extents(self, problem: Problem) -> tuple[int, int]:
         """The rows and columns that the kernel's tiles cover."""
         m, n = problem.m, problem.n * problem.accumulators

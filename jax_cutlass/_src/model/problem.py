@@ -5,13 +5,27 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from jax_cutlass._src.model.function import FusedOutput, Output
-from jax_cutlass._src.model.packing import BYTE_TYPES, Quantization
+import numpy as np
+
+from jax_cutlass._src.model.function import (
+    INTEGER_TYPES,
+    NARROW_TYPES,
+    Function,
+    FusedOutput,
+    Output,
+)
+from jax_cutlass._src.model.packing import BYTE_TYPES, FP8_TYPES, Quantization
 
 # The types that all kernels read and write, by their NumPy names.
 PLAIN_TYPES = ("float32", "float16", "bfloat16")
-ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4} | dict.fromkeys(
-    BYTE_TYPES, 1
+# Those that tensor cores multiply with mma.sync alone, if at all.
+DOUBLE_TYPES = ("float64", "complex128")
+# Those that the tiled kernel takes as well.
+GENERAL_TYPES = ("bool", *INTEGER_TYPES, "complex64", *DOUBLE_TYPES)
+ELEMENT_BYTES = (
+    {name: np.dtype(name).itemsize for name in ("float32", *GENERAL_TYPES)}
+    | dict.fromkeys(NARROW_TYPES, 2)
+    | dict.fromkeys(BYTE_TYPES, 1)
 )
 
 BATCH_AXES = 4
@@ -28,9 +42,21 @@ _MAX_TMA_STRIDE = 2**40
 _L2_BYTES = 50 * 2**20
 
 
-def sum_dtype(operand: str) -> str:
-    """Of a kernel's accumulators."""
-    return "int32" if operand == "int8" else "float32"
+def sum_dtype(dtype: str) -> str:
+    """In which kernels compute with values of that type."""
+    if dtype in (*NARROW_TYPES, *FP8_TYPES):
+        return "float32"
+    return dtype if ELEMENT_BYTES[dtype] >= 4 else "int32"
+
+
+def accumulator_dtype(output: Output) -> str:
+    """Of a kernel that has this output operator."""
+    return sum_dtype(output if isinstance(output, str) else output.function.nodes[0].dtype)
+
+
+def words(dtype: str) -> int:
+    """The floats that a value takes while kernels compute with it."""
+    return ELEMENT_BYTES[sum_dtype(dtype)] // 4
 
 
 @dataclass(frozen=True)
@@ -79,6 +105,14 @@ class Fusion:
     constants: tuple[bytes, ...]
 
 
+class Terms(NamedTuple):
+    """What a semiring has in place of multiplying and adding."""
+
+    function: Function  # Of the left operand's value and the right one's. Its operands are scalars.
+    reduce: str
+    constants: tuple[bytes, ...]
+
+
 class Groups(NamedTuple):
     """A problem with these has one batch axis, of groups. Each has a range of its rows or of K."""
 
@@ -104,14 +138,31 @@ class Problem:
     groups: Groups | None = None
     # With it, `b` is packed, and its batch strides count values with the padding of K.
     quantization: Quantization | None = None
+    terms: Terms | None = None
+    three_pass: bool = False  # Whether tensor cores must take each operand as two parts.
+    swapped: bool = False  # A is the right operand.
 
     @property
     def sum_dtype(self) -> str:
-        return sum_dtype(self.a.dtype)
+        return accumulator_dtype(self.output)
 
     @property
     def output(self) -> Output:
         return self.fusion.output if self.fusion else self.out.dtype
+
+    @property
+    def reduce(self) -> str:
+        return self.terms.reduce if self.terms else "sum"
+
+    @property
+    def words(self) -> int:
+        """Of the widest value."""
+        return max(map(words, (self.a.dtype, self.b.dtype, self.sum_dtype)))
+
+    @property
+    def is_general(self) -> bool:
+        """Whether it is more than a product of floats of at most 32 bits."""
+        return self.terms is not None or self.sum_dtype != "float32"
 
     @property
     def ragged(self) -> str:
@@ -135,13 +186,17 @@ class Problem:
             else len(output.function.results) + len(output.matrix_operands)
         )
 
+    def own_batch(self, matrices: Matrices) -> tuple[int, ...]:
+        """With extent 1 along the axes that share one matrix."""
+        pairs = zip(self.batch, matrices.batch_strides, strict=True)
+        return tuple(extent if stride else 1 for extent, stride in pairs)
+
     @functools.cached_property
     def array_bytes(self) -> tuple[int, int, int]:
         """Of A, B and one result."""
 
         def size(matrices: Matrices, elements: int) -> int:
-            pairs = zip(self.batch, matrices.batch_strides, strict=True)
-            count = math.prod(extent for extent, stride in pairs if stride)
+            count = math.prod(self.own_batch(matrices))
             nibbles = 1 if matrices.dtype == "int4" else 2 * ELEMENT_BYTES[matrices.dtype]
             return count * elements * nibbles // 2
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from jax_cutlass._src.model.function import NARROW_TYPES, Output
+from jax_cutlass._src.model.function import NARROW_TYPES, Function, Output
 from jax_cutlass._src.model.packing import FP8_TYPES
-from jax_cutlass._src.model.problem import ELEMENT_BYTES
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, accumulator_dtype, words
 
 LINE_BYTES = 128  # Of Hopper's swizzled tiles. A stage is one line deep.
 WARP_TILE_ROWS = 16  # epilogue/warp_tile.h
@@ -57,6 +57,8 @@ class GemmSpec:
     async_copy: bool
     max_blocks: int  # That the card keeps on one SM, however small.
     ragged: str = ""  # As a problem's.
+    term: Function | None = None  # A semiring's function of A's value and B's.
+    reduce: str = "sum"
 
     @property
     def threads(self) -> int:
@@ -89,10 +91,11 @@ class GemmSpec:
                 return outer * (tile.depth + 1)
             return tile.depth * (outer + _CELL if k_contiguous and outer % 8 == 0 else outer)
 
-        stage = size(tile.rows, self.a_k_contiguous) + size(tile.columns, self.b_k_contiguous)
+        stage = words(self.a) * size(tile.rows, self.a_k_contiguous)
+        stage += words(self.b) * size(tile.columns, self.b_k_contiguous)
         band_rows = tile.rows * _CELL // tile.thread_rows
         staged = tile.slices * band_rows * (tile.columns + _CELL)
-        return max(self.stages * stage, staged)
+        return max(self.stages * stage, words(accumulator_dtype(self.out)) * staged)
 
 
 @dataclass(frozen=True)
@@ -138,9 +141,14 @@ class MmaSpec:
         """The kernel's source asserts that this is what the templates lay out."""
         tile = self.tile
         sides = ((tile.rows, self.a_k_contiguous), (tile.columns, self.b_k_contiguous))
-        lines = sum(outer if k_contiguous else tile.depth for outer, k_contiguous in sides)
-        stage = (tile.rows + tile.columns) * tile.depth // 2 + 4 * lines
-        return max(self.stages * stage, tile.slices * tile.rows * (tile.columns + 8))
+        size = ELEMENT_BYTES[self.a]
+        padding = 4 if size == 2 else 8
+        stage = (tile.rows + tile.columns) * tile.depth * size // 4 + sum(
+            outer * max(padding, size) if k_contiguous else tile.depth * padding
+            for outer, k_contiguous in sides
+        )
+        staged = tile.slices * tile.rows * (tile.columns + 8)
+        return max(self.stages * stage, words(self.a) * staged)
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,7 @@ class ReduceSpec:
     """The second step of split-K, kernel/split_k_reduce.h."""
 
     out: Output
+    reduce: str = "sum"
     threads: int = 4 * _WARP
 
 
@@ -164,6 +173,14 @@ class TransposeSpec:
 
     depth: int = LINE_BYTES // 4
     threads: int = 4 * _WARP
+
+
+@dataclass(frozen=True)
+class SplitSpec:
+    """The first step of a product in three passes, kernel/operand_split.h."""
+
+    side: int = 64
+    threads: int = 8 * _WARP
 
 
 @dataclass(frozen=True)
@@ -216,9 +233,13 @@ class HopperSpec:
     exchanged: bool = False  # It multiplies B's transpose by A's, and `tile` is of that product.
     ragged: str = ""  # As a problem's.
     scaled: bool = False  # Whether fp8 operands have scales that change along K.
+    # With three passes, "a" or "b": the operand whose low part's terms are added first.
+    low_first: str = ""
 
     @property
     def mainloop(self) -> str:
+        if self.low_first:
+            return "ThreePass"
         return "Promoting" if self.a in FP8_TYPES else "Warpgroup"
 
     @property
@@ -240,9 +261,15 @@ class HopperSpec:
         return LINE_BYTES // ELEMENT_BYTES[self.a]
 
     @property
+    def b_lines(self) -> int:
+        """Of its second operand in a stage."""
+        return self.tile.columns * (2 if self.low_first else 1)
+
+    @property
     def through_registers(self) -> bool:
         """Whether its first operand is one that wgmma cannot read from shared memory."""
-        return self.exchanged or (self.a not in NARROW_TYPES and not self.a_k_contiguous)
+        turned = self.a not in NARROW_TYPES and not self.a_k_contiguous
+        return self.exchanged or turned or bool(self.low_first)
 
     @property
     def warp_tiles(self) -> int:
@@ -287,7 +314,7 @@ class HopperSpec:
     @property
     def _stage_floats(self) -> int:
         """With its two barriers."""
-        return (self.tile.rows + self.tile.columns) * LINE_BYTES // 4 + 4
+        return (self.tile.rows + self.b_lines) * LINE_BYTES // 4 + 4
 
     def _other_floats(self, buffers: int) -> int:
         """The epilogue's slice for each consumer warp, and two more barriers."""
@@ -346,4 +373,6 @@ class DequantizingSpec(HopperSpec):
         return (2 * self.tile.columns * self.depth + self.code_bytes + sides) // 4 + 4
 
 
-KernelSpec = GemmSpec | HopperSpec | MmaSpec | ReduceSpec | TableSpec | TinySpec | TransposeSpec
+KernelSpec = (
+    GemmSpec | HopperSpec | MmaSpec | ReduceSpec | SplitSpec | TableSpec | TinySpec | TransposeSpec
+)

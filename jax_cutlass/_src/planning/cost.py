@@ -10,11 +10,15 @@ from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, Operand, Problem
 from jax_cutlass._src.model.spec import GemmSpec, MmaSpec, Tile
+from jax_cutlass._src.planning.mma import DOUBLE_TILE_RATES
 from jax_cutlass._src.planning.tensor_cost import TENSOR_BYTES, TensorCostModel, overlapped
-from jax_cutlass._src.planning.tiles import TILE_RATES
+from jax_cutlass._src.planning.tiles import TILE_RATES, WIDE_TILE_RATES
 
 _WARP = 32
 _SCHEDULERS = 4
+# What a term costs without tensor cores, in float32 multiply-adds.
+_TERM_COSTS = {"float32": 1, "int32": 2, "uint32": 2, "float64": 2, "complex64": 4}
+_DEAREST_TERM = 8
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,14 @@ class CostModel:
             busy, exposed = self._tiny(problem, plan, card)
             slower = 1 + self.tensor.tiny * (problem.a.dtype in NARROW_TYPES)
             return self._kernel(problem, card, slower * busy, exposed)
-        if isinstance(plan, HopperPlan) or isinstance(plan.kernel, MmaSpec):
+        if isinstance(plan, HopperPlan) or (
+            isinstance(plan.kernel, MmaSpec) and problem.words == 1
+        ):
             return self.tensor.cycles(problem, plan, card)
         cycles = self._kernel(problem, card, *self._tiled(problem, plan, plan.kernel, card))
         if plan.reduce:
             cycles += self.reduce + self.reduce_split * plan.splits
-            cycles += self.partial_byte * 4 * plan.splits * problem.sums / card.sms
+            cycles += self.partial_byte * 4 * problem.words * plan.splits * problem.sums / card.sms
         return cycles
 
     def total_cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
@@ -65,7 +71,10 @@ class CostModel:
     def repacking_cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
         operands = (plan.a, plan.b) if isinstance(plan, HopperPlan) else ()
         sizes = zip(operands, problem.array_bytes, strict=False)
-        return sum(self.copy_cycles(size, card) for operand, size in sizes if operand.repacking)
+        copied = [size for operand, size in sizes if operand.repacking]
+        if problem.three_pass and isinstance(plan, HopperPlan):  # It writes twice what it reads.
+            copied.append(problem.array_bytes[0 if plan.kernel.exchanged else 1] * 3 // 2)
+        return sum(self.copy_cycles(size, card) for size in copied)
 
     def least_cycles(self, problem: Problem, card: Card) -> float:
         """No plan takes fewer."""
@@ -99,27 +108,30 @@ class CostModel:
         return busy, min(1, self.tail / steps) * (resident if full else rest) * work
 
     def _tiled(
-        self, problem: Problem, plan: TiledPlan, kernel: GemmSpec, card: Card
+        self, problem: Problem, plan: TiledPlan, kernel: GemmSpec | MmaSpec, card: Card
     ) -> tuple[float, float]:
         tile = kernel.tile
         n = problem.n * problem.accumulators
         rows, columns = min(tile.rows, problem.m), min(tile.columns, n)
-        warps = tile.threads // _WARP
+        warps, words = kernel.threads // _WARP, problem.words
+        transposes = isinstance(kernel, GemmSpec) and kernel.async_copy and not kernel.tile.k_major
 
         def copies(operand: Operand, outer: int, extent: int) -> float:
-            transposed = operand.k_contiguous and not tile.k_major and kernel.async_copy
+            transposed, width = operand.k_contiguous and transposes, 4 // words
             line = problem.k if operand.k_contiguous else extent
             inside = min(1, extent / outer) * min(1, problem.k / tile.depth)
             elements = outer * tile.depth * (inside + (1 - inside) * self.empty_copy)
-            return elements / _WARP / (1 if transposed or operand.alignment(line) % 4 else 4)
+            return (
+                elements / _WARP / (1 if transposed or operand.alignment(line) % width else width)
+            )
 
-        step = tile.rows * tile.columns * tile.depth / card.lanes / self.tile_rates[tile]
+        step = tile.rows * tile.columns * tile.depth / card.lanes * self._term(problem, kernel)
         step += self.copy * (
             copies(problem.a, tile.rows, problem.m) + copies(problem.b, tile.columns, n)
         )
-        fetch = self.l2_byte * 4 * (rows + columns) * tile.depth
+        fetch = self.l2_byte * 4 * words * (rows + columns) * tile.depth
         store = self.scalar_store if problem.out.alignment(problem.n) % 4 else 0
-        ends = self.block + tile.rows * tile.columns * (self.stage * tile.slices + store)
+        ends = self.block + tile.rows * tile.columns * words * (self.stage * tile.slices + store)
 
         steps = ceil_div(plan.split_depth, tile.depth)
         work = steps * self._overlapped(step, fetch) + ends
@@ -130,10 +142,19 @@ class CostModel:
         alone = steps * step_alone + self.block_latency
 
         blocks = ceil_div(problem.m, tile.rows) * ceil_div(n, tile.columns)
-        resident = card.resident_blocks(tile.threads, kernel.registers, 4 * kernel.shared_floats)
+        resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * kernel.shared_floats)
         return self._waves(
             blocks * problem.matrices * plan.splits, resident, work, alone, steps, card
         )
+
+    def _term(self, problem: Problem, kernel: GemmSpec | MmaSpec) -> float:
+        """The time of one, relative to a float32 multiply-add's."""
+        if isinstance(kernel, MmaSpec):
+            return (4 if kernel.a == "complex128" else 1) / DOUBLE_TILE_RATES[kernel.a][kernel.tile]
+        rate = WIDE_TILE_RATES.get(problem.words, self.tile_rates)[kernel.tile]
+        if kernel.term:
+            return (kernel.term.instructions + 1) * problem.words / rate
+        return _TERM_COSTS.get(problem.sum_dtype, _DEAREST_TERM) / rate
 
     def _tiny(self, problem: Problem, plan: TinyPlan, card: Card) -> tuple[float, float]:
         kernel, count = plan.kernel, min(plan.block_matrices, problem.matrices)

@@ -1,6 +1,7 @@
 """The plans that Hopper's tensor-core kernel offers for a problem."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from jax_cutlass._src.model.card import Card
@@ -60,6 +61,13 @@ FP8_TILES = (
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
+# Three passes need registers for two sets of sums too.
+THREE_PASS_TILES = (
+    HopperTile(128, 128, ping_pong=False, cluster=2),
+    HopperTile(128, 128, ping_pong=False, cluster=1),
+    HopperTile(128, 64, ping_pong=False, cluster=1),
+)
+
 # For ragged products, each with a factor on its estimate, set by hand so that the planner ranks
 # them as an H100 did. The others never gained 3%. Clusters lose whichever operand they share, and
 # large tiles share out groups of uneven depth badly.
@@ -106,13 +114,23 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
     if hopper_obstacle(problem):
         return
     dense = FP8_TILES if problem.a.dtype in FP8_TYPES else HOPPER_TILES
-    tiles = RAGGED_TILES.get(problem.ragged, dense)
+    tiles = THREE_PASS_TILES if problem.three_pass else RAGGED_TILES.get(problem.ragged, dense)
+    # The left operand's low part comes first, so that no layout changes the bits.
+    low_first = ("b" if problem.swapped else "a") * problem.three_pass
     scaled = bool(problem.quantization and problem.quantization.lhs_block)
     for a, b, exchanged in _operand_forms(problem):
         layouts = (a.k_contiguous, b.k_contiguous)
         for tile in tiles if a.suits_tma(0) and b.suits_tma(0) else ():
             kernel = HopperSpec(
-                tile, a.dtype, b.dtype, problem.output, *layouts, exchanged, problem.ragged, scaled
+                tile,
+                a.dtype,
+                b.dtype,
+                problem.output,
+                *layouts,
+                exchanged,
+                problem.ragged,
+                scaled,
+                low_first,
             )
             if _exists(kernel, problem.accumulators):
                 whole = HopperPlan(kernel, problem.k, 1, None, a, b, card.sms // tile.cluster)
@@ -145,6 +163,12 @@ def _operand_forms(problem: Problem) -> Iterator[tuple[Operand, Operand, bool]]:
         b = mappable(problem.b, problem.n, problem.k, turn_b and not problem.b.k_contiguous)
         return a, b, exchanged
 
+    if problem.three_pass:
+        a, b, _ = form(False, False, False)
+        yield a, _split(problem, problem.b, problem.n), False
+        if problem.accumulators == 1:
+            yield _split(problem, problem.a, problem.m), b, True
+        return
     if problem.a.dtype in BYTE_TYPES:
         a, b, _ = form(True, True, False)
         yield a, problem.b if problem.quantization else b, False
@@ -158,6 +182,13 @@ def _operand_forms(problem: Problem) -> Iterator[tuple[Operand, Operand, bool]]:
     yield form(False, wide, False)
     if wide and not problem.b.k_contiguous and problem.accumulators == 1:
         yield form(True, False, True)
+
+
+def _split(problem: Problem, operand: Operand, lines: int) -> Operand:
+    """Either part, as kernel/operand_split.h leaves it."""
+    pitch, batch = round_up(problem.k, LINE_BYTES // 4), problem.own_batch(operand)
+    strides = (pitch * lines * math.prod(batch[:i]) * (size > 1) for i, size in enumerate(batch))
+    return Operand(operand.dtype, pitch, tuple(strides), k_contiguous=True)
 
 
 def _exists(kernel: HopperSpec, accumulators: int) -> bool:

@@ -17,7 +17,6 @@ ARRAY_NAMES = ("lhs", "rhs", "result")
 @dataclass(frozen=True)
 class Arrangement:
     problem: Problem
-    swapped: bool  # The problem's A is the right operand.
     memory: Contraction  # The order, major to minor, in which the kernel needs each array.
     copied: tuple[str, ...]  # The arrays that XLA must therefore copy.
     coordinates: tuple[
@@ -57,12 +56,11 @@ def arrangements(
             continue
         seen.add(orders)
         if fitted := _fit(Contraction(*orders), wide(stored.rhs), sizes, dtypes, accumulators):
-            problem, swapped, coordinates = fitted
+            problem, coordinates = fitted
             problem = replace(problem, tensor_cores=tensor_cores)
             changed = (old != new for old, new in zip(map(wide, current), orders, strict=True))
             yield Arrangement(
                 problem,
-                swapped,
                 memory,
                 tuple(itertools.compress(ARRAY_NAMES, changed)),
                 coordinates,
@@ -103,7 +101,7 @@ def packed_arrangement(
         quantization=quantization,
     )
     coordinates = (tuple(label for axis in batch for label in axis.labels), m.labels, (n,))
-    return Arrangement(problem, False, labels, (), coordinates)
+    return Arrangement(problem, labels, (), coordinates)
 
 
 def _copied_orders(stored: Contraction, lhs: bool, rhs: bool, out: bool) -> Contraction:
@@ -129,7 +127,7 @@ def _fit(
     sizes: Mapping[int, int],
     dtypes: tuple[str, str, str],
     accumulators: int,
-) -> tuple[Problem, bool, tuple[Labels, ...]] | None:
+) -> tuple[Problem, tuple[Labels, ...]] | None:
     """None if kernels cannot address the arrays in these orders.
 
     K always runs in the order in which the right operand was stored. A choice by size would make a
@@ -162,7 +160,9 @@ def _fit(
     out = Matrices(dtypes[2], m.out, tuple(axis.out for axis in batch))
     extents = tuple(axis.size for axis in batch)
     coordinates = (tuple(label for axis in batch for label in axis.labels), m.labels, n.labels)
-    return Problem(m.size, n.size, k.size, extents, a, b, out, accumulators), swapped, coordinates
+    return Problem(
+        m.size, n.size, k.size, extents, a, b, out, accumulators, swapped=swapped
+    ), coordinates
 
 
 def _axis(memory: Contraction, sizes: Mapping[int, int], label: int) -> _Axis:

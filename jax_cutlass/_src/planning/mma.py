@@ -24,6 +24,19 @@ MMA_TILES = (
     MmaTile(32,  32,     128,  32, 16, 4,   3,     3),
     MmaTile(16,  16,     256,  16, 16, 8,   4,     2),
 )
+
+# Each with its speed at multiplying, as the SIMT tiles have.
+DOUBLE_TILE_RATES = {
+    "float64": {
+        MmaTile(128, 128, 16, 32, 64, 1, 3, 1): 1.2,
+        MmaTile(64,  64,  16, 32, 32, 1, 3, 3): 1.1,
+        MmaTile(32,  32,  16, 16, 16, 1, 3, 6): 0.9,
+    },
+    "complex128": {
+        MmaTile(64,  64,  8,  32, 32, 1, 3, 2): 1.2,
+        MmaTile(32,  32,  8,  16, 16, 1, 3, 4): 1.0,
+    },
+}
 # fmt: on
 # The others gain nothing from splitting K.
 SPLITTING_MMA_TILES = tuple(tile for tile in MMA_TILES if tile.slices > 1 or tile.columns == 64)
@@ -35,6 +48,14 @@ def mma_plans(problem: Problem, card: Card) -> Iterator[TiledPlan]:
         for tile in MMA_TILES:
             kernel = MmaSpec(tile, a.dtype, b.dtype, problem.output, a.k_contiguous, b.k_contiguous)
             yield from plans_of(kernel, problem, card, may_split=tile in SPLITTING_MMA_TILES)
+
+
+def double_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator[TiledPlan]:
+    """Without splits, every tile adds a row's terms in the same order."""
+    a, b = problem.a, problem.b
+    for tile in DOUBLE_TILE_RATES[a.dtype]:
+        kernel = MmaSpec(tile, a.dtype, b.dtype, problem.output, a.k_contiguous, b.k_contiguous)
+        yield from plans_of(kernel, problem, card, may_split=not batch_invariant)
 
 
 def mma_kernels(dtype: str) -> list[MmaSpec]:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.packing import BYTE_TYPES
 from jax_cutlass._src.model.plan import Plan, TiledPlan, TinyPlan
-from jax_cutlass._src.model.problem import MAX_EXTENT, Problem
+from jax_cutlass._src.model.problem import DOUBLE_TYPES, MAX_EXTENT, Problem
 from jax_cutlass._src.model.spec import KernelSpec, ReduceSpec
 from jax_cutlass._src.planning.cost import CostModel
 from jax_cutlass._src.planning.dequantizing import dequantizing_plans
 from jax_cutlass._src.planning.hopper import hopper_kernels, hopper_plans
 from jax_cutlass._src.planning.layout import ARRAY_NAMES, Arrangement
-from jax_cutlass._src.planning.mma import mma_kernels, mma_plans
+from jax_cutlass._src.planning.mma import double_plans, mma_kernels, mma_plans
 from jax_cutlass._src.planning.ragged import ragged_cycles
 from jax_cutlass._src.planning.tiled import tiled_kernels, tiled_plans
 from jax_cutlass._src.planning.tiny import tiny_kernels, tiny_plans
@@ -28,22 +28,23 @@ def candidates(problem: Problem, card: Card, batch_invariant: bool = False) -> l
         return []
     if problem.quantization and problem.quantization.values:
         return list(dequantizing_plans(problem, card, batch_invariant))
-    if problem.a.dtype in BYTE_TYPES:
+    if problem.tensor_cores and problem.a.dtype in DOUBLE_TYPES:
+        return list(double_plans(problem, card, batch_invariant))
+    on_hopper = problem.tensor_cores and card.has_warpgroup_mma
+    if on_hopper and (problem.a.dtype in BYTE_TYPES or problem.three_pass):
         return list(hopper_plans(problem, card, batch_invariant))
     plans: list[Plan] = []
-    if problem.groups:
-        if problem.tensor_cores and card.has_warpgroup_mma:
+    if problem.groups or problem.is_general:
+        if on_hopper:
             plans += hopper_plans(problem, card, batch_invariant)
-        tiled = tiled_plans(problem, card, batch_invariant)
-        return plans or [plan for plan in tiled if card.fits(plan.kernel.shared_floats)]
-    if problem.a.dtype == problem.b.dtype and problem.tensor_cores and card.has_warpgroup_mma:
+        return plans or list(tiled_plans(problem, card, batch_invariant))
+    if problem.a.dtype == problem.b.dtype and on_hopper:
         plans += hopper_plans(problem, card, batch_invariant)
         if batch_invariant:
             return plans  # The other kernels round differently.
         plans += mma_plans(problem, card)
     if not any(isinstance(plan, TiledPlan) for plan in plans):  # mma.sync beats the SIMT tiles.
-        tiled = tiled_plans(problem, card, batch_invariant)
-        plans += (plan for plan in tiled if card.fits(plan.kernel.shared_floats))
+        plans += tiled_plans(problem, card, batch_invariant)
     return [*plans, *(plan for plan in tiny_plans(problem, card) if card.fits(plan.shared_floats))]
 
 
@@ -55,9 +56,7 @@ def choose(
     for arrangement in arrangements:
         problem = arrangement.problem
         a, b, out = problem.array_bytes
-        sizes = dict(
-            zip(ARRAY_NAMES, (b, a, out) if arrangement.swapped else (a, b, out), strict=True)
-        )
+        sizes = dict(zip(ARRAY_NAMES, (b, a, out) if problem.swapped else (a, b, out), strict=True))
         copying = sum(_MODEL.copy_cycles(sizes[name], card) for name in arrangement.copied)
         margin = _COPY_MARGIN if copying else 1.0
         if best and best[0] <= margin * (copying + _MODEL.least_cycles(problem, card)):

@@ -53,10 +53,11 @@ def ragged_arrangement(
         accumulators,
         tensor_cores=tensor_cores,
         groups=Groups("depth" if k == ragged.rows else "rows", ragged.has_lead),
+        swapped=swapped,
     )
     pairs = zip(ARRAY_NAMES, (stored.lhs, stored.rhs), (memory.lhs, memory.rhs), strict=False)
     copied = tuple(name for name, old, new in pairs if old != new)
-    return Arrangement(problem, swapped, memory, copied, ((), (m,), (n,)))
+    return Arrangement(problem, memory, copied, ((), (m,), (n,)))
 
 
 def ragged_cycles(

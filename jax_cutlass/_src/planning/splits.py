@@ -1,4 +1,4 @@
-"""Split-K: blocks take parts of K and write 32-bit sums, which a second kernel adds."""
+"""Split-K: blocks take parts of K and write unrounded sums, which a second kernel adds."""
 
 from collections.abc import Iterable
 
@@ -17,6 +17,8 @@ def partial_sums(problem: Problem) -> Output:
 
 def split_depths(problem: Problem, counts: Iterable[int], tile_depth: int) -> list[int]:
     """The depths that come nearest to these numbers of splits."""
-    allowed = {min(count, _MAX_WORKSPACE_FLOATS // problem.sums) for count in counts}
+    allowed = {
+        min(count, _MAX_WORKSPACE_FLOATS // (problem.sums * problem.words)) for count in counts
+    }
     depths = {round_up(ceil_div(problem.k, count), tile_depth) for count in allowed if count > 1}
     return sorted((depth for depth in depths if depth < problem.k), reverse=True)

@@ -121,14 +121,15 @@ class TensorCostModel:
             lines * _short_share(problem.k if operand.k_contiguous else extent, kernel.depth)
             for operand, extent, lines in ((first, m, rows), (second, n, tile.columns))
         )
+        passes = 3 if problem.three_pass else 1
         is_hot = problem.matrices == 1 and n * problem.k <= _HOT_ELEMENTS
         hot_lines = is_hot * columns / tile.cluster
         return overlapped(
             self.overlap,
-            self.product * LINE_BYTES * tile.rows * tile.columns / TENSOR_BYTES,
+            self.product * passes * LINE_BYTES * tile.rows * tile.columns / TENSOR_BYTES,
             self.l2_byte
             * LINE_BYTES
-            * (rows + tile.columns * _own_share(tile.cluster))
+            * (rows + kernel.b_lines * _own_share(tile.cluster))
             * (self.drift if waves > 1 else 1),
             self.step_latency + self.register_step * kernel.through_registers,
             self.short_line * short_lines + self.hot_line * hot_lines,

@@ -21,3 +21,17 @@ TILE_RATES = {
     Tile(16,  128,    32,   4, 4,   4,    1,     3,     3, k_major=True): 0.823,
 }
 # fmt: on
+
+# For values of 8 and of 16 bytes, by their size in floats.
+# fmt: off
+WIDE_TILE_RATES = {
+    2: {
+        Tile(64,  64,  16, 8, 4, 4, 1, 2, 3): 1.0,
+        Tile(32,  64,  16, 4, 4, 4, 1, 2, 4): 0.9,
+        Tile(32,  16,  16, 4, 4, 8, 1, 2, 12): 0.8,
+    },
+    4: {
+        Tile(32,  64,  8,  4, 4, 4, 1, 2, 2): 0.9,
+    },
+}
+# fmt: on

@@ -1,6 +1,6 @@
 """What devices do together, inside the code that each runs on its own blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -32,10 +32,32 @@ def without_padding(block: jax.Array, axis: int, split: Split, size: int) -> jax
     return lax.select(inside, block, lax.full_like(block, 0))
 
 
-def added_up(partial: jax.Array, labels: Labels, placement: Placement) -> jax.Array:
+def reduced(partial: jax.Array, reduce: str, labels: Labels, placement: Placement) -> jax.Array:
+    """The sum, the least or the greatest of the devices' partial results."""
     left = placement.summed
+    if reduce != "sum":
+        partial, left = _extremum(partial, reduce, left), ()
     for axis, label in enumerate(labels):
-        if scatter := placement.result[label][len(placement.product[label]) :]:
+        scatter = placement.result[label][len(placement.product[label]) :]
+        if scatter and reduce != "sum":
+            partial = moved(partial, [Step(scatter, None, axis)])
+        elif scatter:
             partial = lax.psum_scatter(partial, scatter, scatter_dimension=axis, tiled=True)
             left = tuple(name for name in left if name not in scatter)
     return lax.psum(partial, left) if left else partial
+
+
+def _extremum(partial: jax.Array, reduce: str, axes: Split) -> jax.Array:
+    """Collectives may drop a NaN, so floats travel as integers of the same order."""
+    collective: Callable[..., jax.Array] = lax.pmin if reduce == "min" else lax.pmax
+    if partial.dtype.kind != "f":
+        return collective(partial, axes)
+    limits = np.iinfo(f"int{8 * partial.dtype.itemsize}")
+
+    def flipped(bits: jax.Array) -> jax.Array:
+        return lax.select(bits < 0, bits ^ limits.max, bits)
+
+    keys = flipped(lax.bitcast_convert_type(partial, limits.dtype))
+    winning = lax.full_like(keys, limits.min if reduce == "min" else limits.max)
+    best = collective(lax.select(lax.ne(partial, partial), winning, keys), axes)
+    return lax.bitcast_convert_type(flipped(best), partial.dtype)

@@ -21,7 +21,7 @@ from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.contraction import Labels, Ragged
 from jax_cutlass._src.model.function import CONSTANT, Function
 from jax_cutlass._src.model.plan import ceil_div
-from jax_cutlass._src.sharding.collectives import added_up, moved, without_padding
+from jax_cutlass._src.sharding.collectives import moved, reduced, without_padding
 from jax_cutlass._src.sharding.moves import Mesh, Splits, parts
 from jax_cutlass._src.sharding.placement import Placement, Sharded, place
 
@@ -58,6 +58,8 @@ class Share:
     @property
     def units(self) -> dict[int, int]:
         """For the labels that cannot be cut just anywhere, the most parts that they may have."""
+        if self.product.semiring:  # No padding is neutral.
+            return {label: self.sizes[label] for label in self.product.contraction.summed}
         if (quantization := self.product.quantization) is None:
             return {}
         labels = self.product.contraction.rhs[-2:]
@@ -114,7 +116,11 @@ class Share:
             dtype = product.sum_dtype(matrices[0].dtype, matrices[1].dtype)
             both = (lambda *sums: sums) if self.matrices > 2 else None
             partials = _multiply(dataclasses.replace(product, dtype=dtype), matrices, extras, both)
-            results = finish(*(added_up(x, product.contraction.out, placement) for x in partials))
+            reduce, out = (
+                product.semiring.reduce if product.semiring else "sum",
+                product.contraction.out,
+            )
+            results = finish(*(reduced(x, reduce, out, placement) for x in partials))
         return [moved(x, way.steps) for x, way in zip(results, placement.results, strict=True)]
 
     def _matrix(self, placement: Placement, index: int, block: jax.Array) -> jax.Array:
@@ -177,6 +183,8 @@ def share_of(
                 axes.append(tuple(range(len(along))))
     if product.ragged:
         own.append([*product.ragged.sizes, None])
+    elif product.semiring:
+        own += [[None] * aval.ndim for aval in product.apart_from_extras(avals, matrices - 1)[1]]
     elif product.quantization:
         for i, aval in enumerate(product.apart_from_extras(avals, matrices - 1)[1]):
             side = zip(labels.lhs if i < product.extras(0) else labels.rhs, aval.shape, strict=True)

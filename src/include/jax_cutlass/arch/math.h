@@ -53,4 +53,15 @@ JC_DEVICE float maximum(float x, float y) {
 #endif
 }
 
+JC_DEVICE double minimum(double x, double y) { return x != x || y != y ? x + y : fmin(x, y); }
+
+JC_DEVICE float minimum(float x, float y) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+#else
+  return x != x || y != y ? x + y : fminf(x, y);
+#endif
+}
+
 }  // namespace jc

@@ -39,16 +39,16 @@ JC_DEVICE Vector<T, kCount> load_shared(const T* source) {
   return *reinterpret_cast<const Vector<T, kCount>*>(source);
 }
 
-template <int kCount>
-JC_DEVICE void store_shared(float* target, const Vector<float, kCount>& value) {
-  *reinterpret_cast<Vector<float, kCount>*>(target) = value;
+template <int kCount, class T = float>
+JC_DEVICE void store_shared(float* target, const Vector<T, kCount>& value) {
+  *reinterpret_cast<Vector<T, kCount>*>(target) = value;
 }
 
 // Starts a copy from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
 // Only a whole vector can bypass L1.
 template <int kCount, bool kThroughL1 = false>
 JC_DEVICE void copy_async(float* target, const float* source, bool valid) {
-  static_assert(kCount == 1 || kCount == kVectorWidth);
+  static_assert(kCount == 1 || kCount == 2 || kCount == kVectorWidth);
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
   const int skip = valid ? 0 : 1;
   if constexpr (kCount == kVectorWidth && !kThroughL1) {

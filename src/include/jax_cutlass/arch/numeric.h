@@ -6,6 +6,7 @@
 namespace jc {
 
 JC_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+JC_DEVICE double multiply_add(double a, double b, double c) { return __fma_rn(a, b, c); }
 
 JC_DEVICE unsigned multiply_high(unsigned a, unsigned b) { return __umulhi(a, b); }
 

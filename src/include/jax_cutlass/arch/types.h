@@ -46,6 +46,12 @@ struct Float8 {
 // Names a type of codes. They exist only packed into words.
 struct Int4 {};
 
+template <class T>
+struct alignas(2 * sizeof(T)) Complex {
+  T real;
+  T imag;
+};
+
 // A place in shared memory, in bytes.
 using SharedAddress = unsigned;
 
@@ -90,6 +96,10 @@ JC_DEVICE To reinterpreted(const From& value) {
 JC_DEVICE bool is_aligned(const void* pointer) {
   return reinterpret_cast<Address>(pointer) % (kVectorWidth * sizeof(float)) == 0;
 }
+
+// Shared memory is counted in floats, whatever it holds.
+template <class T>
+inline constexpr int kWordsOf = sizeof(T) / sizeof(float);
 
 template <class A, class B>
 inline constexpr bool kIsSame = false;

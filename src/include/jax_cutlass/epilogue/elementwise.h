@@ -208,7 +208,7 @@ JC_DEVICE T max(T x, T y) {
 template <class T>
 JC_DEVICE T min(T x, T y) {
   if constexpr (kIsFloat<T>) {
-    return -max(-x, -y);
+    return minimum(x, y);
   } else {
     return min_of(x, y);
   }

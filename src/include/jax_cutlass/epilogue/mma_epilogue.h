@@ -11,8 +11,10 @@ namespace jc {
 template <class Tile, class OutputOp>
 class MmaEpilogue {
   using Layout = MmaWarpLayout<Tile>;
+  using Sum = typename OutputOp::Sum;
   // Half a warp writes 8 floats to each of four rows, which this skew sends to different banks.
-  using Storage = EpilogueSharedStorage<Tile::kRows, Tile::kColumns, Tile::kSlices, 1, 8>;
+  using Storage =
+      EpilogueSharedStorage<Tile::kRows, Tile::kColumns, Tile::kSlices, 1, 8, kWordsOf<Sum>>;
 
  public:
   static constexpr int kSharedFloats = Storage::kSharedFloats;
@@ -20,7 +22,7 @@ class MmaEpilogue {
   JC_DEVICE MmaEpilogue(const OutputOp& op, OutputWindow window, float* shared, int thread)
       : op_(op), window_(window), storage_(shared), thread_(thread) {}
 
-  JC_DEVICE void write(const typename Layout::Sums& sums) const {
+  JC_DEVICE void write(const typename Layout::template Sums<Sum>& sums) const {
     const ThreadPosition warp = Layout::position(thread_);
     const int lane = thread_ % kWarpSize;
     float* corner = storage_.at(warp.slice, warp.row + lane / 4, warp.column + lane % 4 * 2);
@@ -28,8 +30,8 @@ class MmaEpilogue {
     for (int i = 0; i < 2 * Layout::kSquaresDown; ++i) {
       JC_UNROLL
       for (int j = 0; j < 2 * Layout::kSquaresAcross; ++j) {
-        const float* pair = sums.values[i / 2][j / 2][j % 2] + i % 2 * 2;
-        store_shared<2>(corner + Storage::offset(0, 8 * i, 8 * j), {{pair[0], pair[1]}});
+        const Sum* pair = sums.values[i / 2][j / 2][j % 2] + i % 2 * 2;
+        store_shared<2, Sum>(corner + Storage::offset(0, 8 * i, 8 * j), {{pair[0], pair[1]}});
       }
     }
     sync_block();  // The tile is whole.

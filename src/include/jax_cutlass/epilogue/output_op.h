@@ -3,7 +3,7 @@
 // An output operator has Params, is constructed from them for one matrix of the batch, and offers
 //
 //   kAccumulators                      sums for each element: two for a pair of weights, else one
-//   kIntegerSums                       whether those floats hold the bits of an int
+//   Sum                                their type, of 32 bits or more
 //   takes_vectors(columns)             whether kWidth may be 4 as well as 1
 //   fetch_column<kWidth>(column)       loads what it needs for kWidth columns, in every row alike
 //   fetch_row(row, column, fetched)    adds what it needs for them in one row
@@ -24,7 +24,7 @@
 #pragma once
 
 #include "jax_cutlass/arch/memory.h"
-#include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/tile/arithmetic.h"
 #include "jax_cutlass/tile/tensor_ref.h"
 
 namespace jc {
@@ -32,11 +32,16 @@ namespace jc {
 template <class Operand>
 inline constexpr bool kIsMatrix = Operand::kByRow && Operand::kByColumn;
 
-// Gives results their type. 16-bit floats are rounded from float32, and others are of it already.
+// Gives results their type. 16-bit floats are rounded from float32, and integers wrap around.
 template <class T, class Held, int kWidth>
 JC_DEVICE Vector<T, kWidth> narrowed(const Vector<Held, kWidth>& values) {
   if constexpr (kIsSame<T, Held>) {
     return values;
+  } else if constexpr (!kIsSame<Held, float>) {
+    Vector<T, kWidth> results;
+    JC_UNROLL
+    for (int i = 0; i < kWidth; ++i) results[i] = static_cast<T>(values[i]);
+    return results;
   } else if constexpr (kWidth == 1) {
     return {{from_float<T>(values[0])}};
   } else {
@@ -47,26 +52,10 @@ JC_DEVICE Vector<T, kWidth> narrowed(const Vector<Held, kWidth>& values) {
   }
 }
 
-// A sum that underflows to -0 becomes +0 if its tile pads K with zeros. Making it +0 always keeps
-// a result's bits independent of the tile.
-template <class OutputOp>
-JC_DEVICE float finished_sum(float sum) {
-  return OutputOp::kIntegerSums ? sum : sum + 0.0F;
-}
-
-template <class OutputOp>
-JC_DEVICE float add_sums(float a, float b) {
-  if constexpr (OutputOp::kIntegerSums) {
-    return reinterpreted<float>(reinterpreted<unsigned>(a) + reinterpreted<unsigned>(b));
-  } else {
-    return a + b;
-  }
-}
-
 // For kernels that visit each place once, and so have nothing to fetch ahead.
 template <class OutputOp, int kWidth, int kCount>
 JC_DEVICE void fetch_and_apply(const OutputOp& op, int row, int column,
-                               const Vector<float, kWidth> (&sums)[kCount]) {
+                               const Vector<typename OutputOp::Sum, kWidth> (&sums)[kCount]) {
   op.apply(row, column, sums, op.fetch_row(row, column, op.template fetch_column<kWidth>(column)));
 }
 
@@ -96,14 +85,14 @@ class ResultMatrix {
   Offset stride_;
 };
 
-// Rounds each sum to T and stores it. If T is int, the sums are too.
-template <class T>
+// Narrows each sum to T and stores it.
+template <class T, class Held = float>
 class StoreOutput : public ResultMatrix<T> {
  public:
   using ResultMatrix<T>::ResultMatrix;
   using Params = TensorRef<T>;
+  using Sum = Held;
   static constexpr int kAccumulators = 1;
-  static constexpr bool kIntegerSums = kIsSame<T, int>;
   static constexpr int kResults = 1;
   static constexpr int kMatrices = 0;
   static constexpr int kFetchAhead = 4;
@@ -125,7 +114,7 @@ class StoreOutput : public ResultMatrix<T> {
   }
 
   template <int kWidth>
-  JC_DEVICE void apply(int row, int column, const Vector<float, kWidth> (&sums)[1],
+  JC_DEVICE void apply(int row, int column, const Vector<Sum, kWidth> (&sums)[1],
                        Fetched<kWidth> /*fetched*/) const {
     this->store(row, column, compute(sums, {}));
   }
@@ -134,13 +123,9 @@ class StoreOutput : public ResultMatrix<T> {
   JC_DEVICE void for_each_operand(Visit /*visit*/, Lists&... /*lists*/) const {}
 
   template <int kWidth>
-  JC_DEVICE Results<kWidth> compute(const Vector<float, kWidth> (&sums)[1],
+  JC_DEVICE Results<kWidth> compute(const Vector<Sum, kWidth> (&sums)[1],
                                     Fetched<kWidth> /*fetched*/) const {
-    if constexpr (kIntegerSums) {
-      return reinterpreted<Results<kWidth>>(sums[0]);
-    } else {
-      return narrowed<T>(sums[0]);
-    }
+    return narrowed<T>(sums[0]);
   }
 
   template <class Visit, class... Lists>
@@ -154,7 +139,7 @@ class StoreOutput : public ResultMatrix<T> {
 
   template <int kWidth>
   static JC_DEVICE void apply_to_run(const Params& params, Offset first,
-                                     const Vector<float, kWidth>& sums) {
+                                     const Vector<Sum, kWidth>& sums) {
     store_global(params.data + first, narrowed<T>(sums));
   }
 };

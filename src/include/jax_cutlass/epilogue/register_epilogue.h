@@ -35,7 +35,8 @@ class RegisterEpilogue {
 
   // Of each operand but the matrices, a lane holds two of a chunk's columns, or its own two rows.
   using Edges = typename OutputOp::template Fetched<2>;
-  using Fragment = Vector<float, kWidth>[kParts];
+  using Sum = typename OutputOp::Sum;
+  using Fragment = Vector<Sum, kWidth>[kParts];
 
  public:
   static constexpr int kSharedFloats = kBuffers * kTiles * WarpTile::kFloats;
@@ -204,7 +205,7 @@ class RegisterEpilogue {
         for (int part = 0; part < kParts; ++part) {
           const int source = part * (kSums / kParts) + kFirst % kBandGroups * kGroup * kWidth + i;
           picked[i / kWidth][part][i % kWidth] =
-              finished_sum<OutputOp>(sums[kFirst / kBandGroups][source]);
+              Addition::finished(reinterpreted<Sum>(sums[kFirst / kBandGroups][source]));
         }
       }
     }

@@ -6,11 +6,11 @@
 
 namespace jc {
 
-// Neighbouring threads read neighbouring runs of kWidth floats, and step over the storage's skew.
+// Neighbouring threads read neighbouring runs of kWidth sums, and step over the storage's skew.
 // So the reads have no bank conflicts, and the stores to global memory that follow coalesce.
 //
 // The tile may be kParts matrices side by side. A thread reads the same elements of each.
-template <class Storage, int kThreads, int kWidth, int kParts = 1>
+template <class Storage, int kThreads, int kWidth, int kParts = 1, class Sum = float>
 class SkewedTileReader {
  public:
   static constexpr int kColumns = Storage::kColumns / kParts;
@@ -24,18 +24,22 @@ class SkewedTileReader {
   JC_DEVICE int column(int c) const { return first_.contiguous + c * Map::kDeltaContiguous; }
   JC_DEVICE int row(int s) const { return first_.strided + s * Map::kDeltaStrided; }
 
-  JC_DEVICE Vector<float, kWidth> load(int slice, int c, int s, int part = 0) const {
+  JC_DEVICE Vector<Sum, kWidth> load(int slice, int c, int s, int part = 0) const {
     const int place = column(c) + part * kColumns;
     if constexpr (Map::kDeltaStrided % Storage::kSkewRows == 0) {
       // Whole groups of rows apart, the thread's own offset is the same in every access.
-      return load_shared<kWidth>(storage_.at(slice, row(0), place) +
-                                 s * Storage::offset(0, Map::kDeltaStrided, 0));
+      return read(storage_.at(slice, row(0), place) +
+                  s * Storage::offset(0, Map::kDeltaStrided, 0));
     } else {
-      return load_shared<kWidth>(storage_.at(slice, row(s), place));
+      return read(storage_.at(slice, row(s), place));
     }
   }
 
  private:
+  static JC_DEVICE Vector<Sum, kWidth> read(const float* place) {
+    return load_shared<kWidth>(reinterpret_cast<const Sum*>(place));
+  }
+
   Storage storage_;
   PitchLinear first_;
 };

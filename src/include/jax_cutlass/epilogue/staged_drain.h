@@ -6,7 +6,8 @@
 
 namespace jc {
 
-JC_DEVICE Vector<float, kVectorWidth> swap_pairs(const Vector<float, kVectorWidth>& values) {
+template <class T>
+JC_DEVICE Vector<T, kVectorWidth> swap_pairs(const Vector<T, kVectorWidth>& values) {
   return {{values[1], values[0], values[3], values[2]}};
 }
 
@@ -15,7 +16,8 @@ JC_DEVICE Vector<float, kVectorWidth> swap_pairs(const Vector<float, kVectorWidt
 //
 // Where few warps are resident, a branch on each row leaves every latency exposed. With kUnguarded
 // above zero, a tile whose rows are all inside takes that many at a time, and without branches.
-template <class Storage, int kThreads, bool kSwapped, int kUnguarded = 0>
+template <class Storage, int kThreads, bool kSwapped, int kUnguarded = 0,
+          class Reduction = Addition>
 class StagedDrain {
  public:
   template <class OutputOp>
@@ -35,16 +37,16 @@ class StagedDrain {
   }
 
  private:
-  template <class OutputOp, int kWidth, class Reader>
-  static JC_DEVICE Vector<float, kWidth> total(const Reader& reader, int c, int s, int part) {
-    Vector<float, kWidth> sums = reader.load(0, c, s, part);
+  template <int kWidth, class Reader>
+  static JC_DEVICE auto total(const Reader& reader, int c, int s, int part) {
+    auto sums = reader.load(0, c, s, part);
     JC_UNROLL
-    for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum<OutputOp>(sums[v]);
+    for (int v = 0; v < kWidth; ++v) sums[v] = Reduction::finished(sums[v]);
     JC_UNROLL
     for (int slice = 1; slice < Storage::kSlices; ++slice) {
-      const Vector<float, kWidth> more = reader.load(slice, c, s, part);
+      const auto more = reader.load(slice, c, s, part);
       JC_UNROLL
-      for (int v = 0; v < kWidth; ++v) sums[v] = add_sums<OutputOp>(sums[v], more[v]);
+      for (int v = 0; v < kWidth; ++v) sums[v] = Reduction::combine(sums[v], more[v]);
     }
     if constexpr (kSwapped && kWidth == kVectorWidth) sums = swap_pairs(sums);
     return sums;
@@ -54,7 +56,8 @@ class StagedDrain {
   static JC_DEVICE void drain(const OutputOp& op, const Storage& storage, int thread,
                               OutputWindow window) {
     constexpr int kParts = OutputOp::kAccumulators;
-    using Reader = SkewedTileReader<Storage, kThreads, kWidth, kParts>;
+    using Sum = typename OutputOp::Sum;
+    using Reader = SkewedTileReader<Storage, kThreads, kWidth, kParts, Sum>;
     constexpr int kGroup = min_of(kRows, Reader::Map::kIterationsStrided);
     if (!Reader::Map::is_active(thread)) return;
     const Reader reader(storage, thread);
@@ -76,10 +79,10 @@ class StagedDrain {
         }
         JC_UNROLL
         for (int g = 0; g < kGroup; ++g) {
-          Vector<float, kWidth> sums[kParts];
+          Vector<Sum, kWidth> sums[kParts];
           JC_UNROLL
           for (int part = 0; part < kParts; ++part) {
-            sums[part] = total<OutputOp, kWidth>(reader, c, s + g, part);
+            sums[part] = total<kWidth>(reader, c, s + g, part);
           }
           if (!kGuarded || row(s + g) < window.rows) op.apply(row(s + g), column, sums, fetched[g]);
         }

@@ -10,6 +10,7 @@
 #include "jax_cutlass/epilogue/warp_epilogue.h"
 #include "jax_cutlass/mainloop/dequantizing_mainloop.h"
 #include "jax_cutlass/mainloop/promoting_mainloop.h"
+#include "jax_cutlass/mainloop/three_pass_mainloop.h"
 #include "jax_cutlass/mainloop/warpgroup_mainloop.h"
 #include "jax_cutlass/tile/schedule.h"
 

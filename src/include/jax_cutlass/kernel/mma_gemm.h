@@ -1,11 +1,13 @@
-// The tiled product of 16-bit operands with mma.sync. It is for matrices that are too small for
-// wgmma's tiles, or too small to be worth padding for TMA.
+// The tiled product with mma.sync. It is for float64 and complex128, and for 16-bit matrices that
+// are too small for wgmma's tiles, or too small to be worth padding for TMA.
 #pragma once
 
 #include "jax_cutlass/epilogue/mma_epilogue.h"
 #include "jax_cutlass/kernel/tiled_gemm.h"
+#include "jax_cutlass/mainloop/double_warp_op.h"
 #include "jax_cutlass/mainloop/mma_warp_op.h"
 #include "jax_cutlass/mainloop/packed_tile_loader.h"
+#include "jax_cutlass/mainloop/tile_loader.h"
 
 namespace jc {
 
@@ -13,12 +15,17 @@ namespace jc {
 template <class Config>
 struct MmaPipeline {
   using Element = typename Config::ElementA;
+  static constexpr bool kNarrow = sizeof(Element) == 2;
   using Layout = MmaWarpLayout<Config>;
-  using TileA = PackedTile<Config::kRows, Config::kDepth, Config::kKContiguousA>;
-  using TileB = PackedTile<Config::kColumns, Config::kDepth, Config::kKContiguousB>;
-  using LoaderA = PackedTileLoader<Element, TileA, Layout::kThreads>;
-  using LoaderB = PackedTileLoader<Element, TileB, Layout::kThreads>;
-  using WarpOp = MmaWarpOp<Config, TileA, TileB>;
+  using TileA = PackedTile<Element, Config::kRows, Config::kDepth, Config::kKContiguousA>;
+  using TileB = PackedTile<Element, Config::kColumns, Config::kDepth, Config::kKContiguousB>;
+  using LoaderA = Select<kNarrow, PackedTileLoader<Element, TileA, Layout::kThreads>,
+                         AsyncTileLoader<TileA, Layout::kThreads>>;
+  using LoaderB = Select<
+      kNarrow, PackedTileLoader<Element, TileB, Layout::kThreads>,
+      WeightLoaderFor<Element, TileB, Layout::kThreads, true, Config::OutputOp::kAccumulators>>;
+  using WarpOp =
+      Select<kNarrow, MmaWarpOp<Config, TileA, TileB>, DoubleWarpOp<Config, TileA, TileB>>;
   using Epilogue = MmaEpilogue<Config, typename Config::OutputOp>;
   static constexpr int kStages = Config::kStages;
 };

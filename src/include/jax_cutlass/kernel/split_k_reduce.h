@@ -6,20 +6,22 @@
 
 namespace jc {
 
-// One thread for each element of the result. Config gives OutputOp and kThreads.
+// One thread for each element of the result. Config gives OutputOp, Reduction and kThreads.
 template <class Config>
 struct SplitKReduce {
   using OutputOp = typename Config::OutputOp;
+  using Reduction = typename Config::Reduction;
+  using Sum = typename OutputOp::Sum;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = 1;
   static constexpr int kSharedFloats = 0;
 
   // Loads in flight for each thread: with so few threads, latency is the whole cost.
-  static constexpr int kGroup = 16;
+  static constexpr int kGroup = 16 / kWordsOf<Sum>;
 
   struct Params {
-    const float* partials[OutputOp::kAccumulators];  // Dense, as [split][batch][row][column].
-    unsigned elements;                               // In one split.
+    const Sum* partials[OutputOp::kAccumulators];  // Dense, as [split][batch][row][column].
+    unsigned elements;                             // In one split.
     int splits;
     Divisor columns;
     Divisor rows;
@@ -27,17 +29,18 @@ struct SplitKReduce {
     typename OutputOp::Params output;
   };
 
-  static JC_DEVICE float add_splits(const Params& params, const float* source) {
-    float total = 0.0F;
+  static JC_DEVICE Sum add_splits(const Params& params, const Sum* source) {
+    const auto nothing = Reduction::template identity<Sum>();
+    Sum total = nothing;
     for (int left = params.splits; left > 0; left -= kGroup) {
-      float parts[kGroup];
+      Sum parts[kGroup];
       JC_UNROLL
       for (int i = 0; i < kGroup; ++i) {
-        parts[i] = i < left ? load_global<1>(source)[0] : 0.0F;
+        parts[i] = i < left ? load_global<1>(source)[0] : nothing;
         source += params.elements;
       }
       JC_UNROLL
-      for (const float part : parts) total = add_sums<OutputOp>(total, part);
+      for (const Sum part : parts) total = Reduction::combine(total, part);
     }
     return total;
   }
@@ -46,7 +49,7 @@ struct SplitKReduce {
     const unsigned element = block_index_x() * kThreads + thread_index();
     if (element >= params.elements) return;
 
-    Vector<float, 1> sums[OutputOp::kAccumulators];
+    Vector<Sum, 1> sums[OutputOp::kAccumulators];
     JC_UNROLL
     for (int i = 0; i < OutputOp::kAccumulators; ++i) {
       sums[i][0] = add_splits(params, params.partials[i] + element);

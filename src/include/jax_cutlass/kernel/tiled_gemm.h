@@ -24,6 +24,7 @@ struct TiledGemm {
   static constexpr int kParts = OutputOp::kAccumulators;
 
   using Schedule = typename Config::template Schedule<Config::kRows, Config::kColumns / kParts>;
+  using WarpOp = typename Pipeline::WarpOp;
   using Mainloop = PipelinedMainloop<Pipeline>;
   using Epilogue = typename Pipeline::Epilogue;
   static constexpr int kSharedFloats = max_of(Mainloop::kSharedFloats, Epilogue::kSharedFloats);
@@ -38,6 +39,7 @@ struct TiledGemm {
     unsigned split_batch_step;
     typename Schedule::Params schedule;
     typename OutputOp::Params output;
+    typename WarpOp::Params warp;
   };
 
   template <bool kKContiguous, class T>
@@ -71,9 +73,8 @@ struct TiledGemm {
         return {b(0), thread};
       }
     };
-    typename Pipeline::WarpOp::Result sums{};
-    Mainloop({a, thread}, weights(), typename Pipeline::WarpOp(Layout::position(thread)),
-             shared_memory())
+    auto sums = WarpOp::identity();
+    Mainloop({a, thread}, weights(), WarpOp(Layout::position(thread), params.warp), shared_memory())
         .accumulate(work.depth, sums);
 
     work.result.index[kBatchAxes - 1] += block_index_y() * params.split_batch_step;

@@ -139,7 +139,7 @@ struct TinyGemm {
   static JC_DEVICE Vector<float, kWidth> staged(const Params& params, int index) {
     Vector<float, kWidth> sums = load_shared<kWidth>(params.results.element(index));
     JC_UNROLL
-    for (int v = 0; v < kWidth; ++v) sums[v] = finished_sum<OutputOp>(sums[v]);
+    for (int v = 0; v < kWidth; ++v) sums[v] = Addition::finished(sums[v]);
     return sums;
   }
 

@@ -38,13 +38,16 @@ class MmaWarpOp {
   static constexpr int kSliceDepth = Config::kDepth / Config::kSlices;
 
  public:
-  using Result = typename Layout::Sums;
+  struct Params {};
+  using Result = typename Layout::template Sums<float>;
   static constexpr int kSteps = kSliceDepth / Layout::kSquare;
   static_assert(kSteps % 2 == 0, "a stage must end in the second buffer");
 
-  JC_DEVICE explicit MmaWarpOp(ThreadPosition warp)
+  JC_DEVICE MmaWarpOp(ThreadPosition warp, const Params& /*params*/)
       : a_(warp.row, warp.slice * kSliceDepth, thread_index() % kWarpSize),
         b_(warp.column, warp.slice * kSliceDepth, thread_index() % kWarpSize) {}
+
+  static JC_DEVICE Result identity() { return {}; }
 
   JC_DEVICE void load(const float* a, const float* b, int step) {
     a_.load(a, step);

@@ -8,6 +8,9 @@ namespace jc {
 
 // Config gives the shared-memory tiles (TileA, TileB), their loaders (LoaderA, LoaderB), the warp
 // operator (WarpOp) and kStages. Loaders that go through registers take exactly two stages.
+//
+// A warp operator with kSteps of zero multiplies a whole stage in one call, and loads nothing
+// ahead.
 template <class Config>
 class PipelinedMainloop {
   using LoaderA = typename Config::LoaderA;
@@ -35,17 +38,19 @@ class PipelinedMainloop {
 
     JC_UNROLL_BY(1)
     for (int left = depth; left > 0; left -= kDepth) {
+      if constexpr (WarpOp::kSteps == 0)
+        warp_.multiply(shared_ + stage, shared_ + stage + kSizeA, left, sums);
       JC_UNROLL
       for (int step = 0; step < WarpOp::kSteps - 1; ++step) {
         load_fragments(stage, step + 1);
-        warp_.multiply(step, sums);
+        multiply_fragments(step, sums);
       }
       const int next = stage == kSharedFloats - kStageSize ? 0 : stage + kStageSize;
       finish_loading<kStages - 2>(next);
       sync_block();  // The next stage is whole, and every warp has read this one.
       load_fragments(next, 0);
       start_loading(stage, left > kStages * kDepth);
-      warp_.multiply(WarpOp::kSteps - 1, sums);
+      multiply_fragments(WarpOp::kSteps - 1, sums);
       stage = next;
     }
 
@@ -81,7 +86,11 @@ class PipelinedMainloop {
   }
 
   JC_DEVICE void load_fragments(int stage, int step) {
-    warp_.load(shared_ + stage, shared_ + stage + kSizeA, step);
+    if constexpr (WarpOp::kSteps > 0) warp_.load(shared_ + stage, shared_ + stage + kSizeA, step);
+  }
+
+  JC_DEVICE void multiply_fragments(int step, typename WarpOp::Result& sums) const {
+    if constexpr (WarpOp::kSteps > 0) warp_.multiply(step, sums);
   }
 
   LoaderA a_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "jax_cutlass/arch/memory.h"
-#include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/tile/arithmetic.h"
 #include "jax_cutlass/tile/thread_layout.h"
 
 namespace jc {
@@ -11,6 +11,7 @@ namespace jc {
 // kBand apart.
 template <class Tile, int kCount, int kBand>
 class SimtFragments {
+  using T = typename Tile::Value;
   static constexpr int kCell = kVectorWidth;
   static constexpr int kGroup = Tile::kKMajor ? kVectorWidth : 1;  // Steps that one read serves.
 
@@ -22,7 +23,8 @@ class SimtFragments {
     JC_UNROLL
     for (int i = 0; i < kCount; i += kCell / kGroup) {
       const int outer = i / kCell * kBand + i % kCell;
-      const auto vector = load_shared<kVectorWidth>(stage + first_ + Tile::offset(outer, step));
+      const auto vector = load_shared<kVectorWidth>(
+          reinterpret_cast<const T*>(stage + first_ + Tile::offset(outer, step)));
       JC_UNROLL
       for (int v = 0; v < kVectorWidth; ++v) {
         if constexpr (Tile::kKMajor) {
@@ -34,30 +36,33 @@ class SimtFragments {
     }
   }
 
-  JC_DEVICE float at(int step, int i) const { return values_[step % (2 * kGroup)][i]; }
+  JC_DEVICE T at(int step, int i) const { return values_[step % (2 * kGroup)][i]; }
 
   static constexpr int kPeriod = 2 * kGroup;
 
  private:
   int first_;
-  float values_[2 * kGroup][kCount] = {};
+  T values_[2 * kGroup][kCount] = {};
 };
 
 // A stage is multiplied in kSteps steps. `load` reads a step's fragments, and may be called one
 // step ahead of `multiply`. Each accumulator sums its products in the order of K.
-template <class Tile, class TileA, class TileB>
+template <class Tile, class TileA, class TileB, class Sum = float>
 class SimtWarpOp {
   using Layout = SimtThreadLayout<Tile>;
   using FragmentsA = SimtFragments<TileA, Tile::kThreadRows, Layout::kBandRows>;
   using FragmentsB = SimtFragments<TileB, Tile::kThreadColumns, Layout::kBandColumns>;
 
  public:
-  using Result = Accumulators<Tile>;
+  struct Params {};
+  using Result = Accumulators<Tile, Sum>;
   static constexpr int kSteps = Tile::kDepth / Tile::kSlices;
   static_assert(kSteps % FragmentsA::kPeriod == 0 && kSteps % FragmentsB::kPeriod == 0);
 
-  JC_DEVICE explicit SimtWarpOp(ThreadPosition position)
+  JC_DEVICE SimtWarpOp(ThreadPosition position, const Params& /*params*/)
       : a_(position.row, position.slice * kSteps), b_(position.column, position.slice * kSteps) {}
+
+  static JC_DEVICE Result identity() { return {}; }
 
   JC_DEVICE void load(const float* stage_a, const float* stage_b, int step) {
     a_.load(stage_a, step);
@@ -72,7 +77,8 @@ class SimtWarpOp {
       JC_UNROLL
       for (int n = 0; n < Tile::kThreadColumns; ++n) {
         const int j = i % 2 == 0 ? n : Tile::kThreadColumns - 1 - n;
-        sums.values[i][j] = multiply_add(a_.at(step, i), b_.at(step, j), sums.values[i][j]);
+        sums.values[i][j] =
+            add_product(Sum(a_.at(step, i)), Sum(b_.at(step, j)), sums.values[i][j]);
       }
     }
   }

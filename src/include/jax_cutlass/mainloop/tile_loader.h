@@ -4,14 +4,18 @@
 
 #include "jax_cutlass/arch/memory.h"
 #include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/tile/operand_tile.h"
 #include "jax_cutlass/tile/tensor_ref.h"
 #include "jax_cutlass/tile/tile_iterator.h"
 
 namespace jc {
 
-// Copies float32 with cp.async, so that several stages can be in flight without registers.
+// Copies values as they are with cp.async, so that several stages can be in flight without
+// registers.
 template <class Tile, int kThreads>
 class AsyncTileLoader {
+  using T = typename Tile::Value;
+
   // Narrow tiles mean many blocks. If they all read one small operand, L1 spares them a queue at
   // the few slices of L2 that hold it. An operand that streams by is faster without L1.
   static constexpr bool kMayUseL1 = Tile::kOuter <= 32 && !Tile::kTransposes;
@@ -26,14 +30,14 @@ class AsyncTileLoader {
 
  public:
   using ScalarMap = MapOf<1, Tile::kKContiguous ? 8 : kWarpSize>;
-  using VectorMap = MapOf<kVectorWidth, 8>;
+  using VectorMap = MapOf<kVectorWidth / kWordsOf<T>, 8>;
   static constexpr bool kAsync = true;
 
-  JC_DEVICE AsyncTileLoader(const Panel<float>& panel, int thread)
+  JC_DEVICE AsyncTileLoader(const Panel<T>& panel, int thread)
       : thread_(thread),
         vectors_(!Tile::kTransposes &&
-                 is_vectorizable(panel.origin, panel.stride,
-                                 Tile::kKContiguous ? panel.depth : panel.outer)),
+                 is_vectorizable<VectorMap::kWidth>(
+                     panel.origin, panel.stride, Tile::kKContiguous ? panel.depth : panel.outer)),
         through_l1_(kMayUseL1 && vectors_ && panel.hot),
         first_(Tile::offset(first_access())),
         iterator_(panel, first_access()) {}
@@ -60,8 +64,9 @@ class AsyncTileLoader {
   JC_DEVICE void copy(float* stage) const {
     static_assert(!Tile::kKMajor || Map::kDeltaStrided % kVectorWidth == 0);
     if (!Map::is_active(thread_)) return;
-    iterator_.template for_each<Map>([&](int, PitchLinear delta, const float* source, bool valid) {
-      copy_async<Map::kWidth, kThroughL1>(stage + first_ + Tile::offset(delta), source, valid);
+    iterator_.template for_each<Map>([&](int, PitchLinear delta, const T* source, bool valid) {
+      copy_async<Map::kWidth * kWordsOf<T>, kThroughL1>(
+          stage + first_ + Tile::offset(delta), reinterpret_cast<const float*>(source), valid);
     });
   }
 
@@ -69,19 +74,24 @@ class AsyncTileLoader {
   bool vectors_;
   bool through_l1_;
   int first_;
-  PredicatedTileIterator<float, Tile::kKContiguous, Tile::kDepth> iterator_;
+  PredicatedTileIterator<T, Tile::kKContiguous, Tile::kDepth> iterator_;
 };
 
 // The transform that widens an operand to the type of the arithmetic.
-struct ToFloat {
+template <class Value>
+struct Widen {
   template <class T>
-  JC_DEVICE float operator()(T value) const {
-    return to_float(value);
+  JC_DEVICE Value operator()(T value) const {
+    if constexpr (kIsSame<Value, float>) {
+      return to_float(value);
+    } else {
+      return value;
+    }
   }
 };
 
 // Holds a tile in registers from `start` to `finish`, and applies Transform as it stores it.
-template <class T, class Tile, int kThreads, class Transform = ToFloat>
+template <class T, class Tile, int kThreads, class Transform = Widen<typename Tile::Value>>
 class RegisterTileLoader {
   static constexpr int kAcross = Tile::kContiguous / kVectorWidth;
   static_assert(kAcross <= kThreads);
@@ -122,11 +132,12 @@ class RegisterTileLoader {
     JC_UNROLL
     for (int s = 0; s < VectorMap::kIterationsStrided; ++s) {
       float* target = stage + first_ + Tile::offset(PitchLinear{0, s * VectorMap::kDeltaStrided});
-      Vector<float, kVectorWidth> values;
+      Vector<typename Tile::Value, kVectorWidth> values;
       JC_UNROLL
       for (int i = 0; i < kVectorWidth; ++i) {
         values[i] = Transform{}(lines_[s][i]);
-        if constexpr (Tile::kTransposes) store_shared<1>(target + i * Tile::kPitch, {{values[i]}});
+        if constexpr (Tile::kTransposes)
+          store_shared<1, typename Tile::Value>(target + Tile::offset(0, i), {{values[i]}});
       }
       if constexpr (!Tile::kTransposes) store_shared(target, values);
     }
@@ -159,5 +170,15 @@ struct PairLoader {
   Loader first;
   Loader second;
 };
+
+template <class T, class Tile, int kThreads, bool kAsync>
+using LoaderFor =
+    Select<kAsync, AsyncTileLoader<Tile, kThreads>, RegisterTileLoader<T, Tile, kThreads>>;
+
+// For kParts operands side by side.
+template <class T, class Tile, int kThreads, bool kAsync, int kParts>
+using WeightLoaderFor =
+    Select<kParts == 1, LoaderFor<T, Tile, kThreads, kAsync>,
+           PairLoader<LoaderFor<T, HalfTile<Tile>, kThreads, kAsync>, HalfTile<Tile>>>;
 
 }  // namespace jc

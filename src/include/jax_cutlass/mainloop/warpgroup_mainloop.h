@@ -102,6 +102,38 @@ struct WarpgroupMainloop {
     for (auto& band : sums) pin_sums(band);
   }
 
+ protected:
+  static constexpr int kInstructions = kDepth / TileA::kStepDepth;  // For a band, in one stage.
+
+  // The thread's part of 64 rows of a 32-bit A, as wgmma takes it from registers.
+  static JC_DEVICE void read_rows(SharedAddress stage, int row, unsigned lane,
+                                  Vector<unsigned, 4> (&a)[kInstructions]) {
+    const unsigned first_row = row + thread_index() / kWarpSize % 4 * 16;
+    if constexpr (TileA::kKContiguous) {
+      const SharedAddress line = stage + (first_row + lane % 16) * TileA::kLineBytes;
+      JC_UNROLL
+      for (int i = 0; i < kInstructions; ++i) {
+        a[i] = load_matrices_from_stage(line + ((2 * i + lane / 16) ^ lane % 8) * 16);
+      }
+    } else {
+      // Neighbouring lines of a stage would meet in the same banks, so odd lanes read in another
+      // order.
+      const bool odd = lane % 2 != 0;
+      JC_UNROLL
+      for (int i = 0; i < 2 * kInstructions; ++i) {
+        const auto read = [&](bool deeper) {
+          const unsigned k = lane % 4 + (deeper ? 4 : 0);
+          return load_from_stage<unsigned>(stage + i / 2 * TileA::kPeriodBytes +
+                                           TileA::offset(first_row + lane / 4 + i % 2 * 8, k));
+        };
+        const unsigned first = read(odd);
+        const unsigned second = read(!odd);
+        pin_word(a[i / 2][i % 2] = odd ? second : first);
+        pin_word(a[i / 2][i % 2 + 2] = odd ? first : second);
+      }
+    }
+  }
+
  private:
   struct Source {
     BatchCoord batch;
@@ -119,8 +151,6 @@ struct WarpgroupMainloop {
       return {{{static_cast<unsigned>(k)}, 0}, min_of(0, work.depth - (step + 1) * kDepth)};
     }
   }
-
-  static constexpr int kInstructions = kDepth / TileA::kStepDepth;  // For a band, in one stage.
 
   template <int kBands, int kCount, class Issued>
   static JC_DEVICE void multiply_in_place(int steps, int row, unsigned lane, Ring& ring,
@@ -153,26 +183,11 @@ struct WarpgroupMainloop {
   template <int kCount>
   static JC_DEVICE void multiply_through_registers(int steps, int row, unsigned lane, Ring& ring,
                                                    float (&sums)[kCount]) {
-    // Neighbouring lines of a stage would meet in the same banks, so odd lanes read in another
-    // order.
-    const bool odd = lane % 2 != 0;
-    const unsigned own_row = row + thread_index() / kWarpSize % 4 * 16 + lane / 4;
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
       Vector<unsigned, 4> a[kInstructions];
-      JC_UNROLL
-      for (int i = 0; i < 2 * kInstructions; ++i) {
-        const auto read = [&](bool deeper) {
-          const unsigned k = lane % 4 + (deeper ? 4 : 0);
-          return load_from_stage<unsigned>(ring.data() + i / 2 * TileA::kPeriodBytes +
-                                           TileA::offset(own_row + i % 2 * 8, k));
-        };
-        const unsigned first = read(odd);
-        const unsigned second = read(!odd);
-        pin_word(a[i / 2][i % 2] = odd ? second : first);
-        pin_word(a[i / 2][i % 2 + 2] = odd ? first : second);
-      }
+      read_rows(ring.data(), row, lane, a);
       open_mma_group();
       JC_UNROLL
       for (int i = 0; i < kInstructions; ++i) {

@@ -5,11 +5,14 @@
 
 namespace jc {
 
-// kTileOuter rows of A or columns of B, kTileDepth deep, as float32. An operand that is contiguous
-// along K in global memory is transposed as it is loaded, unless kKeepsKMajor. Keeping it saves
-// copy instructions and costs registers, which pays where memory is the limit.
-template <int kTileOuter, int kTileDepth, bool kSourceKContiguous, bool kKeepsKMajor>
+// kTileOuter rows of A or columns of B, kTileDepth deep, as values of T. An operand that is
+// contiguous along K in global memory is transposed as it is loaded, unless kKeepsKMajor. Keeping
+// it saves copy instructions and costs registers, which pays where memory is the limit. Sizes and
+// offsets count floats.
+template <int kTileOuter, int kTileDepth, bool kSourceKContiguous, bool kKeepsKMajor,
+          class T = float>
 struct OperandTile {
+  using Value = T;
   static constexpr int kOuter = kTileOuter;
   static constexpr int kDepth = kTileDepth;
   static constexpr bool kKContiguous = kSourceKContiguous;
@@ -23,10 +26,11 @@ struct OperandTile {
   // A transposing store runs down a column, which one vector of padding spreads over the banks.
   static constexpr int kPitch = kTransposes && kOuter % 8 == 0 ? kOuter + kVectorWidth : kOuter;
   // K-major, lanes read rows that are four apart, so each four rows are padded by one vector.
-  static constexpr int kSize = kKMajor ? kOuter * (kDepth + 1) : kDepth * kPitch;
+  static constexpr int kSize = kWordsOf<T> * (kKMajor ? kOuter * (kDepth + 1) : kDepth * kPitch);
 
   static JC_CONSTEXPR int offset(int outer, int k) {
-    return kKMajor ? outer * kDepth + (outer & -kVectorWidth) + k : k * kPitch + outer;
+    return kWordsOf<T> *
+           (kKMajor ? outer * kDepth + (outer & -kVectorWidth) + k : k * kPitch + outer);
   }
 
   static JC_CONSTEXPR int offset(PitchLinear source) {

@@ -64,10 +64,10 @@ struct TensorRef {
 
 // Whether lines of `extent` elements, `stride` apart from `origin` on, consist of whole aligned
 // vectors. Kernels ask at run time, since XLA may pass a slice from the middle of a buffer.
-template <class T>
+template <int kWidth = kVectorWidth, class T>
 JC_DEVICE bool is_vectorizable(const T* origin, Offset stride, int extent) {
   const Address elements = reinterpret_cast<Address>(origin) / sizeof(T);
-  return (static_cast<unsigned>(elements | stride | extent) % kVectorWidth) == 0;
+  return (static_cast<unsigned>(elements | stride | extent) % kWidth) == 0;
 }
 
 }  // namespace jc

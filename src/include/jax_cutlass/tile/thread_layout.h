@@ -54,9 +54,9 @@ struct SimtThreadLayout {
 
 // One thread's accumulators. Value (i, j) lies at row (i / 4) * kBandRows + i % 4 from the thread's
 // position, and likewise for its column.
-template <class Tile>
+template <class Tile, class T = float>
 struct Accumulators {
-  float values[Tile::kThreadRows][Tile::kThreadColumns];
+  T values[Tile::kThreadRows][Tile::kThreadColumns];
 };
 
 }  // namespace jc

@@ -19,8 +19,9 @@ struct MmaWarpLayout {
   static constexpr int kThreads = kWarpSize * kWarpsDown * kWarpsAcross * Tile::kSlices;
 
   // Of one lane: by square, then by its two halves, then as multiply_warp has them.
+  template <class T>
   struct Sums {
-    float values[kSquaresDown][kSquaresAcross][2][4];
+    T values[kSquaresDown][kSquaresAcross][2][4];
   };
 
   // The corner of the thread's warp.

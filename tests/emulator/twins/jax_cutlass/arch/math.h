@@ -44,4 +44,9 @@ T maximum(T x, T y) {
   return isunordered(x, y) || (x == 0 && y == 0) ? x + y : max_of(x, y);
 }
 
+template <class T>
+T minimum(T x, T y) {
+  return -maximum(-x, -y);
+}
+
 }  // namespace jc

@@ -37,8 +37,8 @@ Vector<T, kCount> load_shared(const T* source, Site site = Site::caller()) {
   return value;
 }
 
-template <int kCount>
-void store_shared(float* target, const Vector<float, kCount>& value, Site site = Site::caller()) {
+template <int kCount, class T = float>
+void store_shared(float* target, const Vector<T, kCount>& value, Site site = Site::caller()) {
   emulator::store_shared(target, &value, sizeof(value), site);
 }
 

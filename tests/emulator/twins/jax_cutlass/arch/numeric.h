@@ -9,6 +9,7 @@ namespace jc {
 using emulator::round_to_tf32;
 
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 inline unsigned multiply_high(unsigned a, unsigned b) {
   return static_cast<unsigned>((static_cast<Address>(a) * b) >> 32);

@@ -1,0 +1,83 @@
+"""Which products our kernels may take, and for which XLA is the better choice."""
+
+from jax import lax
+
+from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.packing import BYTE_TYPES, FP8_TYPES
+from jax_cutlass._src.model.problem import DOUBLE_TYPES, PLAIN_TYPES, Problem, sum_dtype
+from jax_cutlass._src.planning.hopper import hopper_obstacle
+
+_FEW_ROWS = 64
+# Up to this depth, fused multiply-adds err no more than three passes in tf32 do.
+_SHALLOW = 32
+
+
+def has_codes(product: Product, dtypes: tuple[str, str], card: Card) -> bool:
+    """Whether it needs the tensor cores' instructions for operands of 4 or 8 bits."""
+    if product.semiring:
+        return False
+    integers = dtypes == ("int8", "int8") and card.has_warpgroup_mma
+    return product.quantization is not None or integers or not {*dtypes}.isdisjoint(FP8_TYPES)
+
+
+def takes_three_passes(product: Product, depth: int, card: Card) -> bool:
+    """Elsewhere that precision runs in float32, which is more precise."""
+    asked = product.precision is lax.DotAlgorithmPreset.TF32_TF32_F32_X3
+    return asked and card.has_warpgroup_mma and depth > _SHALLOW
+
+
+def may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card) -> bool:
+    """Whether its types and its precision allow them on that card."""
+    if product.semiring or product.precision is lax.DotAlgorithmPreset.F32_F32_F32:
+        return False
+    if dtypes in (("float16", "float16"), ("int8", "int8")):
+        return True
+    if dtypes[0] in DOUBLE_TYPES:
+        return card.has_double_mma
+    # Tensor cores multiply 16-bit values exactly, so for those "highest" does not rule them out.
+    exact = dtypes == ("bfloat16", "bfloat16")
+    rounded = product.allows_tf32 or product.precision is lax.DotAlgorithmPreset.TF32_TF32_F32_X3
+    return card.capability >= 80 and (
+        exact or (rounded and dtypes[0] in (*PLAIN_TYPES, "complex64"))
+    )
+
+
+def xla_is_faster(problem: Problem) -> str | None:
+    """The reason, if so."""
+    if _is_vector_work(problem):
+        return "it is an outer product or works on vectors, where XLA is faster"
+    if _copy_outweighs_product(problem):
+        return "few int8 rows do not repay transposing the other operand, as we would"
+    needs_wgmma = problem.tensor_cores and problem.a.dtype not in DOUBLE_TYPES
+    if needs_wgmma and (obstacle := hopper_obstacle(problem)):
+        return f"it may use tensor cores, and our Hopper kernel does not take {obstacle}"
+    return None
+
+
+def obstacle_to_codes(product: Product, dtypes: tuple[str, str, str], card: Card) -> str | None:
+    """For a product with an operand of 4 or 8 bits."""
+    lhs, rhs, out = dtypes
+    if not card.has_warpgroup_mma:
+        return f"our kernels for 4-bit and 8-bit operands need Hopper, not {card.arch}"
+    if product.quantization is None and not (lhs == rhs and lhs in BYTE_TYPES):
+        return f"kernels do not multiply {lhs} by {rhs}"
+    if out not in (PLAIN_TYPES if sum_dtype(lhs) == "float32" else ("int32",)):
+        return f"kernels do not make {out} from {lhs}"
+    if lhs in FP8_TYPES and not product.allows_tf32:
+        return "tensor cores add fp8 products less precisely than was asked for"
+    return None
+
+
+def _is_vector_work(problem: Problem) -> bool:
+    """Tiles suit only one such product: a vector times a matrix that runs across K."""
+    matrix = problem.b if problem.m == 1 else problem.a
+    suits = problem.m != problem.n and not matrix.k_contiguous
+    return problem.k == 1 or (min(problem.m, problem.n) == 1 and not suits)
+
+
+def _copy_outweighs_product(problem: Problem) -> bool:
+    """Our kernels read bytes only along K. XLA has some for int8 that read them across it."""
+    sides = ((problem.m, problem.b), (problem.n, problem.a))
+    turned = any(rows <= _FEW_ROWS and not other.k_contiguous for rows, other in sides)
+    return problem.a.dtype == "int8" and problem.tensor_cores and turned

@@ -1,0 +1,72 @@
+// Hopper's mainloop for float32 accuracy. Each operand is a high and a low part in tf32, and all
+// products of parts but the two low ones' are added.
+//
+// Tensor cores truncate their sums. So each stage's is made apart, the small terms first, and then
+// added to the total in float32.
+#pragma once
+
+#include "jax_cutlass/mainloop/warpgroup_mainloop.h"
+#include "jax_cutlass/tile/arithmetic.h"
+
+namespace jc {
+
+// A stage has A's bits as they are, and B's high parts beside its low ones.
+template <class Config>
+struct SplitStages : Config {
+  using Element = Uint32;
+  static constexpr int kColumns = 2 * Config::kColumns;
+};
+
+// A is split in registers, and B by kernel/operand_split.h. Config also gives kLowFirstA: whether
+// the terms with A's low part come before those with B's.
+template <class Config, int kParts, class Schedule>
+struct ThreePassMainloop : WarpgroupMainloop<SplitStages<Config>, 2 * kParts, Schedule> {
+  using Base = WarpgroupMainloop<SplitStages<Config>, 2 * kParts, Schedule>;
+  using Base::kInstructions;
+  static_assert(!Config::kPingPong && Config::kKContiguousB);
+
+  // While one warpgroup splits and adds, the other keeps the tensor cores busy.
+  template <int kCount, class Issued>
+  static JC_DEVICE void multiply(const typename Base::Operands& /*operands*/, const Work& work,
+                                 int row, unsigned lane, typename Base::Ring& ring,
+                                 float (&sums)[1][kCount], Issued /*issued*/) {
+    constexpr int kLowBytes = Base::TileB::kBytes / 2;
+    const int steps = Base::steps(work);
+    JC_UNROLL
+    for (float& sum : sums[0]) sum = 0.0F;
+    float partial[kCount] = {};
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const Uint64 b = Base::TileB::descriptor(ring.data() + Base::TileA::kBytes, 0, 0);
+      ring.wait_until_full();
+      Vector<unsigned, 4> high[kInstructions];
+      Vector<unsigned, 4> low[kInstructions];
+      Base::read_rows(ring.data(), row, lane, high);
+      JC_UNROLL
+      for (int i = 0; i < 4 * kInstructions; ++i) {
+        const auto parts = split_in_tf32(reinterpreted<float>(high[i / 4][i % 4]));
+        pin_word(high[i / 4][i % 4] = reinterpreted<unsigned>(parts[0]));
+        pin_word(low[i / 4][i % 4] = reinterpreted<unsigned>(parts[1]));
+      }
+      pin_sums(partial);
+      open_mma_group();
+      JC_UNROLL
+      for (int i = 0; i < 3 * kInstructions; ++i) {
+        const int pass = i / kInstructions;
+        const bool low_a = pass == (Config::kLowFirstA ? 0 : 1);
+        const bool low_b = pass == (Config::kLowFirstA ? 1 : 0);
+        const int bytes = i % kInstructions * Base::TileB::kStepBytes + (low_b ? kLowBytes : 0);
+        start_mma<float>(partial, (low_a ? low : high)[i % kInstructions],
+                         Base::TileB::advanced(b, bytes), i > 0);
+      }
+      commit_mma_group();
+      wait_for_mma<0>();
+      pin_sums(partial);
+      ring.release(ring.stage(), lane);
+      JC_UNROLL
+      for (int i = 0; i < kCount; ++i) sums[0][i] += partial[i];
+    }
+  }
+};
+
+}  // namespace jc
