@@ -43,7 +43,7 @@ SHORT_TYPES = {
 
 _REDUCTIONS = {"sum": "jc::Addition", "min": "jc::Minimum", "max": "jc::Maximum"}
 # Of a semiring's loop, in instructions for one thread. Longer ones gain nothing.
-_UNROLLED_INSTRUCTIONS = 512
+_UNROLLED_INSTRUCTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,9 @@ def kernel_source(spec: KernelSpec) -> Source:
         case MmaSpec():
             return _mma(spec)
         case ReduceSpec():
-            name, types = f"jc_split_k_reduce_{_type_names(spec.out)}", {"OutputOp": spec.out}
+            name = f"jc_split_k_reduce_{_type_names(spec.out)}"
+            total = "float64" if spec.in_float64 else accumulator_dtype(spec.out)
+            types: dict[str, Output] = {"OutputOp": spec.out, "Total": total}
             return _source(
                 name, "split_k_reduce", "SplitKReduce<Config>", spec, types, kThreads=spec.threads
             )
@@ -181,7 +183,8 @@ def _hopper(spec: HopperSpec) -> Source:
             "kZeroPoints": spec.zero_points,
         }
     elif spec.low_first:
-        values = {"kLowFirstA": spec.low_first == ("b" if spec.exchanged else "a")}
+        low_first_a = spec.low_first == ("b" if spec.exchanged else "a")
+        values = {"kLowFirstA": low_first_a, "kCompensated": spec.compensated}
     return _source(
         f"jc_hopper_{_signature(spec)}_{tile.rows}x{tile.columns}_{form}_{tile.cluster}"
         + "_exchanged" * spec.exchanged

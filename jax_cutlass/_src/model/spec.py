@@ -157,6 +157,7 @@ class ReduceSpec:
 
     out: Output
     reduce: str = "sum"
+    in_float64: bool = False
     threads: int = 4 * _WARP
 
 
@@ -261,6 +262,11 @@ class HopperSpec:
         return LINE_BYTES // ELEMENT_BYTES[self.a]
 
     @property
+    def compensated(self) -> bool:
+        """Whether it takes three passes with the more exact sums."""
+        return bool(self.low_first) and self.tile.columns == 64
+
+    @property
     def b_lines(self) -> int:
         """Of its second operand in a stage."""
         return self.tile.columns * (2 if self.low_first else 1)
@@ -274,7 +280,7 @@ class HopperSpec:
     @property
     def warp_tiles(self) -> int:
         """Those that one chunk of epilogue/register_epilogue.h needs. Zero if that cannot serve."""
-        if self.exchanged:
+        if self.exchanged or self.low_first:
             return 0
         if isinstance(self.out, str):
             return int(self.out in NARROW_TYPES)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import NARROW_TYPES
@@ -61,12 +61,14 @@ FP8_TILES = (
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
-# Three passes need registers for two sets of sums too.
-THREE_PASS_TILES = (
+# Three passes need registers for several sets of sums. The narrow tile's error is below that of any
+# kernel of XLA's. The wide one's is a tenth of cuBLAS's, which XLA calls if no side is short.
+COMPENSATED_TILE = HopperTile(128, 64, ping_pong=False, cluster=1)
+WIDE_THREE_PASS_TILES = (
     HopperTile(128, 128, ping_pong=False, cluster=2),
     HopperTile(128, 128, ping_pong=False, cluster=1),
-    HopperTile(128, 64, ping_pong=False, cluster=1),
 )
+_LONG_SIDE = 2048
 
 # For ragged products, each with a factor on its estimate, set by hand so that the planner ranks
 # them as an H100 did. The others never gained 3%. Clusters lose whichever operand they share, and
@@ -113,8 +115,7 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
     """Without splits, every tile adds a row's terms in the same order."""
     if hopper_obstacle(problem):
         return
-    dense = FP8_TILES if problem.a.dtype in FP8_TYPES else HOPPER_TILES
-    tiles = THREE_PASS_TILES if problem.three_pass else RAGGED_TILES.get(problem.ragged, dense)
+    tiles = _tiles(problem, batch_invariant)
     # The left operand's low part comes first, so that no layout changes the bits.
     low_first = ("b" if problem.swapped else "a") * problem.three_pass
     scaled = bool(problem.quantization and problem.quantization.lhs_block)
@@ -149,6 +150,14 @@ def hopper_kernels(dtype: str) -> list[HopperSpec]:
         HopperSpec(tile, dtype, dtype, out, *form) for tile, out in outputs for form in forms
     )
     return [kernel for kernel in dict.fromkeys(kernels) if _exists(kernel, 1)]
+
+
+def _tiles(problem: Problem, batch_invariant: bool) -> Iterable[HopperTile]:
+    if problem.three_pass:
+        large = min(problem.m, problem.n, problem.k) >= _LONG_SIDE and not batch_invariant
+        return WIDE_THREE_PASS_TILES if large else [COMPENSATED_TILE]
+    dense = FP8_TILES if problem.a.dtype in FP8_TYPES else HOPPER_TILES
+    return RAGGED_TILES.get(problem.ragged, dense)
 
 
 def _operand_forms(problem: Problem) -> Iterator[tuple[Operand, Operand, bool]]:
@@ -199,7 +208,8 @@ def _exists(kernel: HopperSpec, accumulators: int) -> bool:
         return False  # It spills registers, and loses to the same tile without a cluster.
     if kernel.group == 1 and kernel.warp_tiles > 1:
         return False  # Too few registers are left for so many arrays.
-    return kernel.stages >= _MIN_STAGES and tile.columns % (_MIN_PART_COLUMNS * accumulators) == 0
+    whole_chunks = tile.columns % (_MIN_PART_COLUMNS * accumulators) == 0
+    return kernel.stages >= _MIN_STAGES and (whole_chunks or kernel.compensated)
 
 
 def dealt_out(whole: HopperPlan, problem: Problem, may_split: bool) -> Iterator[HopperPlan]:
@@ -215,9 +225,8 @@ def dealt_out(whole: HopperPlan, problem: Problem, may_split: bool) -> Iterator[
         splits = ceil_div(problem.k, depth)
         partial = dataclasses.replace(whole.kernel, out=partial_sums(problem))
         clusters = min(whole.clusters, items * splits)
-        yield HopperPlan(
-            partial, depth, splits, ReduceSpec(problem.output), whole.a, whole.b, clusters
-        )
+        reduce = ReduceSpec(problem.output, in_float64=problem.three_pass)
+        yield HopperPlan(partial, depth, splits, reduce, whole.a, whole.b, clusters)
 
 
 def mappable(operand: Operand, outer: int, depth: int, turned: bool) -> Operand:

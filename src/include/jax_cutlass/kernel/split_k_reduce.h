@@ -6,7 +6,8 @@
 
 namespace jc {
 
-// One thread for each element of the result. Config gives OutputOp, Reduction and kThreads.
+// One thread for each element of the result. Config gives OutputOp, Reduction, kThreads, and
+// Total: the type in which the parts are added.
 template <class Config>
 struct SplitKReduce {
   using OutputOp = typename Config::OutputOp;
@@ -31,7 +32,7 @@ struct SplitKReduce {
 
   static JC_DEVICE Sum add_splits(const Params& params, const Sum* source) {
     const auto nothing = Reduction::template identity<Sum>();
-    Sum total = nothing;
+    typename Config::Total total = nothing;
     for (int left = params.splits; left > 0; left -= kGroup) {
       Sum parts[kGroup];
       JC_UNROLL
@@ -40,9 +41,9 @@ struct SplitKReduce {
         source += params.elements;
       }
       JC_UNROLL
-      for (const Sum part : parts) total = Reduction::combine(total, part);
+      for (const Sum part : parts) total = Reduction::combine(total, decltype(total){part});
     }
-    return total;
+    return static_cast<Sum>(total);
   }
 
   static JC_DEVICE void run(const Params& params) {

@@ -2,7 +2,8 @@
 // products of parts but the two low ones' are added.
 //
 // Tensor cores truncate their sums. So each stage's is made apart, the small terms first, and then
-// added to the total in float32.
+// added to the total in float32. A narrow tile has the registers to do better: it makes each
+// instruction's sum apart, and starts a stage from what the total has lost to rounding.
 #pragma once
 
 #include "jax_cutlass/mainloop/warpgroup_mainloop.h"
@@ -18,7 +19,7 @@ struct SplitStages : Config {
 };
 
 // A is split in registers, and B by kernel/operand_split.h. Config also gives kLowFirstA: whether
-// the terms with A's low part come before those with B's.
+// the terms with A's low part come before those with B's, and kCompensated for a narrow tile.
 template <class Config, int kParts, class Schedule>
 struct ThreePassMainloop : WarpgroupMainloop<SplitStages<Config>, 2 * kParts, Schedule> {
   using Base = WarpgroupMainloop<SplitStages<Config>, 2 * kParts, Schedule>;
@@ -34,7 +35,8 @@ struct ThreePassMainloop : WarpgroupMainloop<SplitStages<Config>, 2 * kParts, Sc
     const int steps = Base::steps(work);
     JC_UNROLL
     for (float& sum : sums[0]) sum = 0.0F;
-    float partial[kCount] = {};
+    constexpr int kSets = Config::kCompensated ? kInstructions : 1;
+    float partials[kSets][kCount] = {};
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const Uint64 b = Base::TileB::descriptor(ring.data() + Base::TileA::kBytes, 0, 0);
@@ -48,7 +50,8 @@ struct ThreePassMainloop : WarpgroupMainloop<SplitStages<Config>, 2 * kParts, Sc
         pin_word(high[i / 4][i % 4] = reinterpreted<unsigned>(parts[0]));
         pin_word(low[i / 4][i % 4] = reinterpreted<unsigned>(parts[1]));
       }
-      pin_sums(partial);
+      JC_UNROLL
+      for (auto& partial : partials) pin_sums(partial);
       open_mma_group();
       JC_UNROLL
       for (int i = 0; i < 3 * kInstructions; ++i) {
@@ -56,15 +59,32 @@ struct ThreePassMainloop : WarpgroupMainloop<SplitStages<Config>, 2 * kParts, Sc
         const bool low_a = pass == (Config::kLowFirstA ? 0 : 1);
         const bool low_b = pass == (Config::kLowFirstA ? 1 : 0);
         const int bytes = i % kInstructions * Base::TileB::kStepBytes + (low_b ? kLowBytes : 0);
-        start_mma<float>(partial, (low_a ? low : high)[i % kInstructions],
-                         Base::TileB::advanced(b, bytes), i > 0);
+        const bool continues = Config::kCompensated ? i == 0 || pass > 0 : i > 0;
+        start_mma<float>(partials[i % kSets], (low_a ? low : high)[i % kInstructions],
+                         Base::TileB::advanced(b, bytes), continues);
       }
       commit_mma_group();
       wait_for_mma<0>();
-      pin_sums(partial);
-      ring.release(ring.stage(), lane);
       JC_UNROLL
-      for (int i = 0; i < kCount; ++i) sums[0][i] += partial[i];
+      for (auto& partial : partials) pin_sums(partial);
+      ring.release(ring.stage(), lane);
+      promote(partials, sums[0]);
+    }
+  }
+
+ private:
+  template <int kSets, int kCount>
+  static JC_DEVICE void promote(float (&partials)[kSets][kCount], float (&sums)[kCount]) {
+    JC_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kSets == 1) {
+        sums[i] += partials[0][i];
+      } else {
+        const float stage = (partials[0][i] + partials[1][i]) + (partials[2][i] + partials[3][i]);
+        const float total = sums[i] + stage;
+        partials[0][i] = ::isfinite(total) ? (sums[i] - total) + stage : 0.0F;
+        sums[i] = total;
+      }
     }
   }
 };
