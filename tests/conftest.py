@@ -62,6 +62,12 @@ def highest_precision():
 
 
 @pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
 def two_sms(monkeypatch):
     platform = "cuda" if ON_GPU else "cpu"
     monkeypatch.setitem(BACKENDS, platform, with_two_sms(BACKENDS[platform]))

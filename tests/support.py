@@ -31,6 +31,28 @@ def dot_general(*args, **options):
     return jc.dot_general(*args, implementation="cuda", **options)
 
 
+def semiring(a, b, multiply, reduce, **options):
+    return jc.semiring_matmul(
+        a, b, multiply=multiply, reduce=reduce, implementation="cuda", **options
+    )
+
+
+def values(dtype, *shape, seed=0, limit=None):
+    """A NumPy array of any type, whose products are exact or wrap around. Few bools are true."""
+    rng, dtype = np.random.default_rng([seed, *shape]), jnp.dtype(dtype)
+    if dtype == bool:
+        return rng.random(shape) < max(shape) ** -0.5
+    if dtype.kind in "iu" and limit is None:
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    real, imaginary = rng.integers(-(limit or 4), (limit or 4) + 1, (2, *shape))
+    return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+
+
+def assert_equal(actual, expected):
+    """As `assert_same`, for arrays whose values float64 may not hold."""
+    np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)
+
+
 def integers(*shape, dtype=jnp.float32, seed=0, limit=4):
     """Small whole numbers, whose products are exact in any order and so compare bit for bit."""
     values = np.random.default_rng([seed, *shape]).integers(-limit, limit + 1, shape)
@@ -132,10 +154,13 @@ def run_stored(wanted, a, b, layout, **options):
         return jax.jit(lambda *stored: matmul(*turned(*stored), **options))(*turned(a, b))
 
 
+def tile_name(tile):
+    """None for any other parameter of a test."""
+    return "-".join(map(str, dataclasses.astuple(tile))) if dataclasses.is_dataclass(tile) else None
+
+
 def each(tiles):
-    return pytest.mark.parametrize(
-        "tile", tiles, ids=lambda t: "-".join(map(str, dataclasses.astuple(t)))
-    )
+    return pytest.mark.parametrize("tile", tiles, ids=tile_name)
 
 
 def _with_tile(kind, tile=None, split=False):

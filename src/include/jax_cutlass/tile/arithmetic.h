@@ -89,12 +89,12 @@ struct Extremum {
 using Minimum = Extremum<false>;
 using Maximum = Extremum<true>;
 
-// Splits x into a value of tf32 and the rest. An infinity is all in the rest, beside a 2 of its
+// Splits x into a value of tf32 and the rest. An infinity is all in the rest, beside a one of its
 // sign: so it meets only the other operand's larger part, and no zero or opposite sign in the rest.
 JC_DEVICE Vector<float, 2> split_in_tf32(float x) {
   constexpr float kLargest = 0x1.ffcp127F;
   const float finite = ::fminf(::fmaxf(x, -kLargest), kLargest);
-  const float high = round_to_tf32(::isinf(x) ? finite * 0x1p-127F : finite);
+  const float high = round_to_tf32(::isinf(x) ? ::copysignf(1.0F, x) : finite);
   return {{high, x - high}};
 }
 

@@ -1,0 +1,265 @@
+"""`semiring_matmul` is ordinary JAX: it equals the plain expression under every transformation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_cutlass as jc
+from jax_cutlass._src.launch.handler import TARGET
+from tests.meshes import AUTO, EXPLICIT, make_mesh, put, received_bytes
+from tests.support import (
+    ON_GPU,
+    assert_close,
+    assert_same,
+    integers,
+    kernel_calls,
+    normal,
+    semiring,
+)
+
+
+def plain(a, b, multiply, reduce, epilogue=lambda acc: acc):
+    return epilogue(getattr(jnp, reduce)(multiply(a[..., None], b[..., None, :, :]), axis=-2))
+
+
+def lopsided(x, y):
+    return x - 2 * y
+
+
+def check(program, *args, same=assert_same):
+    """`program` takes a semiring product and then the arrays."""
+    same(*(jax.jit(functools.partial(program, f))(*args) for f in (semiring, plain)))
+
+
+A, B = integers(9, 100), integers(100, 11, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs"),
+    [((2, 1, 9, 20), (3, 20, 11)), ((20,), (2, 20, 11)), ((9, 20), (20,)), ((20,), (20,))],
+)
+@pytest.mark.parametrize("implementation", [None, "cuda", "xla"])
+def test_shapes_broadcast_as_for_matmul(lhs, rhs, implementation):
+    a, b = np.asarray(integers(*lhs)), np.asarray(integers(*rhs, seed=1))
+    options = {"multiply": lambda x, y: (x + 1) * y, "reduce": "sum"}
+    result = jc.semiring_matmul(a, b, implementation=implementation, **options)
+    assert_same(result, np.asarray((a + 1) @ b))
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 1), (2, 0)])
+def test_vmap(axes):
+    a, b = (
+        x if i is None else jnp.stack([x, x[::-1]], i) for x, i in zip((A, B), axes, strict=True)
+    )
+    check(lambda f, a, b: jax.vmap(lambda a, b: f(a, b, lopsided, "min"), axes)(a, b), a, b)
+
+
+def test_a_vector_on_the_right_keeps_its_place_in_multiply():
+    assert_same(semiring(A, B[:, 0], lopsided, "min"), lopsided(A, B[:, 0]).min(1))
+
+
+def test_an_epilogue_is_fused():
+    def relax(f, a, b, old):
+        return f(a, b, lopsided, "min", epilogue=lambda new: jnp.minimum(new + 9, old))
+
+    check(relax, A, B, integers(9, 11))
+    assert "fuses add min" in str(jc.explain(functools.partial(relax, semiring), A, B, B[:9]))
+
+
+def test_an_epilogue_takes_a_pair():
+    result = semiring(A, (B, -B), lopsided, "min", epilogue=lambda x, y: x - 2 * y)
+    assert_same(result, plain(A, B, lopsided, "min") - 2 * plain(A, -B, lopsided, "min"))
+
+
+def test_an_epilogue_sees_unrounded_sums():
+    ones = jnp.ones((9, 257), jnp.bfloat16)
+    result = semiring(ones, ones.T, jnp.minimum, "sum", epilogue=lambda acc: acc - 256)
+    assert_same(result, ones[:, :9])
+
+
+@pytest.mark.parametrize("epilogue", [{}, {"epilogue": lambda acc: acc * acc}])
+def test_multiply_may_close_over_traced_scalars(epilogue):
+    def program(f, a, b, weights):
+        def total(weight):
+            return f(a, b, lambda x, y: x - weight * y, "min", **epilogue).sum()
+
+        return jax.vmap(jax.value_and_grad(total))(weights)
+
+    check(program, A, B, jnp.array([2.0, -3.0]), same=assert_close)
+
+
+def test_eager_calls_tell_functions_apart_and_compile_each_once(caplog):
+    def call(weight):
+        return semiring(A, B, lambda x, y: x - weight * y, "min")
+
+    for weight in (2.0, 3.0):
+        assert_same(call(weight), plain(A, weight * B, jnp.subtract, "min"))
+    with jax.log_compiles():
+        call(2.0)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("multiply", "reduce"),
+    [(lopsided, "min"), (jnp.minimum, "max"), (lambda x, y: abs(x - y), "sum")],
+    ids=["min-plus", "bottleneck", "l1"],
+)
+def test_gradients_share_ties_as_jax_does(multiply, reduce):
+    """Small whole numbers tie everywhere, also between slices of K."""
+    a, b = integers(30, 150), integers(150, 40, seed=1)
+
+    def program(f, a, b):
+        product = functools.partial(f, multiply=multiply, reduce=reduce)
+        result, pull_back = jax.vjp(product, a, b)
+        return pull_back(result + 0.5), jax.jvp(product, (a, b), (a[::-1], b[::-1]))
+
+    check(program, a, b, same=assert_close)
+
+
+def test_gradients_at_infinities_and_nan_are_jaxs():
+    """On the CPU, XLA's own minimum may drop a NaN."""
+    a, b = A.at[0].set(jnp.inf).at[1, :60].set(jnp.inf), B.at[3, 2].set(jnp.nan if ON_GPU else 0)
+
+    def program(f, a, b):
+        return jax.grad(lambda b: f(a, b, lopsided, "min").sum())(b)
+
+    check(program, a, b, same=functools.partial(np.testing.assert_allclose, rtol=1e-6))
+
+
+def test_second_derivatives_and_custom_rules():
+    @jax.custom_jvp
+    def steep(x):
+        return x * x
+
+    steep.defjvp(lambda xs, dots: (steep(*xs), 3 * xs[0] * dots[0]))
+
+    def program(f, a, b):
+        def loss(a):
+            return jnp.sin(f(a, b, lambda x, y: steep(x - y), "max") / 9).sum()
+
+        return jax.grad(lambda a: (jax.grad(loss)(a) ** 2).sum())(a)
+
+    check(program, normal(9, 100), normal(100, 11, seed=1), same=assert_close)
+
+
+def test_integer_terms_have_no_gradient():
+    def loss(a):
+        return (semiring(a, B, lambda x, y: x != y, "sum") * a[:, :1]).sum()
+
+    counts = (A[:, :, None] != B).sum((1, 2))
+    assert_same(jax.grad(loss)(A), jnp.zeros_like(A).at[:, 0].set(counts))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "min"])
+@pytest.mark.parametrize("multiply", [jnp.hypot, lambda x, y: jnp.stack([x, y]).std()])
+def test_no_array_has_all_terms(reduce, multiply):
+    """The second function has no kernel."""
+    a = jax.ShapeDtypeStruct((512, 512), "float32")
+
+    def loss(a, b):
+        return jnp.square(jc.semiring_matmul(a, b, multiply=multiply, reduce=reduce)).sum()
+
+    memory = jax.jit(jax.grad(loss, (0, 1))).lower(a, a).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 512**3 * 4 / 3
+
+
+def test_a_function_without_a_kernel_runs_in_xla_or_is_refused():
+    table = jnp.arange(81.0).reshape(9, 9) % 7
+    a, b = (x.astype(int) + 4 for x in (A, B))
+    product = functools.partial(jc.semiring_matmul, multiply=lambda x, y: table[x, y], reduce="sum")
+    assert_same(product(a, b), table[a[:, :, None], b].sum(1))
+    assert "XLA, because multiply uses" in str(jc.explain(product, a, b))
+    with pytest.raises(ValueError, match="has no kernel for this product: multiply uses"):
+        product(a, b, implementation="cuda")
+
+
+def test_explain_names_the_kernel_and_the_derivative():
+    step = jax.value_and_grad(lambda a: semiring(a, B, jnp.add, "max").sum())
+    forward, backward = str(jc.explain(step, A)).splitlines()
+    assert forward.startswith("max semiring f32[9,100] x f32[100,11] -> f32[9,11]: kernel jc_semi")
+    assert backward.startswith("backward semiring product: XLA")
+    assert kernel_calls(step, A) == 1
+
+
+def test_empty_products():
+    assert_same(semiring(A[:, :0], B[:0], jnp.add, "sum", epilogue=jnp.cos), jnp.ones((9, 11)))
+    assert semiring(A[:0], B, jnp.add, "min").shape == (0, 11)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"reduce": "mean"}, ValueError, 'reduce must be "sum", "min" or "max", not \'mean\''),
+        ({"reduce": jnp.min}, ValueError, "reduce must be"),
+        ({"multiply": "add"}, TypeError, "multiply must be a function of two scalars"),
+        ({"multiply": lambda x, y: (x, y)}, TypeError, "must return one scalar, not tuple"),
+        ({"multiply": lambda x, y: x + B[0]}, ValueError, r"returns the shape \(11,\)"),
+        ({"b": B[1:]}, TypeError, "contracting dimensions to have the same shape"),
+        ({"a": A[:, :0], "b": B[:0]}, ValueError, "zero-size array"),
+        ({"a": [[1.0]]}, TypeError, "semiring_matmul takes arrays, not list"),
+        ({"b": (B, B.astype(int)), "epilogue": jnp.add}, TypeError, "needs one dtype"),
+        ({"implementation": "triton"}, ValueError, "implementation must be"),
+    ],
+)
+def test_errors_name_their_cause(changes, error, message):
+    with pytest.raises(error, match=message):
+        jc.semiring_matmul(**{"a": A, "b": B, "multiply": jnp.add, "reduce": "min"} | changes)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "out"), [(P("x"), P(None, "y"), P("x", "y")), (P("x", "y"), P("y"), P("x"))]
+)
+def test_sharded_values_and_gradients(kind, lhs, rhs, out):
+    mesh, a, b = make_mesh((2, 2), kind), integers(18, 100), integers(100, 22, seed=1)
+
+    def step(f, a, b, weight):
+        def product(a, b):
+            return f(a, b, lambda x, y: x - weight * y, "min", epilogue=lambda acc: acc + 1)
+
+        return product(a, b), jax.vjp(product, a, b)[1](product(a, b))
+
+    expected = step(plain, a, b, 2.0)
+    with jax.set_mesh(mesh):
+        args = put(mesh, a, *lhs), put(mesh, b, *rhs)
+        assert_close(jax.jit(functools.partial(step, semiring))(*args, 2.0), expected)
+        ours = jax.jit(lambda a, b: semiring(a, b, lopsided, "max"), out_shardings=out)
+        text = ours.lower(*args).compile().as_text()
+    assert TARGET in text
+    assert received_bytes(text) <= (9 * 22 * 4 if "y" in lhs else 0)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("depth", [100, 101])
+def test_a_split_of_k_adds_no_padding_and_keeps_nan(depth):
+    mesh, a, b = make_mesh((2,)), abs(integers(18, depth)) + 1, abs(integers(depth, 22, seed=1))
+
+    def product(a, b):
+        a, b = jax.lax.with_sharding_constraint((a, b), (P(None, "x"), P("x")))
+        return semiring(a, b, jnp.add, "min")
+
+    a = a.at[0, 0].set(jnp.nan).at[1, -1].set(jnp.nan).at[2, 70].set(-9)
+    expected = np.min(np.asarray(a)[:, :, None] + np.asarray(b), axis=1)
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(product, out_shardings=NamedSharding(mesh, P("x")))(a, b), expected)
+
+
+@pytest.mark.emulator
+def test_shard_map_sums_the_gradients_of_what_is_replicated():
+    mesh, a, weights = make_mesh((2,)), integers(18, 100), jnp.array([2.0, -3.0])
+
+    def program(f, a, b, weights):
+        @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P(), P("x")), out_specs=P("x"))
+        def each(a, b, weights):
+            weight = weights[0]
+            return f(a, b, lambda x, y: x - weight * y, "min")
+
+        return jax.value_and_grad(lambda *xs: each(*xs).sum(), (0, 1, 2))(a, b, weights)
+
+    check(program, a, B, weights, same=assert_close)
