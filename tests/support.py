@@ -40,7 +40,7 @@ def semiring(a, b, multiply, reduce, **options):
 def values(dtype, *shape, seed=0, limit=None):
     """A NumPy array of any type, whose products are exact or wrap around. Few bools are true."""
     rng, dtype = np.random.default_rng([seed, *shape]), jnp.dtype(dtype)
-    if dtype == bool:
+    if dtype.kind == "b":
         return rng.random(shape) < max(shape) ** -0.5
     if dtype.kind in "iu" and limit is None:
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)

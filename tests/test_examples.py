@@ -28,7 +28,9 @@ def output(name, *arguments, tolerance=1e-3):
     return finished.stdout
 
 
-@pytest.mark.parametrize("name", ["flax_layer", "batched_products", "kernel_ridge"])
+@pytest.mark.parametrize(
+    "name", ["flax_layer", "batched_products", "kernel_ridge", "shortest_paths"]
+)
 def test_short_examples(name):
     output(name)
 

@@ -9,6 +9,7 @@ from jax_cutlass._src.model.problem import DOUBLE_TYPES, PLAIN_TYPES, Problem, s
 from jax_cutlass._src.planning.hopper import hopper_obstacle
 
 _FEW_ROWS = 64
+_FEW_RESULTS = 64
 # Up to this depth, fused multiply-adds err no more than three passes in tf32 do.
 _SHALLOW = 32
 
@@ -49,6 +50,9 @@ def xla_is_faster(problem: Problem) -> str | None:
         return "it is an outer product or works on vectors, where XLA is faster"
     if _copy_outweighs_product(problem):
         return "few int8 rows do not repay transposing the other operand, as we would"
+    in_loops = problem.terms or ("int" in problem.sum_dtype and not problem.tensor_cores)
+    if in_loops and problem.m * problem.n <= _FEW_RESULTS:
+        return "its matrices are too small for our tiles, and XLA's plain loops are faster"
     needs_wgmma = problem.tensor_cores and problem.a.dtype not in DOUBLE_TYPES
     if needs_wgmma and (obstacle := hopper_obstacle(problem)):
         return f"it may use tensor cores, and our Hopper kernel does not take {obstacle}"

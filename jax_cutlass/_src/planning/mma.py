@@ -28,13 +28,16 @@ MMA_TILES = (
 # Each with its speed at multiplying, as the SIMT tiles have.
 DOUBLE_TILE_RATES = {
     "float64": {
-        MmaTile(128, 128, 16, 32, 64, 1, 3, 1): 1.2,
-        MmaTile(64,  64,  16, 32, 32, 1, 3, 3): 1.1,
-        MmaTile(32,  32,  16, 16, 16, 1, 3, 6): 0.9,
+        MmaTile(128, 64, 16, 32, 32, 1, 3, 2): 1.2,
+        MmaTile(64,  64, 16, 32, 32, 1, 3, 3): 1.4,
+        MmaTile(32,  32, 32, 16, 16, 1, 3, 4): 1.3,
+        MmaTile(16,  64, 32, 16, 16, 1, 3, 3): 1.3,
+        MmaTile(16,  16, 16, 16, 16, 1, 2, 20): 1.3,
     },
     "complex128": {
-        MmaTile(64,  64,  8,  32, 32, 1, 3, 2): 1.2,
-        MmaTile(32,  32,  8,  16, 16, 1, 3, 4): 1.0,
+        MmaTile(64,  64, 8,  32, 32, 1, 3, 2): 1.25,
+        MmaTile(32,  32, 16, 16, 16, 1, 3, 4): 1.4,
+        MmaTile(16,  16, 8,  16, 16, 1, 2, 16): 1.4,
     },
 }
 # fmt: on

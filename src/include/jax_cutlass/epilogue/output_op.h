@@ -4,7 +4,7 @@
 //
 //   kAccumulators                      sums for each element: two for a pair of weights, else one
 //   Sum                                their type, of 32 bits or more
-//   takes_vectors(columns)             whether kWidth may be 4 as well as 1
+//   takes_vectors(columns)             whether kWidth may be 2 or 4 as well as 1
 //   fetch_column<kWidth>(column)       loads what it needs for kWidth columns, in every row alike
 //   fetch_row(row, column, fetched)    adds what it needs for them in one row
 //   kFetchAhead                        how many rows to fetch before the first is applied

@@ -6,9 +6,12 @@
 
 namespace jc {
 
-template <class T>
-JC_DEVICE Vector<T, kVectorWidth> swap_pairs(const Vector<T, kVectorWidth>& values) {
-  return {{values[1], values[0], values[3], values[2]}};
+template <class T, int kWidth>
+JC_DEVICE Vector<T, kWidth> swap_pairs(const Vector<T, kWidth>& values) {
+  Vector<T, kWidth> swapped;
+  JC_UNROLL
+  for (int i = 0; i < kWidth; ++i) swapped[i] = values[i ^ 1];
+  return swapped;
 }
 
 // The accumulators of a pair of weights lie side by side in the storage. If kSwapped, neighbouring
@@ -30,7 +33,8 @@ class StagedDrain {
         return drain<1, 1, true>(op, storage, thread, window);
     }
     if (op.takes_vectors(window.columns)) {
-      drain<kVectorWidth, kRows, kGuarded>(op, storage, thread, window);
+      drain<kVectorWidth / kWordsOf<typename OutputOp::Sum>, kRows, kGuarded>(op, storage, thread,
+                                                                              window);
     } else {
       drain<1, kRows, kGuarded>(op, storage, thread, window);
     }
@@ -48,7 +52,7 @@ class StagedDrain {
       JC_UNROLL
       for (int v = 0; v < kWidth; ++v) sums[v] = Reduction::combine(sums[v], more[v]);
     }
-    if constexpr (kSwapped && kWidth == kVectorWidth) sums = swap_pairs(sums);
+    if constexpr (kSwapped && kWidth > 1) sums = swap_pairs(sums);
     return sums;
   }
 
