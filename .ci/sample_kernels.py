@@ -17,13 +17,18 @@ from jax_cutlass._src.model.function import (
 )
 from jax_cutlass._src.model.spec import (
     DequantizingSpec,
+    GemmSpec,
     HopperSpec,
     HopperTile,
+    MmaSpec,
+    SplitSpec,
     TableSpec,
     TransposeSpec,
 )
+from jax_cutlass._src.planning.mma import DOUBLE_TILE_RATES
 from jax_cutlass._src.planning.planner import usual_kernels
 from jax_cutlass._src.planning.tiled import tiled_kernels
+from jax_cutlass._src.planning.tiles import WIDE_TILE_RATES
 
 directory, card = Path(sys.argv[1]), CARDS[90]
 directory.mkdir(parents=True, exist_ok=True)
@@ -39,6 +44,7 @@ nodes = [*identity(1).nodes, Node(OPERAND, "float16", (0,)), Node(OPERAND, "floa
 function = Function(1, (*nodes, Node("multiply_add", "float16", (0, 1, 2))), (3,))
 residual = FusedOutput(function, (Access(True, *maps), Access(True, maps[0], maps[0], maps[2])))
 picked = replace(residual, accesses=(Access(True, maps[0], AxisMap(1, False, True), maps[2]),) * 2)
+distance = Function(2, (*identity(2).nodes, Node("sub", "float32", (0, 1))), (2,))
 narrow = tiled_kernels("float16", card)[0]
 fp8, small = "float8_e4m3fn", HopperTile(128, 64, False, 1)
 scaling = {"stage_depth": 128, "block_depth": 32, "scales": "float16", "zero_points": True}
@@ -55,6 +61,11 @@ specs = [
         HopperTile(64, 64, True, 1), "float16", "float16", "float16", False, False, False, "depth"
     ),
     replace(narrow, out=picked, ragged="rows"),
+    replace(narrow, out="float32", term=distance, reduce="max"),
+    GemmSpec(next(iter(WIDE_TILE_RATES[2])), *["complex64"] * 3, True, False, True, 32),
+    MmaSpec(next(iter(DOUBLE_TILE_RATES["complex128"])), *["complex128"] * 3, True, False),
+    HopperSpec(small, "float32", "float32", "float32", True, True, low_first="a"),
+    SplitSpec(),
     TableSpec(),
     TransposeSpec(),
 ]

@@ -54,7 +54,7 @@ def describe_machine() -> str:
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
 
 
-def with_its_types(row: Row) -> contextlib.AbstractContextManager[Any]:
+def with_its_types(row: Row) -> Any:
     """JAX has types of 64 bits only on request."""
     return jax.enable_x64(row.numerics.dtype in ("int64", "float64", "complex128"))
 

@@ -120,6 +120,16 @@ def test_kernels_with_every_operation_compile(monkeypatch, arch, dtype):
         assert "warning" not in "".join(compiled_logs(monkeypatch, arch, fused, a, y))
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_75", "complex128"), ("sm_80", "float64"), ("sm_120", "uint16")]
+)
+def test_other_types_compile_for_other_cards(monkeypatch, arch, dtype):
+    with jax.enable_x64():
+        a = jax.ShapeDtypeStruct((2048, 2048), dtype)
+        for log in compiled_logs(monkeypatch, arch, matmul, a, a):
+            assert_runs_at_full_speed(log)
+
+
 def test_lowering_with_a_warm_cache_is_quick(monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90a")
 

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from scipy.spatial.distance import cdist
 
 import jax_cutlass as jc
 from jax_cutlass._src.launch.handler import TARGET
-from tests.support import assert_close, kernel_calls, normal
+from tests.support import assert_close, integers, kernel_calls, normal
 
 
 def snippets(page):
@@ -223,3 +224,19 @@ def test_the_quantised_layers(tmp_path):
     assert [leaf.sharding.spec for leaf in jax.tree.leaves(rows)] == [P("model"), P()]
     restored = run(storing, file=tmp_path / "w.npz", **names)["restored"]
     np.testing.assert_array_equal(np.float32(restored.dequantize()), w4)
+
+
+def test_semirings():
+    a, b = np.asarray(integers(9, 20)), np.asarray(integers(20, 11, seed=1))
+    made = run(*snippets("semirings"), a=a, b=b, p=3.0)
+    x, y = a[:, :, None], b
+    expected = {
+        "paths": (x + y).min(1),
+        "viterbi": (x + y).max(1),
+        "bottleneck": np.minimum(x, y).max(1),
+        "reachable": (a > 0) @ (b > 0),
+        "chebyshev": cdist(a, b.T, "chebyshev"),
+        "hamming": 20 * cdist(a, b.T, "hamming"),
+        "minkowski": cdist(a, b.T, "minkowski", p=3),
+    }
+    assert_close({name: made[name] for name in expected}, expected)

@@ -16,9 +16,9 @@ from jax_cutlass._src.handoff import read_mark
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
 from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
+from jax_cutlass._src.lowering.expression import DERIVATIVE
 from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
-from jax_cutlass._src.lowering.semiring import DERIVATIVE
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan, turned_stages

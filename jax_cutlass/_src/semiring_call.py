@@ -14,8 +14,9 @@ from jax_cutlass._src import compat
 from jax_cutlass._src.call import Call, matmul_contraction
 from jax_cutlass._src.handoff import Handoff
 from jax_cutlass._src.lowering.epilogue import trace_epilogue
+from jax_cutlass._src.lowering.expression import REDUCTIONS, Expression
 from jax_cutlass._src.lowering.product import Product
-from jax_cutlass._src.lowering.semiring import REDUCTIONS, Expression, Semiring
+from jax_cutlass._src.lowering.semiring import Semiring
 from jax_cutlass._src.model.contraction import Contraction
 
 
@@ -94,7 +95,7 @@ class SemiringCall(Call):
 def _result_sharding(lhs: Any, rhs: Any) -> NamedSharding | None:
     """That of a matrix product, in which a sum over devices leaves each with the whole result."""
 
-    def whole_along(matrix: jax.Array, axis: int) -> jax.Array:
+    def whole_along(matrix: jax.Array, axis: int) -> Any:
         if (sharding := compat.explicit_sharding(jax.typeof(matrix))) is None or not matrix.ndim:
             return matrix
         spec = list(sharding.spec)

@@ -82,6 +82,7 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
     rows = ceil_div(problem.m, plan.kernel.tile.rows)
     columns = ceil_div(problem.n * problem.accumulators, plan.kernel.tile.columns)
     buffers = call_buffers(problem)
+    term: Field = (*buffers.extras, *problem.terms.constants) if problem.terms else ()
     params = (
         tensor_ref(buffers.a, problem.a),
         tuple(tensor_ref(b, problem.b) for b in buffers.b),
@@ -90,7 +91,7 @@ def _tiled(problem: Problem, plan: TiledPlan, output: Field) -> Launch:
         padded(problem.batch, 1)[-1],
         schedule_params(problem, plan),
         output,
-        ((*buffers.extras, *problem.terms.constants) if problem.terms else ()) or bytes(1),
+        term or bytes(1),
     )
     grid = (tile_count(problem, plan), plan.splits, 1)
     return Launch(plan.kernel, grid, plan.kernel.shared_floats, params)

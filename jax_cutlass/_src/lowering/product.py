@@ -11,8 +11,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._src import compat
+from jax_cutlass._src.lowering.expression import Expression
 from jax_cutlass._src.lowering.groups import plain_ragged_dot
-from jax_cutlass._src.lowering.semiring import Expression, Semiring
+from jax_cutlass._src.lowering.semiring import Semiring
 from jax_cutlass._src.model.contraction import Contraction, Labels, Ragged
 from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.packing import Quantization
