@@ -121,6 +121,21 @@ def test_gradients_share_ties_as_jax_does(multiply, reduce):
     check(program, a, b, same=assert_close)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_rounding_hides_the_term_that_wins(dtype):
+    """XLA may fuse a multiply-add, or skip a rounding, in one place and not in another."""
+    a, b = normal(16, 20, dtype=dtype), normal(20, 24, dtype=dtype, seed=1)
+    for multiply in (jnp.add, lambda x, y: x + 0.3 * y):
+        product = functools.partial(semiring, b=b, multiply=multiply, reduce="min")
+        gradient = jax.jit(jax.grad(lambda a, product=product: product(1.5 * a).sum()))(a)
+        np.testing.assert_allclose(np.float32(gradient).sum(1), 1.5 * 24, rtol=0.01)
+
+
+def test_terms_tie_after_their_rounding():
+    a, b = jnp.ones((1, 2), jnp.bfloat16), jnp.array([[0], [2**-10]], jnp.bfloat16)
+    assert_same(jax.grad(lambda a: semiring(a, b, jnp.add, "min").sum())(a), a / 2)
+
+
 def test_gradients_at_infinities_and_nan_are_jaxs():
     """On the CPU, XLA's own minimum may drop a NaN."""
     a, b = A.at[0].set(jnp.inf).at[1, :60].set(jnp.inf), B.at[3, 2].set(jnp.nan if ON_GPU else 0)
@@ -166,6 +181,25 @@ def test_no_array_has_all_terms(reduce, multiply):
 
     memory = jax.jit(jax.grad(loss, (0, 1))).lower(a, a).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 512**3 * 4 / 3
+
+
+def test_gradients_of_each_row_keep_few_terms():
+    def each_row(a, b):
+        return jax.vmap(jax.grad(lambda row: (semiring(row, b, jnp.add, "min") ** 2).sum()))(a)
+
+    a = jax.ShapeDtypeStruct((512, 512), "float32")
+    memory = jax.jit(each_row).lower(a, a).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 512**3 * 4 / 3
+
+
+def test_bools_need_no_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        assert_same(semiring(A > 3, B > 3, jnp.logical_and, "max"), (A > 3) @ (B > 3))
+
+
+def test_fp8_terms_are_added_in_float32():
+    a = jnp.full((2, 4096), 1 / 16, jnp.float8_e4m3fn)
+    assert (jc.semiring_matmul(a, a.T, multiply=jnp.minimum, reduce="sum") == 256).all()
 
 
 def test_a_function_without_a_kernel_runs_in_xla_or_is_refused():
@@ -248,6 +282,21 @@ def test_a_split_of_k_adds_no_padding_and_keeps_nan(depth):
     expected = np.min(np.asarray(a)[:, :, None] + np.asarray(b), axis=1)
     with jax.set_mesh(mesh):
         assert_same(jax.jit(product, out_shardings=NamedSharding(mesh, P("x")))(a, b), expected)
+
+
+@pytest.mark.emulator
+def test_odd_functions_on_an_explicit_mesh():
+    mesh, weights = make_mesh((2,), EXPLICIT), jnp.array([2.0, -3.0])
+
+    def each(f, weights):
+        return jax.vmap(lambda weight: f(A, B, lambda x, y: x - weight * y, "min"))(weights)
+
+    expected = each(plain, weights)
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(functools.partial(each, semiring))(put(mesh, weights, "x")), expected)
+        a, b = put(mesh, A, None, "x"), put(mesh, B, "x")
+        constant = jc.semiring_matmul(a, b, multiply=lambda x, y: 1.5, reduce="sum")
+    assert_same(constant, np.full((9, 11), 150, np.float32))
 
 
 @pytest.mark.emulator

@@ -167,8 +167,20 @@ def mapped_first(
 
 def in_turn(fn: Callable[..., Any], operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
     """`vmap` as a loop, for a semiring whose function changes along the mapped axis."""
-    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
-    return lax.map(lambda own: fn(*(own.get(i, x) for i, x in enumerate(operands))), mapped)
+    mesh_axis = compat.mapped_mesh_axis(operands, axes)
+
+    def split_first(array: jax.Array, over: Any) -> Any:
+        sharding = jax.typeof(array).sharding
+        spec = jax.P(over, *sharding.spec[1:])
+        return jax.sharding.reshard(array, sharding.update(spec=spec)) if mesh_axis else array
+
+    mapped = {
+        i: split_first(jnp.moveaxis(operands[i], a, 0), None)
+        for i, a in enumerate(axes)
+        if a is not None
+    }
+    results = lax.map(lambda own: fn(*(own.get(i, x) for i, x in enumerate(operands))), mapped)
+    return jax.tree.map(lambda result: split_first(result, mesh_axis), results)
 
 
 def _batch(

@@ -73,7 +73,7 @@ class SemiringCall(Call):
             result.weak_type,
             batch_invariant=False,
             kernel_required=self.implementation == "cuda",
-            out_sharding=compat.explicit_sharding(result),
+            out_sharding=_result_sharding(lhs, weights[0]),
             semiring=Semiring(multiply, self.reduce),
         )
 
@@ -103,7 +103,7 @@ def _result_sharding(lhs: Any, rhs: Any) -> NamedSharding | None:
         return jax.sharding.reshard(matrix, sharding.update(spec=PartitionSpec(*spec)))
 
     def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return jnp.matmul(whole_along(lhs != 0, -1), whole_along(rhs != 0, -2))
+        return jnp.matmul(whole_along(lax.ne(lhs, lhs), -1), whole_along(lax.ne(rhs, rhs), -2))
 
     for operand in (lhs, rhs):
         if not isinstance(operand, jax.Array | np.ndarray | np.generic | int | float | complex):

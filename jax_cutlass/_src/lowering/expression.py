@@ -21,6 +21,9 @@ DERIVATIVE = "jax_cutlass_semiring_derivative"  # The name of the call that comp
 _COMBINATIONS = {"sum": lax.add, "min": lax.min, "max": lax.max}
 # XLA takes K in slices, whose terms outnumber the operands' and the result's elements by this much.
 _SLICE_GROWTH = 4
+# A derivative cannot see a `vmap` around it, so it makes at least so many slices of a long K.
+_LEAST_SLICES = 16
+_SHORT_DEPTH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Expression:
     labels: Contraction
     dtype: Any  # In which the terms are reduced. None leaves that to JAX.
     sharding: NamedSharding | None  # The result's, on an explicit mesh.
+    rounds_once: bool = False  # Whether a term is one operation, which any fusion rounds alike.
+    in_derivative: bool = False
 
     def whole(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         return self._reduced(captured, *self._arranged(lhs, rhs))
@@ -51,8 +56,14 @@ class Expression:
             return None
 
         def derivative(primals: Sequence[Any], moving: dict[int, Any]) -> Any:
+            # What made the operands must not fuse into a term, and round it differently.
+            primals = lax.optimization_barrier(primals)
+            expression = dataclasses.replace(self, in_derivative=True)
+
             def of_moving(own: dict[int, Any]) -> jax.Array:
-                return self._with_same_tangent(*(own.get(i, x) for i, x in enumerate(primals)))
+                return expression._with_same_tangent(
+                    *(own.get(i, x) for i, x in enumerate(primals))
+                )
 
             return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
 
@@ -68,11 +79,18 @@ class Expression:
             return self.sliced(lhs, rhs, *captured)
         matrices, axis = self._arranged(lhs, rhs), self._axis
 
+        def judged(*slices: jax.Array) -> jax.Array:
+            """Both passes must get the same bits, so no other work may share the terms' fusion."""
+            exact = dataclasses.replace(self, dtype=None)._terms
+            isolated: Any = (lambda x: x) if self.rounds_once else lax.optimization_barrier
+            terms: jax.Array = isolated(exact(*isolated(lax.stop_gradient((captured, *slices)))))
+            return terms.astype(self.dtype)
+
         def attaining(terms: jax.Array, best: jax.Array) -> jax.Array:
             return (terms == jnp.expand_dims(best, axis)).astype(self.dtype)
 
         def best_and_ties(*slices: jax.Array) -> tuple[jax.Array, jax.Array]:
-            terms = self._terms(lax.stop_gradient(captured), *slices)
+            terms = judged(*slices)
             best = REDUCTIONS[self.reduce](terms, axis)
             return best, attaining(terms, best).sum(axis)
 
@@ -83,8 +101,7 @@ class Expression:
         best, ties = self._fold(best_and_ties, merged, *lax.stop_gradient(matrices))
 
         def attained(*slices: jax.Array) -> jax.Array:
-            terms = self._terms(captured, *slices)
-            return (terms * attaining(terms, best)).sum(axis)
+            return (self._terms(captured, *slices) * attaining(judged(*slices), best)).sum(axis)
 
         mean: jax.Array = self._fold(attained, lax.add, *matrices) / ties
         return mean
@@ -139,6 +156,8 @@ class Expression:
             of_slices = jax.checkpoint(of_slices, prevent_cse=False)
         (summed,), elements = self.labels.summed, math.prod(map(sizes.__getitem__, self.labels.out))
         depth = _SLICE_GROWTH * (elements + sum(x.size for x in matrices)) // elements
+        if self.in_derivative:
+            depth = min(depth, max(_SHORT_DEPTH, sizes[summed] // _LEAST_SLICES))
         count = (sizes[summed] - 1) // depth
         first = sizes[summed] - count * depth
 

@@ -15,7 +15,6 @@ from jax_cutlass._src.lowering.expression import Expression
 from jax_cutlass._src.lowering.groups import plain_ragged_dot
 from jax_cutlass._src.lowering.semiring import Semiring
 from jax_cutlass._src.model.contraction import Contraction, Labels, Ragged
-from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.packing import Quantization
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, sum_dtype
 from jax_cutlass._src.quantized.codes import unpack, values
@@ -156,13 +155,14 @@ class Product:
         """Of a product over a semiring."""
         assert self.semiring is not None
         multiply, reduce = self.semiring.multiply, self.semiring.reduce
-        wide = np.dtype(np.float32) if self.dtype.name in NARROW_TYPES else self.dtype
+        narrow = jnp.issubdtype(self.dtype, jnp.floating) and self.dtype.itemsize < 4
         return Expression(
             lambda *scalars: multiply(*scalars)[0],
             reduce,
             self.contraction,
-            wide,
+            np.dtype(np.float32) if narrow else self.dtype,
             self.out_sharding,
+            self.semiring.rounds_once,
         )
 
     def vary_together(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:

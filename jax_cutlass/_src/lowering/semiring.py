@@ -5,7 +5,7 @@ import functools
 from collections.abc import Hashable
 
 from jax_cutlass._src.lowering.epilogue import Epilogue
-from jax_cutlass._src.model.function import VALUE_TYPES
+from jax_cutlass._src.model.function import NARROW_TYPES, OPERATIONS, VALUE_TYPES
 from jax_cutlass._src.model.problem import Terms
 
 
@@ -37,6 +37,13 @@ class Semiring:
     def terms(self) -> Terms:
         part = self.multiply.partition
         return Terms(part.function, self.reduce, tuple(x.tobytes() for x in part.constants))
+
+    @property
+    def rounds_once(self) -> bool:
+        """Whether it is at most one operation, and XLA holds no value of it in a wider type."""
+        nodes = self.multiply.partition.function.nodes
+        narrow = any(node.dtype in NARROW_TYPES for node in nodes)
+        return not (self.obstacle or narrow) and sum(x.operation in OPERATIONS for x in nodes) <= 1
 
     @functools.cached_property
     def obstacle(self) -> str | None:
