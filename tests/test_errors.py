@@ -72,8 +72,8 @@ def test_our_own_options_are_checked():
 
 
 def test_implementation_cuda_says_why_there_is_no_kernel():
-    with pytest.raises(ValueError, match="only float32, float16 and bfloat16"):
-        matmul(A.astype(jnp.int32), B.astype(jnp.int32))
+    with pytest.raises(ValueError, match="kernels take floats of 16 or 32 bits"):
+        matmul(A.astype(jnp.int32), B)
     with pytest.raises(ValueError, match="only dot algorithm"):
         matmul(A, B, precision="BF16_BF16_F32_X3")
 

@@ -131,7 +131,8 @@ def test_it_reports_a_copy_where_there_is_one():
     ("fn", "dtype", "reason"),
     [
         (lambda a, b: jc.matmul(a, b.astype("bfloat16")), jnp.float32, "tensor cores"),
-        (highest, jnp.int32, "kernels take only"),
+        (highest, jnp.float8_e5m2fnuz, "kernels take floats"),
+        (lambda a, b: jc.matmul(a[:8], b[:, :8]), jnp.int32, "its matrices are too small"),
         (functools.partial(highest, implementation="xla"), jnp.float32, "was asked for"),
         (jnp.matmul, jnp.float32, "does not go through jax_cutlass"),
     ],

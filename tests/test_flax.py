@@ -236,8 +236,8 @@ class TestBoth:
     def test_options_reach_every_product(self, make):
         assert "kernel jc_" not in report(make(implementation="xla"))
         assert "kernel jc_" not in report(make(precision="BF16_BF16_F32"))
-        with pytest.raises(ValueError, match="only float32, float16 and bfloat16"):
-            make(implementation="cuda", dtype="complex64")(X)
+        with pytest.raises(ValueError, match="kernels take floats of 16 or 32 bits"):
+            make(implementation="cuda", dtype="float8_e5m2fnuz")(X)
         with pytest.raises(TypeError, match="batch_invariant"):
             make(batch_invariant="yes")(X)
         wide = make(dtype="bfloat16", preferred_element_type="float32")

@@ -110,7 +110,7 @@ def test_batch_invariant_warns_where_xla_runs_a_part_of_the_epilogue():
 def test_batch_invariant_warns_once_where_xla_runs():
     a = integers(3, 3, dtype="int32")
     with pytest.warns(UserWarning, match="batch_invariant=True is not guaranteed") as caught:
-        [jc.matmul(a[:rows], a, batch_invariant=True) for rows in (1, 2)]
+        [jc.matmul(a[:rows], a / 2, batch_invariant=True) for rows in (1, 2)]
     assert len(caught) == 1
 
 

@@ -174,13 +174,13 @@ def test_integer_terms_have_no_gradient():
 @pytest.mark.parametrize("multiply", [jnp.hypot, lambda x, y: jnp.stack([x, y]).std()])
 def test_no_array_has_all_terms(reduce, multiply):
     """The second function has no kernel."""
-    a = jax.ShapeDtypeStruct((512, 512), "float32")
+    a = jax.ShapeDtypeStruct((4096, 4096), "float32")
 
     def loss(a, b):
         return jnp.square(jc.semiring_matmul(a, b, multiply=multiply, reduce=reduce)).sum()
 
     memory = jax.jit(jax.grad(loss, (0, 1))).lower(a, a).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 512**3 * 4 / 3
+    assert memory.temp_size_in_bytes < 4096**3 * 4 / 8
 
 
 def test_gradients_of_each_row_keep_few_terms():

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
@@ -24,6 +25,9 @@ _SLICE_GROWTH = 4
 # A derivative cannot see a `vmap` around it, so it makes at least so many slices of a long K.
 _LEAST_SLICES = 16
 _SHORT_DEPTH = 32
+
+# The best term, the least index that has it, and how many do. For a NaN, none does.
+_Winners = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,38 +77,48 @@ class Expression:
     def _with_same_tangent(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         """For a minimum or a maximum, that is the mean of the terms that attain it.
 
-        XLA finds those anew, since a kernel may round a term differently.
+        XLA finds those anew, since a kernel may round a term differently. So may two of XLA's own
+        fusions, which is why the first winner is known by its index and not by its value.
         """
         if self.reduce == "sum":
             return self.sliced(lhs, rhs, *captured)
         matrices, axis = self._arranged(lhs, rhs), self._axis
+        indices = lax.iota(np.int32, lhs.shape[self.labels.lhs.index(*self.labels.summed)])
+        nowhere = np.int32(np.iinfo(np.int32).max)
 
-        def judged(*slices: jax.Array) -> jax.Array:
-            """Both passes must get the same bits, so no other work may share the terms' fusion."""
+        def judged(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """The terms with their indices. Ties need the same bits in both passes."""
             exact = dataclasses.replace(self, dtype=None)._terms
             isolated: Any = (lambda x: x) if self.rounds_once else lax.optimization_barrier
-            terms: jax.Array = isolated(exact(*isolated(lax.stop_gradient((captured, *slices)))))
-            return terms.astype(self.dtype)
+            terms = isolated(exact(*isolated(lax.stop_gradient((captured, lhs, rhs)))))
+            places = jnp.expand_dims(own, range(1, terms.ndim - axis))
+            return terms.astype(self.dtype), jnp.zeros_like(terms, np.int32) + places
 
-        def attaining(terms: jax.Array, best: jax.Array) -> jax.Array:
-            return (terms == jnp.expand_dims(best, axis)).astype(self.dtype)
+        def merged(*both: Any) -> _Winners:
+            (best, first, ties), (other, other_first, other_ties) = both
+            winner = _COMBINATIONS[self.reduce](best, other)
+            stays, joins = best == winner, other == winner
+            first = jnp.minimum(
+                jnp.where(stays, first, nowhere), jnp.where(joins, other_first, nowhere)
+            )
+            return winner, first, jnp.where(stays, ties, 0) + jnp.where(joins, other_ties, 0)
 
-        def best_and_ties(*slices: jax.Array) -> tuple[jax.Array, jax.Array]:
-            terms = judged(*slices)
-            best = REDUCTIONS[self.reduce](terms, axis)
-            return best, attaining(terms, best).sum(axis)
+        def winners(*slices: jax.Array) -> Any:
+            terms, places = judged(*slices)
+            worst = np.array(np.inf if self.reduce == "min" else -np.inf, self.dtype)
+            each = (terms, places, jnp.ones_like(places))
+            return lax.reduce(each, (worst, nowhere, np.int32(0)), merged, [axis])
 
-        def merged(*pairs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Any]:
-            best = _COMBINATIONS[self.reduce](*(own for own, _ in pairs))
-            return best, sum(jnp.where(own == best, ties, 0) for own, ties in pairs)
+        found = self._fold(winners, merged, *lax.stop_gradient(matrices), indices)
+        best, first, ties = (jnp.expand_dims(x, axis) for x in found)
 
-        best, ties = self._fold(best_and_ties, merged, *lax.stop_gradient(matrices))
+        def attained(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> jax.Array:
+            terms, places = judged(lhs, rhs, own)
+            wins = (places == first) | ((ties > 1) & (terms == best))
+            return (self._terms(captured, lhs, rhs) * wins.astype(self.dtype)).sum(axis)
 
-        def attained(*slices: jax.Array) -> jax.Array:
-            return (self._terms(captured, *slices) * attaining(judged(*slices), best)).sum(axis)
-
-        mean: jax.Array = self._fold(attained, lax.add, *matrices) / ties
-        return mean
+        total = self._fold(attained, lax.add, *matrices, indices)
+        return lax.div(total, found[2].astype(self.dtype))
 
     @property
     def _order(self) -> Labels:
@@ -146,30 +160,33 @@ class Expression:
         return result if self.dtype is None else result.astype(self.dtype)
 
     def _fold(self, of_slices: Callable[..., Any], combine: Any, *matrices: jax.Array) -> Any:
-        """Combines what `of_slices` makes of each slice of K. Its derivative recomputes that."""
+        """Combines what `of_slices` makes of each slice of K. Its derivative recomputes that.
+
+        A vector along K may follow the two matrices.
+        """
         sizes = dict(
-            zip(self._own(0) + self._own(1), sum((x.shape for x in matrices), ()), strict=True)
+            zip(self._own(0) + self._own(1), sum((x.shape for x in matrices[:2]), ()), strict=True)
         )
         if not all(isinstance(size, int) and size for size in sizes.values()):
             return of_slices(*matrices)
         if compat.can_transpose_checkpoints():
             of_slices = jax.checkpoint(of_slices, prevent_cse=False)
         (summed,), elements = self.labels.summed, math.prod(map(sizes.__getitem__, self.labels.out))
-        depth = _SLICE_GROWTH * (elements + sum(x.size for x in matrices)) // elements
+        depth = _SLICE_GROWTH * (elements + matrices[0].size + matrices[1].size) // elements
         if self.in_derivative:
             depth = min(depth, max(_SHORT_DEPTH, sizes[summed] // _LEAST_SLICES))
         count = (sizes[summed] - 1) // depth
         first = sizes[summed] - count * depth
 
         def cut(side: int) -> tuple[jax.Array, jax.Array]:
-            axis, shape = self._own(side).index(summed), matrices[side].shape
+            axis, shape = self._own(side).index(summed) if side < 2 else 0, matrices[side].shape
             head, rest = lax.split(matrices[side], [first, count * depth], axis)
             stacked = rest.reshape(*shape[:axis], count, depth, *shape[axis + 1 :])
             return head, jnp.moveaxis(stacked, axis, 0)
 
         if count == 0:
             return of_slices(*matrices)
-        heads, rests = zip(cut(0), cut(1), strict=True)
+        heads, rests = zip(*map(cut, range(len(matrices))), strict=True)
         total, _ = lax.scan(
             lambda total, slices: (combine(total, of_slices(*slices)), None),
             of_slices(*heads),

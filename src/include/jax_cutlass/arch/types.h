@@ -99,7 +99,7 @@ JC_DEVICE bool is_aligned(const void* pointer) {
 
 // Shared memory is counted in floats, whatever it holds.
 template <class T>
-inline constexpr int kWordsOf = sizeof(T) / sizeof(float);
+inline constexpr int kWordsOf = sizeof(T) / 4;
 
 template <class A, class B>
 inline constexpr bool kIsSame = false;
