@@ -159,10 +159,8 @@ def _plain(lhs: Any, rhs: Any, call: Call) -> jax.Array:
             return call.in_jax()(lhs, rhs)
     operands, product = resolved
     of_bytes = operands[0].dtype.name in BYTE_TYPES and not product.semiring
-    if of_bytes and product.dtype.name not in (
-        *PLAIN_TYPES,
-        "int32",
-    ):  # wgmma's kernels store these.
+    is_stored = product.dtype.name in (*PLAIN_TYPES, "int32")  # By the kernels for bytes.
+    if of_bytes and not is_stored:
         wide = np.dtype(sum_dtype(operands[0].dtype.name))
         sums = dataclasses.replace(product, preferred_dtype=wide, dtype=wide)
         return multiply(sums, *operands).astype(product.dtype)

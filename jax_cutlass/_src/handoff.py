@@ -59,9 +59,8 @@ def find_handoff(
     if not _has_kernel(*(aval.dtype for aval in avals)):
         return Handoff.DTYPE
     is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if is_algorithm and not {aval.dtype.name for aval in avals} <= _ALGORITHMS.get(
-        precision, set()
-    ):
+    names = {aval.dtype.name for aval in avals}
+    if is_algorithm and not names <= _ALGORITHMS.get(precision, set()):
         return Handoff.ALGORITHM
     if any(map(compat.is_reduced_or_unreduced, avals)):
         return Handoff.SHARDING

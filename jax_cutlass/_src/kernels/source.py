@@ -42,7 +42,7 @@ SHORT_TYPES = {
 }
 
 _REDUCTIONS = {"sum": "jc::Addition", "min": "jc::Minimum", "max": "jc::Maximum"}
-# Of a semiring's loop, in instructions for one thread. Longer ones gain nothing.
+# Of a semiring's loop, in instructions for one thread. A longer one spills registers.
 _UNROLLED_INSTRUCTIONS = 256
 
 

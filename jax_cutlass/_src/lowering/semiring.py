@@ -18,7 +18,7 @@ class Semiring:
     identity: Hashable = dataclasses.field(default_factory=object)
 
     def __repr__(self) -> str:
-        return repr((self.multiply, self.reduce) if self.obstacle else self.terms)
+        return repr((self.multiply, self.reduce) if self.obstacle else (self.terms, self.scalars))
 
     def by_value(self) -> "Semiring":
         """Equal to all that compute the same, whatever their custom derivatives."""

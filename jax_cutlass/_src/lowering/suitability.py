@@ -39,9 +39,8 @@ def may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card) 
     # Tensor cores multiply 16-bit values exactly, so for those "highest" does not rule them out.
     exact = dtypes == ("bfloat16", "bfloat16")
     rounded = product.allows_tf32 or product.precision is lax.DotAlgorithmPreset.TF32_TF32_F32_X3
-    return card.capability >= 80 and (
-        exact or (rounded and dtypes[0] in (*PLAIN_TYPES, "complex64"))
-    )
+    in_tf32 = rounded and dtypes[0] in (*PLAIN_TYPES, "complex64")
+    return card.capability >= 80 and (exact or in_tf32)
 
 
 def xla_is_faster(problem: Problem) -> str | None:

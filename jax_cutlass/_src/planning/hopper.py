@@ -61,8 +61,8 @@ FP8_TILES = (
     HopperTile(64, 64, ping_pong=True, cluster=1),
 )
 
-# Three passes need registers for several sets of sums. The narrow tile's error is below that of any
-# kernel of XLA's. The wide one's is a tenth of cuBLAS's, which XLA calls if no side is short.
+# Three passes need registers for several sets of sums. The narrow tile's error measures below that
+# of XLA's own kernels. The wide one's is a tenth of cuBLAS's, which XLA calls if no side is short.
 COMPENSATED_TILE = HopperTile(128, 64, ping_pong=False, cluster=1)
 WIDE_THREE_PASS_TILES = (
     HopperTile(128, 128, ping_pong=False, cluster=2),

@@ -160,9 +160,8 @@ def _fit(
     out = Matrices(dtypes[2], m.out, tuple(axis.out for axis in batch))
     extents = tuple(axis.size for axis in batch)
     coordinates = (tuple(label for axis in batch for label in axis.labels), m.labels, n.labels)
-    return Problem(
-        m.size, n.size, k.size, extents, a, b, out, accumulators, swapped=swapped
-    ), coordinates
+    problem = Problem(m.size, n.size, k.size, extents, a, b, out, accumulators, swapped=swapped)
+    return problem, coordinates
 
 
 def _axis(memory: Contraction, sizes: Mapping[int, int], label: int) -> _Axis:

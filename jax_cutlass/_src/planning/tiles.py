@@ -22,7 +22,7 @@ TILE_RATES = {
 }
 # fmt: on
 
-# For values of 8 and of 16 bytes, by their size in floats.
+# For values of 8 and of 16 bytes, by their size in floats. The rates are fitted to complex64.
 # fmt: off
 WIDE_TILE_RATES = {
     2: {
