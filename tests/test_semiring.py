@@ -172,15 +172,18 @@ def test_integer_terms_have_no_gradient():
 
 @pytest.mark.parametrize("reduce", ["sum", "min"])
 @pytest.mark.parametrize("multiply", [jnp.hypot, lambda x, y: jnp.stack([x, y]).std()])
-def test_no_array_has_all_terms(reduce, multiply):
+@pytest.mark.parametrize(("size", "saving"), [(512, 3), (4096, 8)])
+def test_no_array_has_all_terms(request, size, saving, reduce, multiply):
     """The second function has no kernel."""
-    a = jax.ShapeDtypeStruct((4096, 4096), "float32")
+    if size == 512 and multiply is jnp.hypot and jax.__version_info__ < (0, 11) and not ON_GPU:
+        request.applymarker(pytest.mark.xfail(reason="it takes half the terms' bytes", strict=True))
+    a = jax.ShapeDtypeStruct((size, size), "float32")
 
     def loss(a, b):
         return jnp.square(jc.semiring_matmul(a, b, multiply=multiply, reduce=reduce)).sum()
 
     memory = jax.jit(jax.grad(loss, (0, 1))).lower(a, a).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 4096**3 * 4 / 8
+    assert memory.temp_size_in_bytes < size**3 * 4 / saving
 
 
 def test_gradients_of_each_row_keep_few_terms():
