@@ -10,12 +10,12 @@ import jax
 from benchmarks.plan_timer import POOL_BYTES
 from benchmarks.rows import BFLOAT16, fused
 from benchmarks.tables import EPILOGUES
-from jax_cutlass._src.fused_primitive import fused_p
 from jax_cutlass._src.lowering.routing import KernelRoute, route_on
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.plan import round_up
 from jax_cutlass._src.model.problem import Matrices, Operand, Problem
+from jax_cutlass._src.primitives.fused import fused_p
 
 Shape = tuple[int, int, int, int, bool, bool]  # m, n, k, batch, and whether A and B run along K.
 

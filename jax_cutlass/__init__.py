@@ -5,10 +5,10 @@ import pkgutil as _pkgutil
 # Run from a checkout, these sources shadow an installed copy, which has the extension module.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from jax_cutlass._src.api import dot_general, matmul, ragged_dot, semiring_matmul
-from jax_cutlass._src.explain import Report, explain
+from jax_cutlass._src.api.explain import Report, explain
+from jax_cutlass._src.api.policies import dots_saveable, dots_with_no_batch_dims_saveable
+from jax_cutlass._src.api.products import dot_general, matmul, ragged_dot, semiring_matmul
 from jax_cutlass._src.launch import handler as _handler
-from jax_cutlass._src.policies import dots_saveable, dots_with_no_batch_dims_saveable
 from jax_cutlass._src.quantized.array import QuantizedArray, quantize
 
 __all__ = [

@@ -12,8 +12,8 @@ from jax.nn.initializers import Initializer, lecun_normal, zeros
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_cutlass._src import api
-from jax_cutlass._src.call import Implementation
+import jax_cutlass as jc
+from jax_cutlass._src.calls.call import Implementation
 
 try:
     from flax import errors, nnx
@@ -58,7 +58,7 @@ class Linear(nnx.Linear):
         precision: lax.PrecisionLike = None,
         kernel_init: Initializer = _KERNEL_INIT,
         bias_init: Initializer = zeros,
-        dot_general: Callable[..., jax.Array] = api.dot_general,
+        dot_general: Callable[..., jax.Array] = jc.dot_general,
         promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
         preferred_element_type: DTypeLike | None = None,
         kernel_metadata: _Metadata = None,
@@ -89,7 +89,7 @@ class Linear(nnx.Linear):
 
     def __call__(self, inputs: jax.Array, out_sharding: _Sharding = None) -> jax.Array:
         activation = _identity if self.activation is None else self.activation
-        if self.dot_general is api.dot_general:
+        if self.dot_general is jc.dot_general:
             return _project(inputs, [self], activation, out_sharding)
         if self.batch_invariant or self.implementation is not None:
             raise ValueError(
@@ -215,7 +215,7 @@ def _share_a_kernel(gate: Linear, up: Linear) -> bool:
     """Model surgery, as for LoRA or quantisation, may have changed or replaced either layer."""
     settings = attrgetter("dtype", "promote_dtype", "kernel.dtype", "kernel.shape")
     return all(
-        type(layer) is Linear and layer.dot_general is api.dot_general and layer.activation is None
+        type(layer) is Linear and layer.dot_general is jc.dot_general and layer.activation is None
         for layer in (gate, up)
     ) and (settings(gate), _options(gate)) == (settings(up), _options(up))
 
@@ -240,7 +240,7 @@ def _project(
         return y if bias is None else y + bias.reshape(*[1] * (y.ndim - 1), -1)
 
     def stages() -> list[jax.Array]:
-        products = [api.dot_general(x, kernel, numbers, **options) for kernel in kernels]
+        products = [jc.dot_general(x, kernel, numbers, **options) for kernel in kernels]
         sums = list(map(biased, products, biases))
         return [*products, *sums, combine(*sums)]
 
@@ -250,7 +250,7 @@ def _project(
 
     is_bare = combine is _identity and biases[0] is None
     if not is_bare and jnp.issubdtype(x.dtype, jnp.floating) and _fits_an_epilogue(stages):
-        return api.dot_general(x, kernels, numbers, epilogue=epilogue, **options)
+        return jc.dot_general(x, kernels, numbers, epilogue=epilogue, **options)
     return stages()[-1]
 
 

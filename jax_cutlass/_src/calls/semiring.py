@@ -11,10 +11,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.call import Call, matmul_contraction
-from jax_cutlass._src.handoff import Handoff
+from jax_cutlass._src.calls.call import Call, matmul_contraction
 from jax_cutlass._src.lowering.epilogue import trace_epilogue
 from jax_cutlass._src.lowering.expression import REDUCTIONS, Expression
+from jax_cutlass._src.lowering.handoff import Handoff
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.semiring import Semiring
 from jax_cutlass._src.model.contraction import Contraction

@@ -11,20 +11,20 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.fused_primitive import fused_p
-from jax_cutlass._src.handoff import read_mark
+from jax_cutlass._src.api.survey import Dealt, Survey
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.lowering.backend import default_platform
 from jax_cutlass._src.lowering.epilogue import Epilogue, weight_count
 from jax_cutlass._src.lowering.expression import DERIVATIVE
+from jax_cutlass._src.lowering.handoff import read_mark
 from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, XlaRoute, route
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.model.plan import HopperPlan, Plan, TinyPlan, turned_stages
-from jax_cutlass._src.primitive import product_p
+from jax_cutlass._src.primitives.fused import fused_p
+from jax_cutlass._src.primitives.plain import product_p
 from jax_cutlass._src.sharding.moves import parts
-from jax_cutlass._src.survey import Dealt, Survey
 
 # These lower to a reshape, or to nothing.
 _VIEWS = (

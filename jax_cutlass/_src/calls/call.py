@@ -17,8 +17,8 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.handoff import Handoff, find_handoff
 from jax_cutlass._src.lowering.fallback import announce_fallback
+from jax_cutlass._src.lowering.handoff import Handoff, find_handoff
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.contraction import Contraction, DimensionNumbers
 from jax_cutlass._src.model.problem import GENERAL_TYPES

@@ -13,7 +13,6 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.fused_primitive import fused_p
 from jax_cutlass._src.lowering.backend import local_platform
 from jax_cutlass._src.lowering.epilogue import Epilogue
 from jax_cutlass._src.lowering.product import Product
@@ -21,7 +20,8 @@ from jax_cutlass._src.lowering.routing import XlaRoute, route
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import stored_value
 from jax_cutlass._src.lowering.xla import lower_in_xla
-from jax_cutlass._src.primitive import product_p
+from jax_cutlass._src.primitives.fused import fused_p
+from jax_cutlass._src.primitives.plain import product_p
 from jax_cutlass._src.sharding.placement import Placement
 from jax_cutlass._src.sharding.rule import lower_shares
 from jax_cutlass._src.sharding.share import Share

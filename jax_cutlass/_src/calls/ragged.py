@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.call import Call
-from jax_cutlass._src.handoff import Handoff
+from jax_cutlass._src.calls.call import Call
 from jax_cutlass._src.lowering.groups import group_bounds, plain_ragged_dot, sizes_with_lead
+from jax_cutlass._src.lowering.handoff import Handoff
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.contraction import Contraction, Ragged
 from jax_cutlass._src.model.problem import PLAIN_TYPES

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass._src.call import Call
-from jax_cutlass._src.fused_primitive import Finish, trace_fused, trace_with_second_apart
-from jax_cutlass._src.handoff import Handoff, marked
+from jax_cutlass._src.calls.call import Call
 from jax_cutlass._src.lowering.fallback import warn_once
+from jax_cutlass._src.lowering.handoff import Handoff, marked
 from jax_cutlass._src.lowering.product import Product
+from jax_cutlass._src.primitives.fused import Finish, trace_fused, trace_with_second_apart
 
 
 def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) -> Any:

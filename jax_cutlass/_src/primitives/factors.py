@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.fusion.graph import Graph, Step
-from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, broadcast_like, scaled_sum
+from jax_cutlass._src.primitives.scaled_sum import FACTOR_DTYPE, broadcast_like, scaled_sum
 
 _SCALINGS = ("mul", "div", "neg")
 # Without `select_n`: it stops a NaN, which a factor of zero would let through.

@@ -14,16 +14,16 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.call import Call
-from jax_cutlass._src.epilogue_call import fuse, read_epilogue, weights_of, with_epilogue
-from jax_cutlass._src.fused_primitive import Finish
-from jax_cutlass._src.handoff import Handoff, marked
+from jax_cutlass._src.calls.call import Call
+from jax_cutlass._src.calls.epilogue import fuse, read_epilogue, weights_of, with_epilogue
+from jax_cutlass._src.lowering.handoff import Handoff, marked
 from jax_cutlass._src.lowering.product import Product, allows_tf32
 from jax_cutlass._src.model.contraction import Labels
 from jax_cutlass._src.model.function import NARROW_TYPES
 from jax_cutlass._src.model.packing import FP8_TYPES, WHOLE, Quantization
 from jax_cutlass._src.model.problem import GENERAL_TYPES, sum_dtype
-from jax_cutlass._src.primitive import multiply
+from jax_cutlass._src.primitives.fused import Finish
+from jax_cutlass._src.primitives.plain import multiply
 from jax_cutlass._src.quantized.array import QuantizedArray, dequantized, parts_of, unpacked_codes
 from jax_cutlass._src.quantized.codes import spread
 

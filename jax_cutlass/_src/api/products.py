@@ -11,18 +11,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.call import Call, Implementation
-from jax_cutlass._src.epilogue_call import with_epilogue
-from jax_cutlass._src.handoff import Handoff, marked
+from jax_cutlass._src.calls.call import Call, Implementation
+from jax_cutlass._src.calls.epilogue import with_epilogue
+from jax_cutlass._src.calls.quantized import has_quantized, with_quantized
+from jax_cutlass._src.calls.ragged import RaggedCall
+from jax_cutlass._src.calls.semiring import SemiringCall
+from jax_cutlass._src.lowering.handoff import Handoff, marked
 from jax_cutlass._src.model.contraction import DimensionNumbers
 from jax_cutlass._src.model.packing import BYTE_TYPES
 from jax_cutlass._src.model.problem import PLAIN_TYPES, sum_dtype
-from jax_cutlass._src.primitive import multiply
+from jax_cutlass._src.primitives.plain import multiply
+from jax_cutlass._src.primitives.scaled_sum import is_scaled_sum
 from jax_cutlass._src.quantized.array import QuantizedArray
-from jax_cutlass._src.quantized_call import has_quantized, with_quantized
-from jax_cutlass._src.ragged_call import RaggedCall
-from jax_cutlass._src.scaled_sum import is_scaled_sum
-from jax_cutlass._src.semiring_call import SemiringCall
 
 Operand = ArrayLike | QuantizedArray
 Weights = Operand | tuple[Operand, Operand]

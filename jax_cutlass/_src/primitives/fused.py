@@ -19,11 +19,11 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.factors import find_factoring
-from jax_cutlass._src.handoff import Handoff, marked
 from jax_cutlass._src.lowering.epilogue import Epilogue, trace_epilogue
+from jax_cutlass._src.lowering.handoff import Handoff, marked
 from jax_cutlass._src.lowering.product import Product
-from jax_cutlass._src.primitive import (
+from jax_cutlass._src.primitives.factors import find_factoring
+from jax_cutlass._src.primitives.plain import (
     in_turn,
     mapped_first,
     multiply,
@@ -31,7 +31,13 @@ from jax_cutlass._src.primitive import (
     product_p,
     product_tangent,
 )
-from jax_cutlass._src.scaled_sum import FACTOR_DTYPE, partners, scaled, scaled_sum_p, summed_to
+from jax_cutlass._src.primitives.scaled_sum import (
+    FACTOR_DTYPE,
+    partners,
+    scaled,
+    scaled_sum_p,
+    summed_to,
+)
 from jax_cutlass._src.sharding.rule import lower
 
 fused_p = Primitive("jax_cutlass_fused_product")

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_cutlass._src import compat
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.contraction import Contraction
-from jax_cutlass._src.scaled_sum import is_scaled_sum
+from jax_cutlass._src.primitives.scaled_sum import is_scaled_sum
 from jax_cutlass._src.sharding.rule import lower
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from jax import checkpoint_policies
 from jax.extend.core import Primitive
 
-from jax_cutlass._src.fused_primitive import fused_p
-from jax_cutlass._src.primitive import product_p
+from jax_cutlass._src.primitives.fused import fused_p
+from jax_cutlass._src.primitives.plain import product_p
 
 _PRODUCTS = (product_p, fused_p)
 

@@ -1,0 +1,1 @@
+"""From the arguments of a public function to the operands and parameters of a primitive."""

@@ -1,0 +1,1 @@
+"""The JAX primitives, and their rules for differentiation and batching."""
