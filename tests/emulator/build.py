@@ -1,6 +1,5 @@
 """Compiles the emulator, and kernels for it, with the host's C++ compiler."""
 
-import contextlib
 import fcntl
 import functools
 import hashlib
@@ -53,23 +52,27 @@ def emulator_library():
     return _built((_digest(_HERE, SOURCES / "runtime"), options, jax.__version__), arguments)
 
 
+def _kernel_options(capability, include):
+    # -Og compiles as soon as -O0, and runs nearly as fast as -O1.
+    options = ["-Og", "-pipe", "-fvisibility-inlines-hidden", "-fno-semantic-interposition"]
+    options += ["--param=ggc-min-heapsize=1000000", f"-DJC_EMULATED_CAPABILITY={capability}"]
+    return [*options, f"-I{_HERE / 'twins'}", f"-I{include}"]
+
+
 @functools.cache
-def _standard_headers():
-    """The header, beside a precompiled copy that the compiler takes if it can."""
-    source = _HERE / "standard_headers.h"
-    precompiled = _built(_digest(_HERE), ["-O1", "-w", "-x", "c++-header", source], suffix=".h.gch")
-    header = precompiled.with_suffix("")
-    with contextlib.suppress(FileExistsError):
-        header.symlink_to(os.path.relpath(source, _OUTPUT))
-    return header
+def _precompiled_headers():
+    """All kernel headers, as they are for Hopper. The compiler adds .gch to the name."""
+    names = sorted(header.relative_to(INCLUDE) for header in INCLUDE.rglob("*.h"))
+    arguments = [*_kernel_options(90, INCLUDE), *(f"--include={name}" for name in names)]
+    arguments += ["-x", "c++-header", os.devnull]
+    return _built((_digest(_HERE, INCLUDE), arguments), arguments, suffix=".h.gch").with_suffix("")
 
 
 def host_library(text, capability=90, include=INCLUDE):
     """Compiles code that includes the kernel headers, with the twins in place of arch/."""
-    includes = [f"-I{_HERE / 'twins'}", f"-I{include}"]
     # Each kernel names its own struct Config, so one library must not bind to another's symbols.
-    options = ["-shared", "-O1", "-Wl,-Bsymbolic", f"-DJC_EMULATED_CAPABILITY={capability}"]
-    key = (_digest(_HERE, include), options)
-    return _built(
-        key, [*options, *includes, "-include", _standard_headers(), "-x", "c++", "-"], text
-    )
+    # The process has the standard libraries already.
+    options = [*_kernel_options(capability, include), "-shared", "-Wl,-Bsymbolic", "-nostdlib"]
+    if (capability, include) == (90, INCLUDE):
+        options += ["-include", _precompiled_headers()]
+    return _built((_digest(_HERE, include), options), [*options, "-x", "c++", "-"], text)

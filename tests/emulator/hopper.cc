@@ -10,8 +10,6 @@
 namespace jc::emulator {
 namespace {
 
-constexpr unsigned kMmaBytes = 32;  // Along K.
-
 unsigned swizzled(unsigned address) { return address ^ (address / kLineBytes % 8 * 16); }
 
 char* bytes_of(Block& block) { return reinterpret_cast<char*>(block.shared.data()); }
@@ -106,7 +104,6 @@ void for_each_input(const Mma& mma, bool whole_units, Visit visit) {
   const unsigned lane = thread_index() % 32;
   const unsigned warp = thread_index() / 32 % 4;
   const unsigned size = mma.element_bytes;
-  const unsigned depth = kMmaBytes / size;
   for (int operand = mma.descriptors[0] == 0 ? 1 : 0; operand < 2; ++operand) {
     const auto field = [&](unsigned shift) {
       return static_cast<unsigned>(mma.descriptors[operand] >> shift & 0x3fffU) * 16;
@@ -115,11 +112,11 @@ void for_each_input(const Mma& mma, bool whole_units, Visit visit) {
     const unsigned leading = field(16);
     const unsigned stride = field(32);
     const bool transposed = mma.transposed[operand];
-    const unsigned step = whole_units && !transposed ? depth / 2 : 1;
+    const unsigned step = whole_units && !transposed ? mma.depth() / 2 : 1;
     for (int i = 0; i < (operand == 0 ? 2 : mma.columns / 4); ++i) {
       const unsigned outer =
           operand == 0 ? 16 * warp + lane / 4 + 8 * i : i / 2 * 8 + lane % 4 * 2 + i % 2;
-      for (unsigned k = 0; k < depth; k += step) {
+      for (unsigned k = 0; k < mma.depth(); k += step) {
         const unsigned offset =
             transposed ? outer / 64 * leading + k / 8 * stride + k % 8 * kLineBytes + outer % 64 * 2
                        : outer / 8 * stride + outer % 8 * kLineBytes + k * size;
@@ -139,11 +136,10 @@ void finish_mma(const Mma& mma) {
   for_each_input(mma, true, [&](int, int, unsigned, unsigned address) {
     --block.lines[address / kLineBytes].readers;
   });
-  const unsigned depth = kMmaBytes / mma.element_bytes;
   for (int i = 0; i < mma.columns / 2; ++i) {
     const float old = mma.accumulate ? mma.sums[i] : 0.0F;
     float sum = mma.integers ? 0.0F : old;
-    for (unsigned k = 0; k < depth; ++k)
+    for (unsigned k = 0; k < mma.depth(); ++k)
       sum += values[0][i / 2 % 2][k] * values[1][i / 4 * 2 + i % 2][k];
     const auto whole = __builtin_bit_cast(unsigned, old) + static_cast<int>(mma.integers ? sum : 0);
     mma.sums[i] = mma.integers ? __builtin_bit_cast(float, whole) : sum;

@@ -10,6 +10,7 @@
 namespace jc::emulator {
 
 inline constexpr unsigned kLineBytes = 128;
+inline constexpr unsigned kMmaBytes = 32;  // Of one wgmma, along K.
 
 void init_barrier(unsigned barrier, int arrivals);
 void wait_for_phase(unsigned barrier, unsigned parity, Site site);
@@ -48,6 +49,8 @@ struct Mma {
   Site site;
   bool integers;      // Whether the sums hold the bits of an int.
   float held[2][16];  // The thread's two rows of A, if that has no descriptor.
+
+  [[nodiscard]] unsigned depth() const { return kMmaBytes / element_bytes; }
 };
 
 void load_from_stage(void* value, unsigned address, unsigned bytes, Site site);
