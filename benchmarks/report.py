@@ -4,8 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
+from benchmarks.chart import write_chart
 from benchmarks.timing import Result
 
 HEADER = (
@@ -49,24 +48,8 @@ def alternatives_table(results: list[Result]) -> str:
 def write_report(directory: Path, machine: str, results: list[Result]) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     rows = [dataclasses.asdict(result) | {"speed": result.speed} for result in results]
-    text = json.dumps({"machine": machine, "rows": rows}, indent=1)
-    (directory / "speed.json").write_text(text + "\n", encoding="utf-8")
+    run = {"machine": machine, "rows": rows}
+    (directory / "speed.json").write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
     table = "\n".join([HEADER, *map(table_line, results), alternatives_table(results)])
     (directory / "speed.md").write_text(table, encoding="utf-8")
-    _chart(machine, results).savefig(directory / "speed.png", dpi=120)
-
-
-def _chart(machine: str, results: list[Result]) -> Figure:
-    figure = Figure(figsize=(8, 1.2 + 0.25 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    speeds = [result.speed for result in results]
-    colors = ["tab:green" if speed >= 1 else "tab:red" for speed in speeds]
-    bars = axes.barh([result.name for result in results], speeds, color=colors)
-    axes.bar_label(bars, fmt="%.2f", padding=2)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.08, y=0.01)
-    axes.invert_yaxis()
-    axes.set(title=machine, xlabel="XLA's time / jax_cutlass's time")
-    return figure
+    write_chart(directory / "speed.png", [run])

@@ -68,11 +68,17 @@ class Row:
         sizes = [jax.ShapeDtypeStruct((len(self.group_sizes),), "int32")]
         return tuple(arrays + sizes if self.group_sizes else arrays)
 
-    def ours(self, *operands: jax.Array) -> Any:
+    def default_is_xla(self) -> bool:
+        """Whether a caller who names no implementation gets none of the kernels that are timed."""
+        default = functools.partial(self.ours, implementation=None)
+        stored = jax.eval_shape(self.store, *self.operands)
+        return "kernel jc_" not in str(jc.explain(default, *stored))
+
+    def ours(self, *operands: jax.Array, implementation: str | None = "cuda") -> Any:
         invariant = functools.partial(jc.matmul, batch_invariant=self.batch_invariant)
         product: Matmul = jc.ragged_dot if self.group_sizes else invariant
         matmul = functools.partial(
-            product, precision=self.numerics.precision, implementation="cuda"
+            product, precision=self.numerics.precision, implementation=implementation
         )
         return self.program(matmul, *operands)
 

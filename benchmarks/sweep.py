@@ -152,18 +152,19 @@ def main() -> None:
     parser.add_argument("--shapes", type=int, default=104)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tf32", action="store_true", help="in place of bfloat16")
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks/sweep.json"))
+    parser.add_argument("--output", type=Path, help="default: build/benchmarks/sweep-TYPE.json")
     args = parser.parse_args()
+    kind, numerics = ("tf32", TF32) if args.tf32 else ("bfloat16", BFLOAT16)
+    output = args.output or Path(f"build/benchmarks/sweep-{kind}.json")
     if args.shapes < 1:
         parser.error("--shapes must be at least 1")
     try:
         machine = describe_machine()
-        args.output.parent.mkdir(parents=True, exist_ok=True)
+        output.parent.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
     shapes, start = list(itertools.islice(random_shapes(args.seed), args.shapes)), time.monotonic()
-    numerics = TF32 if args.tf32 else BFLOAT16
     # All compiling ends before any timing starts.
     with ThreadPoolExecutor(16) as pool:
         programs = list(pool.map(compile_programs, [row_of(shape, numerics) for shape in shapes]))
@@ -174,10 +175,11 @@ def main() -> None:
 
     rows = [
         {"shape": shape, **dataclasses.asdict(outcome), "speed": outcome.speed}
+        | {"default_is_xla": row_of(shape, numerics).default_is_xla()}
         for shape, outcome in zip(shapes, outcomes, strict=True)
     ]
-    text = json.dumps({"machine": machine, "seed": args.seed, "rows": rows}, indent=1)
-    args.output.write_text(text + "\n", encoding="utf-8")
+    run = {"machine": machine, "sweep": kind, "seed": args.seed, "rows": rows}
+    output.write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
     print(summary(outcomes))
     if found := failures(outcomes, numerics):
         raise SystemExit("\n".join(found))

@@ -40,6 +40,7 @@ class Result:
     ours: Figures
     baseline: Figures
     alternatives: dict[str, Figures] = field(default_factory=dict)
+    default_is_xla: bool = False
 
     @property
     def speed(self) -> float:
@@ -152,7 +153,7 @@ def _measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Com
 
     ours, baseline, *others = map(figures, programs, times)
     named = dict(zip(names, others, strict=True))
-    return Result(row.name, row.work, row.floor, clock, ours, baseline, named)
+    return Result(row.name, row.work, row.floor, clock, ours, baseline, named, row.default_is_xla())
 
 
 @jax.jit

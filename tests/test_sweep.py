@@ -7,7 +7,7 @@ import sys
 import jax
 import pytest
 
-from benchmarks import sweep
+from benchmarks import chart, sweep
 from benchmarks.timeline import Span, second_call_seconds
 
 SHAPES = [(24, 16, 40, 1, True, False), (8, 24, 16, 3, False, True)]
@@ -81,7 +81,9 @@ def test_a_sweep_writes_each_shapes_median_times(script_profiler, monkeypatch, t
     monkeypatch.setattr(sweep, "random_shapes", lambda seed: SHAPES)
     monkeypatch.setattr(sys, "argv", ["sweep", f"--output={tmp_path / 'new' / 'sweep.json'}"])
     sweep.main()
-    rows = json.loads((tmp_path / "new" / "sweep.json").read_text())["rows"]
+    run = json.loads((tmp_path / "new" / "sweep.json").read_text())
+    (line,), rows = chart.lines_of([run]), run["rows"]
+    assert (line.work, len(line.dots)) == ("Random shapes in bfloat16", 2)
     assert [tuple(row["shape"]) for row in rows] == SHAPES
     assert [row["speed"] for row in rows] == pytest.approx([2, 0.75])
     assert rows[1]["ours_microseconds"] == pytest.approx(40)
