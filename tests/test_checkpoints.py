@@ -1,7 +1,6 @@
 """Public checkpoints. The writers and the oracles here are loops over each format's definition."""
 
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jax_cutlass as jc
+from tests.pages import snippets
 
 from_awq, from_gptq = jc.QuantizedArray.from_awq, jc.QuantizedArray.from_gptq
 from_scaled = jc.QuantizedArray.from_scaled
@@ -19,8 +19,7 @@ from_scaled = jc.QuantizedArray.from_scaled
 pytestmark = pytest.mark.filterwarnings("error:qzeros")
 
 AWQ_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
-PAGE = (Path(__file__).parents[1] / "docs" / "checkpoints.md").read_text()
-GPTQ_SNIPPET, AWQ_SNIPPET, SCALED_SNIPPET = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+GPTQ_SNIPPET, AWQ_SNIPPET, SCALED_SNIPPET = snippets("checkpoints")
 
 
 def run(snippet, layer, **config):

@@ -1,10 +1,10 @@
-"""The snippets of the docs. Those for models run on ones written without jax_cutlass."""
+"""The Python snippets of the docs. Those for models run on ones written without jax_cutlass."""
 
 import io
 import re
-from pathlib import Path
 
 import equinox as eqx
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,9 @@ from scipy.spatial.distance import cdist
 
 import jax_cutlass as jc
 from jax_cutlass._src.launch.handler import TARGET
-from tests.support import assert_close, integers, kernel_calls, normal
-
-
-def snippets(page):
-    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
-    return re.findall(r"```python\n(.*?)```", text, re.S)
-
+from jax_cutlass._src.lowering.backend import BACKENDS
+from tests.pages import blocks, snippets
+from tests.support import assert_close, exact, integers, kernel_calls, normal
 
 # A new snippet fails this line until it has a name, and a test.
 LINEN, INTERCEPTED, NNX, EQUINOX, LAYERS, SHARDED = snippets("models")
@@ -228,7 +224,8 @@ def test_the_quantised_layers(tmp_path):
 
 def test_semirings():
     a, b = np.asarray(integers(9, 20)), np.asarray(integers(20, 11, seed=1))
-    made = run(*snippets("semirings"), a=a, b=b, p=3.0)
+    (snippet,) = snippets("semirings")
+    made = run(snippet, a=a, b=b, p=3.0)
     x, y = a[:, :, None], b
     expected = {
         "paths": (x + y).min(1),
@@ -240,3 +237,71 @@ def test_semirings():
         "minkowski": cdist(a, b.T, "minkowski", p=3),
     }
     assert_close({name: made[name] for name in expected}, expected)
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+
+
+def results_and_routes(monkeypatch, snippet, wanted, arrays, **others):
+    """A snippet's results, and for each product whether an H100 would run our kernel.
+
+    Without a GPU the results are XLA's, since the emulator would compile a kernel for each line.
+    """
+
+    def program(arrays):
+        made = run(snippet, jax=jax, jnp=jnp, jc=jc, **arrays, **others)
+        return {name: made[name] for name in wanted}
+
+    monkeypatch.delitem(BACKENDS, "cpu", raising=False)
+    results = jax.jit(program)(arrays)
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90a")
+    return results, [
+        ": kernel jc_" in line for line in str(jc.explain(program, arrays)).split("\n")
+    ]
+
+
+def test_the_readme(monkeypatch, capsys):
+    (snippet,) = snippets("README")
+    shapes = {"x": (12, 128), "w": (128, 16), "bias": (16,), "experts": (2, 128, 16)}
+    arrays = {name: integers(*shape, dtype="bfloat16") for name, shape in shapes.items()}
+    x, w, bias, experts = map(exact, arrays.values())
+    rounded = jax.jit(lambda w: jc.quantize(w, jnp.int4, (128, 1)).dequantize())(arrays["w"])
+    expected = {
+        "y": x @ w,
+        "h": gelu(x @ w + bias),
+        "e": np.vstack([x[:5] @ experts[0], x[5:] @ experts[1]]),
+        "q": x @ exact(rounded),
+        "d": (x[:, :, None] + w).min(1),
+    }
+    params = jax.eval_shape(nn.Dense(512).init, jax.random.key(0), arrays["x"])
+    others = {"flax": flax, "params": params, "group_sizes": np.int32([5, 7])}
+    results, routes = results_and_routes(monkeypatch, snippet, expected, arrays, **others)
+    for name, wanted in expected.items():
+        np.testing.assert_allclose(exact(results[name]), wanted, rtol=2**-7, atol=1e-2)
+    assert routes == [True] * 5
+    assert "f32[12,128] x f32[128,512] -> f32[12,512]: kernel jc_" in capsys.readouterr().out
+
+
+def test_the_epilogues(monkeypatch):
+    first, chained = snippets("epilogues")
+    shapes = {"w": (8, 8), "w_gate": (8, 16), "w_up": (8, 16), "w_down": (16, 8)}
+    shapes |= {"x": (12, 8), "residual": (12, 8), "gate": (8,), "bias": (8,)}
+    arrays = {name: normal(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
+    w, w_gate, w_up, w_down, x, residual, gate, bias = map(exact, arrays.values())
+    h = (x @ w_gate) / (1 + np.exp(-x @ w_gate)) * (x @ w_up)
+    for snippet, y in ((first, residual + gate * gelu(x @ w + bias)), (chained, h @ w_down)):
+        with monkeypatch.context() as patch:
+            results, routes = results_and_routes(
+                patch, snippet, "hy", arrays, swiglu=lambda g, u: jax.nn.silu(g) * u
+            )
+        assert_close(results, {"h": h, "y": y})
+        assert routes == [True, True]
+
+
+def test_explain_prints_what_the_troubleshooting_shows(monkeypatch, capsys):
+    (snippet,), (shown,) = snippets("troubleshooting"), blocks("troubleshooting", "text")
+    for arch in ("sm_90a", "sm_86"):
+        monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
+        run(snippet)
+    assert re.fullmatch(re.escape(shown).replace("…", ".*"), capsys.readouterr().out)

@@ -1,0 +1,155 @@
+"""The reference pages agree with the code: names, signatures, cards and messages."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.nn.initializers import lecun_normal, zeros
+
+import jax_cutlass as jc
+from jax_cutlass._src.model.card import CARDS
+from tests.pages import ROOT, prose, snippets, table, text
+
+PYTREE_PROTOCOL = {"tree_flatten_with_keys", "tree_unflatten"}  # For JAX alone to call.
+SIGNATURES = dict(re.findall(r"^([\w.]+)\((.*?)\)$", "".join(snippets("api")), re.S | re.M))
+
+
+@pytest.fixture
+def layers():
+    return pytest.importorskip("jax_cutlass.flax", exc_type=ImportError)
+
+
+def sources():
+    """With adjacent string literals joined."""
+    paths = [*ROOT.glob("jax_cutlass/**/*.py"), *ROOT.glob("src/runtime/*.cc")]
+    code = "".join(path.read_text(encoding="utf-8") for path in paths)
+    return re.sub(r"""["']\n\s*f?["']""", "", code).replace("\\'", "'")
+
+
+def test_the_reference_has_the_public_names_and_no_others(layers):
+    named = re.findall(r"^(?:### `|\| `jc\.)(\w+)`", prose("api"), re.M)
+    assert sorted(named) == sorted([*jc.__all__, *layers.__all__])
+    callables = {f"jc.{name}" for name in jc.__all__ if inspect.isfunction(getattr(jc, name))}
+    callables |= {name + call for name in layers.__all__ for call in ("", ".__call__")}
+    assert all(name.endswith("_saveable") for name in callables - SIGNATURES.keys())
+
+
+def test_the_reference_has_the_public_members_and_no_others():
+    ((_, *rows),) = table("api", "Member")
+    named = {name for cell, _ in rows for name in re.findall(r"`(\w+)", cell)}
+    named |= set(re.findall(r"^jc\.QuantizedArray\.(\w+)\(", text("api"), re.M))
+    members = {name for name in [*dir(jc.QuantizedArray), *dir(jc.Report)] if name[0] != "_"}
+    assert named == members - PYTREE_PROTOCOL
+    for method in re.findall(r"`(\w+)\(\)`", "".join(cell for cell, _ in rows)):
+        assert list(inspect.signature(getattr(jc.QuantizedArray, method)).parameters) == ["self"]
+
+
+def test_the_reference_has_the_environment_variables():
+    ((_, *rows),) = table("api", "Variable")
+    assert {cell for cell, _ in rows} == {
+        f"`{name}`" for name in re.findall(r'"(JAX_CUTLASS_\w+)"', sources())
+    }
+
+
+def test_the_references_snippets_are_all_signatures():
+    listed = "".join(f"{name}({parameters})\n" for name, parameters in SIGNATURES.items())
+    assert listed == "".join(snippets("api"))
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature_is_the_real_one(request, name):
+    names = {"jax": jax, "jnp": jnp, "jc": jc, "lecun_normal": lecun_normal, "zeros": zeros}
+    if not name.startswith("jc."):
+        layers = request.getfixturevalue("layers")
+        names |= {public: getattr(layers, public) for public in layers.__all__}
+        names["dtypes"] = pytest.importorskip("flax.nnx.nn.dtypes")
+    real, documented = eval(name, names), eval(f"(lambda {SIGNATURES[name]}: None)", names)
+
+    def parameters(function):
+        # Each call of `lecun_normal` makes a new function of the same code.
+        return [
+            (one.name, one.kind, getattr(one.default, "__code__", one.default))
+            for one in inspect.signature(function).parameters.values()
+        ]
+
+    actual = parameters(real.__init__)[1:] if inspect.isclass(real) else parameters(real)
+    assert parameters(documented) == actual
+
+
+def dense(a, b=None, precision=None, *, product=jc.matmul):
+    shapes = [jax.ShapeDtypeStruct((512, 512), dtype) for dtype in (a, b or a)]
+    return lambda *operands, **options: product(*operands, precision=precision, **options), shapes
+
+
+def ragged(*args):
+    def product(a, b, **options):
+        return jc.ragged_dot(a, jnp.stack([b, b]), jnp.array([200, 312]), **options)
+
+    return dense(*args, product=product)
+
+
+def min_plus(a, b, precision, **options):
+    return jc.semiring_matmul(a, b, multiply=jnp.add, reduce="min", **options)
+
+
+def int4(a, b, **options):
+    return jc.matmul(a, jc.quantize(b, jnp.int4, (128, 1)), **options)
+
+
+HIGHEST = (None, "highest")
+# For each line of the table of cards, in order.
+WORK = {
+    "bfloat16": [dense("bfloat16")],
+    "float16, int8": [dense("float16"), dense("int8")],
+    "float32 below": [dense("float32"), dense("float32", None, "TF32_TF32_F32_X3")],
+    "float32, complex64": [
+        dense("float32", *HIGHEST),
+        dense("complex64", *HIGHEST),
+        dense("bfloat16", "float32", "highest"),
+    ],
+    "complex64 or": [dense("complex64"), dense("bfloat16", "float32")],
+    "float64": [dense("float64"), dense("complex128")],
+    "[Other integers": [dense("int32"), dense("bool"), dense("float32", product=min_plus)],
+    "fp8": [dense("float8_e4m3fn"), dense("bfloat16", product=int4)],
+    "[Ragged]": [ragged("bfloat16")],
+    "Ragged float16": [ragged("float16")],
+    "Ragged float32 below": [ragged("float32")],
+    "Ragged float32 at": [ragged("float32", *HIGHEST), ragged("bfloat16", "float32")],
+    "Ragged bfloat16 with": [ragged("bfloat16", "float16")],
+}
+((CARDS_HEADER, *CARDS_ROWS),) = table("cards", "Work")
+
+
+def test_the_tables_of_cards_have_every_card():
+    ((_, *examples),) = table("cards", "Architecture")
+    for cells in (CARDS_HEADER, [row[0] for row in examples]):
+        named = re.findall(r"sm_\w+", " ".join(cells))
+        assert sorted(named) == sorted(card.arch for card in CARDS.values())
+
+
+def runs(product, shapes, implementation):
+    report = str(jc.explain(product, *shapes, implementation=implementation))
+    if re.search("kernel jc_(hopper|mma)", report):
+        return "tensor cores"
+    return "SIMT" if "kernel jc_" in report else None
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("work", "row"), list(zip(WORK, CARDS_ROWS, strict=True)), ids=WORK)
+def test_a_card_runs_what_the_table_says(monkeypatch, work, row):
+    assert row[0].startswith(work)
+    for cards, cell in zip(CARDS_HEADER[1:], row[1:], strict=True):
+        for arch in cards.split(", "):
+            monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
+            for case in WORK[work]:
+                found = runs(*case, None) or f"XLA ({runs(*case, 'cuda')})"
+                assert found.removesuffix(" (None)").lower() == cell.lower(), arch
+
+
+def test_the_troubleshootings_messages_are_the_real_ones():
+    tables = table("troubleshooting", "Message") + table("troubleshooting", "In the report")
+    code = sources()
+    for message in re.findall("`(.*?)`", " ".join(row[0] for _, *rows in tables for row in rows)):
+        assert re.search(re.escape(message).replace("…", r"\{.*\}"), code), message
