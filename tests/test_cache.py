@@ -3,14 +3,16 @@
 import dataclasses
 import multiprocessing
 import os
+import resource
+import signal
 import sys
 import zlib
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
 from jax_cutlass._src.kernels import cache, nvrtc
-from jax_cutlass._src.kernels.binary import file_name, read_binary
+from jax_cutlass._src.kernels.binary import file_name, read_binary, write_binary
 from jax_cutlass._src.kernels.source import kernel_source
 from jax_cutlass._src.model.card import CARDS
 from jax_cutlass._src.model.spec import ReduceSpec
@@ -113,6 +115,54 @@ def test_processes_share_a_cache(directory):
         binaries = set(pool.map(cache.kernel_binary, [SOURCE] * 3, ["sm_86"] * 3, [None] * 3))
     assert binaries == {fetch()}
     assert len(list(directory.iterdir())) == 1
+
+
+def test_threads_share_a_cache(directory, caplog):
+    with ThreadPoolExecutor(8) as pool:
+        binaries = list(pool.map(lambda arch: fetch(arch=arch), ["sm_86", "sm_89"] * 4))
+    assert binaries == [fetch(), fetch(arch="sm_89")] * 4
+    assert len(list(directory.iterdir())) == 2
+    assert not caplog.text
+
+
+def die_while_writing(path, binary):
+    """The system signals when a file reaches this size."""
+    signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))
+    write_binary(path, binary)
+
+
+def test_a_process_killed_while_writing_leaves_nothing_for_long(compiles, directory):
+    built = fetch()
+    (entry,) = directory.iterdir()
+    entry.unlink()
+    spawning = multiprocessing.get_context("spawn")
+    writer = spawning.Process(target=die_while_writing, args=(entry, built))
+    writer.start()
+    writer.join()
+    (partial,) = directory.iterdir()
+    assert (writer.exitcode, partial.stat().st_size) == (-signal.SIGKILL, 999)
+
+    assert fetch() == fetch() == built
+    assert len(compiles) == 2
+    assert partial.exists()  # Its writer might still be alive.
+    foreign = directory / "download.partial"
+    foreign.touch()
+    for file in directory.iterdir():
+        os.utime(file, (0, 0))
+    fetch(arch="sm_89")
+    assert [file.exists() for file in (partial, entry, foreign)] == [False, True, True]
+
+
+def test_a_full_disk_only_warns_and_leaves_nothing(directory, caplog, monkeypatch):
+    def fill(path, data):
+        path.touch()
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("pathlib.Path.write_bytes", fill)
+    assert fetch().size > 0
+    assert "No space left" in caplog.text
+    assert not list(directory.iterdir())
 
 
 def test_a_cubin_newer_than_the_driver_is_not_offered(directory):

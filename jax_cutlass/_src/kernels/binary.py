@@ -1,12 +1,17 @@
 """A compiled kernel, and the file that holds one in the wheel or the disk cache."""
 
+import contextlib
 import hashlib
 import os
-import tempfile
+import time
+import uuid
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+# A write takes milliseconds, but machines that share a cache may disagree about the time.
+_ABANDONED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,21 @@ def read_binary(path: Path) -> Binary | None:
 def write_binary(path: Path, binary: Binary) -> None:
     """Publishes the file by a rename, so that other processes see all of it or nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        staged = Path(staging, path.name)
+    _remove_abandoned(path.parent)
+    staged = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
         staged.write_bytes(_checksum(path, binary.compressed) + binary.compressed)
         os.replace(staged, path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _remove_abandoned(directory: Path) -> None:
+    """What writers left when they were killed."""
+    for staged in directory.glob("*.cu[0-9][0-9].*.partial"):
+        with contextlib.suppress(OSError):  # It is another user's, or its writer has finished.
+            if time.time() - staged.stat().st_mtime > _ABANDONED_SECONDS:
+                staged.unlink()
 
 
 def _checksum(path: Path, compressed: bytes) -> bytes:
