@@ -76,6 +76,16 @@ def test_a_driver_failure_names_its_remedy_and_the_next_call_works(
     assert probe(BODY, (1,)) == 7
 
 
+@pytest.mark.emulator
+def test_a_load_that_fails_halfway_is_taken_up_there(instruments):
+    instruments.device = 77
+    data = probe_record(BODY, [4, 4])
+    for _ in range(3):
+        refused(resealed(data.replace(b"probe", b"other", 1)), "could not load other")
+    assert run_record(data, VALUES, (1,)) == 7
+    assert instruments.module_loads == 1
+
+
 @pytest.mark.gpu
 def test_a_kernel_for_another_card_is_an_exception(monkeypatch):
     a, b = integers(9, 8), integers(8, 7)

@@ -90,13 +90,11 @@ Status Launcher::encode(const TensorMapRecipe& recipe, void* data, void* map) co
 
 Handle Launcher::prepare(std::string_view record, const Launch& launch, Handle context) {
   const std::scoped_lock lock(mutex_);
-  auto key = std::make_pair(context, std::string(launch.digest));
-  auto found = kernels_.find(key);
-  if (found == kernels_.end()) {
+  Kernel& kernel = kernels_[{context, std::string(launch.digest)}];
+  if (kernel.function == nullptr) {
     verify_record(record);
-    found = kernels_.emplace(std::move(key), Kernel{load(launch), 0}).first;
+    load(launch, kernel);
   }
-  Kernel& kernel = found->second;
   if (launch.shared_bytes > kernel.shared_limit) {
     check(driver_.set_function_attribute(kernel.function, kMaxDynamicSharedBytesAttribute,
                                          static_cast<int>(launch.shared_bytes)),
@@ -106,17 +104,22 @@ Handle Launcher::prepare(std::string_view record, const Launch& launch, Handle c
   return kernel.function;
 }
 
-Handle Launcher::load(const Launch& launch) const {
+void Launcher::load(const Launch& launch, Kernel& kernel) const {
   // The first launch may come while XLA captures a graph, when only relaxed mode allows loading.
   int mode = kRelaxedCaptureMode;
   check(driver_.exchange_capture_mode(&mode), "load", launch);
   const OnExit restore([&] { driver_.exchange_capture_mode(&mode); });
 
-  Handle module = nullptr;
+  // Either step may run out of memory. The next call goes on from there, so no module is lost.
+  if (kernel.module == nullptr) {
+    Handle module = nullptr;
+    check(driver_.load_module(&module, decompress_cubin(launch).c_str()), "load", launch);
+    kernel.module = module;
+  }
   Handle function = nullptr;
-  check(driver_.load_module(&module, decompress_cubin(launch).c_str()), "load", launch);
-  check(driver_.get_function(&function, module, std::string(launch.name).c_str()), "load", launch);
-  return function;
+  const std::string name(launch.name);
+  check(driver_.get_function(&function, kernel.module, name.c_str()), "load", launch);
+  kernel.function = function;
 }
 
 void Launcher::check(Status status, const char* action, const Launch& launch) const {

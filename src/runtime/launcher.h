@@ -28,13 +28,14 @@ class Launcher {
 
  private:
   struct Kernel {
-    Handle function;
+    Handle module;
+    Handle function;  // Null until it is found.
     std::uint32_t shared_limit;
   };
 
   Status encode(const TensorMapRecipe& recipe, void* data, void* map) const;
   Handle prepare(std::string_view record, const Launch& launch, Handle context);
-  [[nodiscard]] Handle load(const Launch& launch) const;
+  void load(const Launch& launch, Kernel& kernel) const;
   void check(Status status, const char* action, const Launch& launch) const;
 
   Driver driver_;
