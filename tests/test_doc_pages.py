@@ -40,7 +40,7 @@ def links(page):
 def test_links_and_named_files_exist(page):
     for name, anchor in links(page):
         target = PATHS[page].parent / name if name else PATHS[page]
-        assert target.exists() or target.name == "limits.md"  # That page is still to come.
+        assert target.exists()
         assert not anchor or anchor in anchors(target.stem), f"{name}#{anchor}"
     for name in re.findall(r"`((?:examples|benchmarks|tests|jax_cutlass)/[\w/.]*)", prose(page)):
         assert (ROOT / name).exists()

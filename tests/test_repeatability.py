@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cutlass as jc
-from tests.support import ON_GPU, assert_same, card, integers, matmul, normal, only_plans, tiled
+from tests.support import ON_GPU, assert_same, integers, matmul, normal, only_plans, tiled
 
 
 def test_the_same_call_gives_the_same_bits():
@@ -112,13 +112,3 @@ def test_batch_invariant_warns_once_where_xla_runs():
     with pytest.warns(UserWarning, match="batch_invariant=True is not guaranteed") as caught:
         [jc.matmul(a[:rows], a / 2, batch_invariant=True) for rows in (1, 2)]
     assert len(caught) == 1
-
-
-@pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs Hopper")
-def test_batch_invariant_names_what_keeps_it_off_the_hopper_kernel():
-    def layer(a, b, *terms):
-        return matmul(a, b, epilogue=lambda acc: sum(terms, acc), batch_invariant=True)
-
-    shapes = [(2, 3, 2, 3, 2, 64, 64), (64, 64), *[(2, 1, 2, 1, 2, 1, 64)] * 11]
-    with pytest.raises(ValueError, match="so many captured arrays"):
-        jax.jit(layer).lower(*(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))

@@ -17,14 +17,18 @@ from jax_cutlass._src.fusion.relaxation import relaxed
 from jax_cutlass._src.fusion.translation import Builder, is_cheap, is_elementwise
 from jax_cutlass._src.model.function import (
     ACCUMULATOR,
+    CHEAP_OPERATIONS,
     FLOAT_TYPES,
     OPERAND,
+    OPERATIONS,
     Function,
     identity,
 )
 
-# The first bounds a kernel's compile time. The others keep its parameters under 4096 bytes.
-_LIMITS = {"operations": 256, "arrays": 12, "constants": 64, "results": 6, "axes": 8}
+# Their exact range reductions are long, and each adds up to a second to a kernel's compile time.
+_LONG_OPERATIONS = ("sin", "cos", "tan", "pow", "rem")
+# Of tile/element_map.h. An array takes about one for each of the result's axes, and one more.
+_MAX_RUNS = 64
 # Of the steps that lead to an operand, no more than this many in a row move into the kernel.
 _MAX_DEPTH = 32
 _KEEP_A_NUMBER = ("broadcast_in_dim", "convert_element_type", "pvary")
@@ -90,23 +94,34 @@ def partition(graph: Graph, accumulators: int, invariant: bool, gathers: bool) -
     kernel = _KernelPart(graph, accumulators, invariant, gathers)
     for step in steps:
         kernel.add_step(step)
+    if excess := _excess(kernel, len(results)):
+        stores = identity(accumulators, graph.avals[0].dtype.name)
+        return Partition(stores, (), (), first, f"{excess}, which cannot be fused")
     builder = kernel.builder
-    counts = {
-        "operations": len(builder.nodes),
-        "arrays": len(kernel.operands),
-        "constants": len(builder.constants),
-        "results": len(results),
-        "axes": len(kernel.shape) if kernel.operands else 0,
-    }
-    for name, count in counts.items():
-        if count > _LIMITS[name]:
-            excess = f"more than {_LIMITS[name]} {name}, which cannot be fused"
-            stores = identity(accumulators, graph.avals[0].dtype.name)
-            return Partition(stores, (), (), first, excess)
     function = Function(accumulators, tuple(builder.nodes), tuple(map(kernel.node, results)))
     if not invariant:
         function = relaxed(function, builder.constants)
     return Partition(function, tuple(kernel.operands), tuple(builder.constants), results, obstacle)
+
+
+def _excess(kernel: "_KernelPart", results: int) -> str | None:
+    """The first of the limits in docs/limits.md that it passes."""
+    names, rank = [node.operation for node in kernel.builder.nodes], len(kernel.shape)
+    costly = [name for name in names if name in OPERATIONS and name not in CHEAP_OPERATIONS]
+    long = [name for name in costly if name in _LONG_OPERATIONS]
+    limits = (
+        # These bound a kernel's compile time.
+        (len(names), 256, "operations"),
+        (len(costly), 48, "divisions, roots and transcendental functions"),
+        (len(long), 8, f"calls of {', '.join(_LONG_OPERATIONS)}"),
+        # These keep every kernel's parameters within 4096 bytes.
+        (rank if kernel.operands else 0, 8, "axes"),
+        (len(kernel.operands), min(12, _MAX_RUNS // (rank + 1)), "arrays"),
+        (len(kernel.builder.constants), 64, "constants"),
+        (results, 6, "results"),
+    )
+    passed = (f"more than {most} {what}" for count, most, what in limits if count > most)
+    return next(passed, None)
 
 
 def _whole(shape: tuple[int, ...]) -> Axes:

@@ -153,13 +153,8 @@ def route_on(
         options = list(map(_fusing(epilogue, labels.out, sizes, inputs), options))
     chosen = choose(options, card, product.batch_invariant)
     if chosen is None:
-        obstacle = hopper_obstacle(options[-1].problem)
-        if codes and obstacle:
+        if codes and (obstacle := hopper_obstacle(options[-1].problem)):
             return XlaRoute(f"our kernels for 4-bit and 8-bit operands do not take {obstacle}")
-        if three_pass and obstacle:
-            return XlaRoute(f"our kernel for three passes does not take {obstacle}")
-        if product.batch_invariant and obstacle:
-            return XlaRoute(f"batch invariance needs a kernel that does not take {obstacle}")
         return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")
     arrangement, plan = chosen
     if not insists and (reason := xla_is_faster(arrangement.problem)):

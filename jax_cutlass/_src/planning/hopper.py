@@ -94,7 +94,6 @@ RAGGED_TILES = {
 
 _MIN_PART_COLUMNS = 64  # One chunk of a swizzled tile.
 _MIN_STAGES = 3
-_MAX_RUNS = 80  # Of captured arrays. More do not fit into the parameters beside the tensor maps.
 
 
 def hopper_obstacle(problem: Problem) -> str | None:
@@ -105,9 +104,6 @@ def hopper_obstacle(problem: Problem) -> str | None:
         return "operands of two types"
     if len(problem.batch) >= BATCH_AXES:  # A tensor map has one fewer than a problem may.
         return "four batch axes that do not merge"
-    maps = problem.fusion.maps if problem.fusion else ()
-    if sum(max(1, len(axis)) for operand in maps for axis in operand) > _MAX_RUNS:
-        return "so many captured arrays with so many axes"
     return None
 
 
