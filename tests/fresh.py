@@ -15,9 +15,9 @@ import jax_cutlass as jc
 SAMPLE_SHAPES = [(72, 136), (136, 200), (200,)]
 
 
-def start(name, *arguments, **environment):
+def start(name, *arguments, module=__name__, **environment):
     return subprocess.Popen(
-        [sys.executable, "-m", __name__, name, *map(str, arguments)],
+        [sys.executable, "-m", module, name, *map(str, arguments)],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"} | environment,
         stdout=subprocess.PIPE,
