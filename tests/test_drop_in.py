@@ -8,10 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from jax import lax
+from jax.experimental import checkify
+from jax.experimental.jet import jet
 
 import jax_cutlass as jc
+from tests.meshes import EXPLICIT, make_mesh, put
 from tests.strategies import dot_cases, sizes
 from tests.support import (
+    assert_close,
     assert_product,
     assert_same,
     dot_general,
@@ -20,9 +24,11 @@ from tests.support import (
     kernel_calls,
     matmul,
     normal,
+    semiring,
 )
 
 FLOATS = [jnp.float32, jnp.bfloat16, jnp.float16]
+NUMBERS = (((1,), (0,)), ((), ()))
 
 
 @settings(max_examples=60)
@@ -92,8 +98,31 @@ def test_weak_types_survive_as_in_jax(strong):
     a = jnp.broadcast_to(2.0, (3, 4))
     b = jnp.ones((4, 5), jnp.bfloat16) if strong else jnp.broadcast_to(3.0, (4, 5))
     assert jax.typeof(matmul(a, b)) == jax.typeof(jnp.matmul(a, b))
-    numbers = (((1,), (0,)), ((), ()))
-    assert jax.typeof(dot_general(a, b, numbers)) == jax.typeof(lax.dot_general(a, b, numbers))
+    assert jax.typeof(dot_general(a, b, NUMBERS)) == jax.typeof(lax.dot_general(a, b, NUMBERS))
+
+
+@pytest.mark.parametrize("weak_seed", [False, True])
+@pytest.mark.parametrize("other", ["float32", "bfloat16", "complex64", "weak"])
+def test_a_weak_operands_gradient_has_jaxs_type(other, weak_seed):
+    a = jnp.full((4, 4), 2.0)
+    b = a if other == "weak" else jnp.ones((4, 4), other)
+
+    def types(product):
+        def gradient():
+            result, pullback = jax.vjp(lambda a: product(a, b), a)
+            strong = jnp.ones(a.shape, result.dtype)
+            return pullback(a if weak_seed and result.dtype == a.dtype else strong)
+
+        return jax.make_jaxpr(gradient)().out_avals
+
+    assert types(matmul) == types(jnp.matmul)
+    assert types(lambda *x: dot_general(*x, NUMBERS)) == types(lax.dot)
+
+
+def test_an_integer_product_transposes_to_float0():
+    a = integers(4, 4, dtype=jnp.int32)
+    (cotangent,) = jax.linear_transpose(lambda x: matmul(x, a), a)(a)
+    assert (cotangent.shape, cotangent.dtype) == (a.shape, jax.dtypes.float0)
 
 
 def test_numpy_arrays_and_python_scalars_are_operands():
@@ -102,9 +131,10 @@ def test_numpy_arrays_and_python_scalars_are_operands():
     assert_same(dot_general(2.0, a, (((), ()), ((), ()))), jnp.asarray(2 * a))
 
 
-def test_dimension_numbers_may_be_lists_or_arrays():
+def test_dimension_numbers_may_be_lists_arrays_or_sets():
     a, b = integers(3, 4), integers(4, 5)
     assert_product(dot_general(a, b, [[[1], np.array([0])], [[], ()]]), a, b)
+    assert_product(dot_general(a, b, (({1}, {0: None}.keys()), (set(), ()))), a, b)
 
 
 @pytest.mark.parametrize("shapes", [((0, 3), (3, 4)), ((2, 3), (3, 0)), ((0, 2, 3), (3, 4))])
@@ -142,3 +172,97 @@ def test_implementation_xla_is_the_plain_expression():
     text = jax.jit(lambda a: jc.matmul(a, a, precision="highest", implementation="xla")).lower(a)
     assert "dot_general" in text.as_text()
     assert "custom_call" not in text.as_text()
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("epilogue", [None, jnp.negative])
+@pytest.mark.parametrize("check", [jax.debug_nans, jax.debug_infs])
+def test_debug_nans_and_debug_infs_name_the_product(check, epilogue, wrap):
+    a, b = (np.full((8, 8), 1e30, np.float32) for _ in range(2))
+    if check is jax.debug_nans:
+        a[0, 0], b[0, 0] = np.inf, 0
+    product = wrap(lambda a, b: matmul(a, b, epilogue=epilogue))
+    with check(True), pytest.raises(FloatingPointError, match=r"in jax_cutlass_\w*product"):
+        product(a, b)
+
+
+def test_checkify_finds_a_products_nan_at_the_next_operation():
+    a = integers(8, 8)
+    checked = checkify.checkify(lambda a, b: matmul(a, b) + 0, checkify.all_checks)
+    error, result = checked(a, a)
+    assert error.get() is None
+    assert_product(result, a, a)
+    assert "nan" in checked(a * np.inf, a)[0].get()
+
+
+def series_of(fn, *shapes):
+    primals = [integers(*shape, seed=i) for i, shape in enumerate(shapes)]
+    series = [
+        [integers(*x.shape, seed=9 * k + i) for k in (1, 2, 3)] for i, x in enumerate(primals)
+    ]
+    return jax.jit(lambda *both: jet(fn, *both))(primals, series)
+
+
+@pytest.mark.usefixtures("highest_precision")
+def test_jet_gives_a_products_higher_derivatives():
+    shapes = (2, 8, 8), (8, 8)
+    assert_close(series_of(matmul, *shapes), series_of(jnp.matmul, *shapes))
+
+
+@pytest.mark.usefixtures("highest_precision")
+def test_jet_passes_through_an_epilogue():
+    mask = np.arange(8) % 3 > 0
+
+    def finish(gate, up, bias):
+        return jnp.where(mask, jnp.tanh((gate + bias) / 16) * up, 0)
+
+    def fused(x, gate, up, bias):
+        return matmul(x, (gate, up), epilogue=lambda *sums: finish(*sums, bias))
+
+    def plain(x, gate, up, bias):
+        return finish(x @ gate, x @ up, bias)
+
+    shapes = (8, 8), (8, 8), (8, 8), (8,)
+    assert_close(series_of(fused, *shapes), series_of(plain, *shapes))
+
+
+@pytest.mark.usefixtures("highest_precision")
+def test_jet_keeps_a_ragged_products_groups():
+    def ragged(x, w):
+        return jc.ragged_dot(x, w, np.array([3, 5]), implementation="cuda")
+
+    def looped(x, w):
+        return jnp.concatenate([x[:3] @ w[0], x[3:] @ w[1]])
+
+    shapes = (8, 8), (2, 8, 8)
+    assert_close(series_of(ragged, *shapes), series_of(looped, *shapes))
+
+
+def test_jet_refuses_a_semiring():
+    with pytest.raises(NotImplementedError, match="semiring"):
+        series_of(lambda a, b: semiring(a, b, jnp.add, "min"), (8, 8), (8, 8))
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.int32])
+@pytest.mark.parametrize("scale", [None, 0.5])
+def test_an_epilogue_makes_integers_from_the_float32_sums_of_fp8(dtype, scale):
+    a, b = (integers(16, 32, seed=seed) / 2 for seed in (0, 1))
+    result = matmul(
+        *(x.astype(jnp.float8_e4m3fn) for x in (a, b.T)),
+        precision=None,
+        preferred_element_type=dtype,
+        epilogue=lambda sums: sums * scale if scale else sums,
+    )
+    assert_same(result, (exact(a) @ exact(b).T * (scale or 1)).astype(dtype))
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.xfail(
+    reason="XLA counts a finished sum once for each device if it is called unreduced"
+)
+def test_auto_axes_may_leave_a_product_unreduced():
+    a, mesh = integers(8, 8), make_mesh((2,), EXPLICIT)
+    x, w = put(mesh, a, None, "x"), put(mesh, a, "x")
+    with jax.set_mesh(mesh):
+        pending = jax.jit(jax.sharding.auto_axes(matmul, out_sharding=jax.P(unreduced={"x"})))
+        assert_product(jax.sharding.reshard(pending(x, w), jax.P()), a, a)

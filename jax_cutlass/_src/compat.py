@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import jet
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -246,6 +247,29 @@ def set_dce_rule(
 ) -> None:
     """JAX 0.12 passes one more argument before the equation."""
     partial_eval.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def jit_of_primitive(bind: Callable[..., T], primitive: core.Primitive) -> Callable[..., T]:
+    """For an eager call. `debug_nans` would run a plain `jit` again eagerly, and so without end."""
+
+    def run(*operands: Any) -> T:
+        return bind(*operands)
+
+    run.__name__ = run.__qualname__ = primitive.name
+    vars(run)["_apply_primitive"] = True
+    return jax.jit(run)
+
+
+def set_jet_rule(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    jet.jet_rules[primitive] = rule
+
+
+def taylor_series(
+    fn: Callable[..., Any], primals: Sequence[Any], series: Sequence[Any]
+) -> tuple[Any, Any]:
+    """`jet` as its rules see it: on coefficients, not derivatives."""
+    results, coefficients = jet.jet(fn, primals, series, factorial_scaled=False)
+    return results, coefficients
 
 
 def leaves_axes_automatic(equation: core.JaxprEqn) -> bool | None:

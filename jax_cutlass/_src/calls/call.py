@@ -7,7 +7,7 @@ rules.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -161,7 +161,8 @@ def _parameters(fn: Callable[..., Any]) -> frozenset[str]:
 def _hashable(value: Any) -> Any:
     if isinstance(value, np.ndarray | jax.Array):
         value = value.tolist()
-    return tuple(map(_hashable, value)) if type(value) in (list, tuple, range) else value
+    is_collection = type(value) in (list, tuple, range) or isinstance(value, Set)
+    return tuple(map(_hashable, value)) if is_collection else value
 
 
 def _dots(jaxpr: Jaxpr, name: str) -> Iterator[JaxprEqn]:

@@ -29,6 +29,7 @@ from jax_cutlass._src.primitives.plain import (
     multiply,
     product_aval,
     product_p,
+    product_series,
     product_tangent,
 )
 from jax_cutlass._src.primitives.scaled_sum import (
@@ -115,7 +116,8 @@ class _SameBody:
 
 @functools.lru_cache(maxsize=256)
 def _jitted(product: Product, body: _SameBody) -> Callable[..., Any]:
-    return jax.jit(functools.partial(fused_p.bind, product=product, epilogue=body.epilogue))
+    bind = functools.partial(fused_p.bind, product=product, epilogue=body.epilogue)
+    return compat.jit_of_primitive(bind, fused_p)
 
 
 def _run_eagerly(*operands: Any, product: Product, epilogue: Epilogue) -> Any:
@@ -280,6 +282,19 @@ def _transpose_scaled_sum(cotangent: Any, *operands: Any) -> list[Any]:
     return [found.get(i) for i in range(len(operands))]
 
 
+def _series(
+    primals: Sequence[Any], series: Sequence[Any], *, product: Product, epilogue: Epilogue
+) -> tuple[list[Any], list[Any]]:
+    matrices, captured = _split(primals, epilogue)
+    matrix_series, captured_series = _split(series, epilogue)
+    members = zip(product.members(matrices), product.members(matrix_series), strict=True)
+    inputs = [
+        *(product_series(*member, product=product) for member in members),
+        *zip(captured, captured_series, strict=True),
+    ]
+    return compat.taylor_series(epilogue, *zip(*inputs, strict=True))
+
+
 def _batch(
     operands: Sequence[Any], axes: Sequence[int | None], *, product: Product, epilogue: Epilogue
 ) -> tuple[list[Any], list[int]]:
@@ -342,5 +357,6 @@ ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 ad.primitive_transposes[scaled_sum_p] = _transpose_scaled_sum
 batching.primitive_batchers[fused_p] = _batch
+compat.set_jet_rule(fused_p, _series)
 compat.set_dce_rule(fused_p, _prune)
 mlir.register_lowering(fused_p, lower, cacheable=False)

@@ -44,7 +44,7 @@ def multiply(product: Product, *operands: jax.Array) -> jax.Array:
 
 @functools.lru_cache(maxsize=1024)
 def _jitted(product: Product) -> Callable[..., jax.Array]:
-    return jax.jit(functools.partial(multiply, product))
+    return compat.jit_of_primitive(functools.partial(multiply, product), product_p)
 
 
 def _run_eagerly(*operands: jax.Array, product: Product) -> jax.Array:
@@ -119,7 +119,6 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *extras: Any, product: Produc
         product,
         preferred_dtype=product.cotangent_dtype or product.preferred_dtype,
         dtype=target.dtype,
-        weak_type=target.weak_type,
         cotangent_dtype=None,
         scaled=scaled,
         out_sharding=product.out_sharding
@@ -130,12 +129,14 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *extras: Any, product: Produc
         if product.ragged and left.dtype != right.dtype and product.allows_tf32:
             # XLA cannot take over as it does for dense operands of two types, and SIMT is slow.
             left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-        return multiply(
-            dataclasses.replace(backward, contraction=contraction), left, right, *extras
-        )
+        # As in JAX, a strongly typed factor makes a gradient strong, unless that is then cast.
+        is_cast = product.dtype != target.dtype
+        weak = target.weak_type and (is_cast or all(jax.typeof(x).weak_type for x in (left, right)))
+        own = dataclasses.replace(backward, contraction=contraction, weak_type=weak)
+        return multiply(own, left, right, *extras)
 
     gradients: list[Any] = [None] * (2 + len(extras))
-    if isinstance(cotangent, ad.Zero):
+    if isinstance(cotangent, ad.Zero) or target.dtype == jax.dtypes.float0:
         return gradients
     if product.cotangent_dtype is not None:
         cotangent = cotangent.astype(product.cotangent_dtype)
@@ -144,6 +145,24 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *extras: Any, product: Produc
     else:
         gradients[1] = gradient(lhs, cotangent, Contraction(labels.lhs, labels.out, labels.rhs))
     return gradients
+
+
+def product_series(
+    primals: Sequence[Any], series: Sequence[Sequence[Any]], *, product: Product
+) -> tuple[jax.Array, list[jax.Array]]:
+    """The result and its Taylor coefficients, for `jet`."""
+    if product.semiring or product.quantization:
+        raise NotImplementedError(
+            "jet has no rule for a semiring or a quantised product; use nested jax.jvp instead"
+        )
+    lhs, rhs = ([primals[side], *series[side]] for side in (0, 1))
+
+    def coefficient(order: int) -> jax.Array:
+        terms = (multiply(product, lhs[i], rhs[order - i], *primals[2:]) for i in range(order + 1))
+        return functools.reduce(jnp.add, terms)
+
+    result, *coefficients = map(coefficient, range(len(lhs)))
+    return result, coefficients
 
 
 def mapped_first(
@@ -203,5 +222,6 @@ product_p.def_abstract_eval(product_aval)
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.primitive_batchers[product_p] = _batch
+compat.set_jet_rule(product_p, product_series)
 # A cacheable rule is lowered as a function, and cannot see where its operands come from.
 mlir.register_lowering(product_p, lower, cacheable=False)
