@@ -66,7 +66,8 @@ def inputs(case):
             (codes, block), seed = case.codes[side], rng.integers(2**31)
             scales = "float32" if all(case.codes) else dtype
             options = {"codes": codes, "block": block, "dtype": dtype, "scales": scales}
-            return quantized(*case.shape(axes), seed=seed, **options)
+            with jax.default_device(jax.devices("cpu")[0]):  # Packing compiles sooner there.
+                return jax.device_get(quantized(*case.shape(axes), seed=seed, **options))
         values = array(case.shape(axes), dtype, 40 if "int" in dtype and not case.semiring else 4)
         stored = values.transpose([axes.index(axis) for axis in case.stored[side]])
         if start:

@@ -183,6 +183,17 @@ def test_axes_of_a_result_with_captured_arrays(no_compiler):
     assert_limit(lambda rank: with_biases(rank, 1), 8, "more than 8 axes", keeps_kernel=True)
 
 
+def test_an_epilogue_that_passes_a_limit_only_under_grad_goes_to_xla():
+    def layer(a):
+        return jc.matmul(a, a, epilogue=lambda x: repeated(jnp.sin)(x, 8), implementation="cuda")
+
+    def step(a):
+        return jax.vjp(layer, a)
+
+    report = str(jc.explain(step, Array((64, 64), "bfloat16")))
+    assert re.search("kernel jc_.*XLA finishes .* more than 8 calls", report)
+
+
 def test_values_that_a_kernel_hands_to_the_rest_of_an_epilogue():
     def explained(count):
         def epilogue(acc):
