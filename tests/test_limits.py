@@ -249,7 +249,8 @@ def heaviest_semiring(a, pair, epilogue):
 )
 def test_the_largest_epilogue_fits_every_kernels_parameters(no_compiler, x64, kind, results):
     dtype = "float32" if kind in ("three passes", "semiring") else "bfloat16"
-    a, b = Array((*ROWS, 256), dtype), Array((256, 128), dtype)
+    # Too many rows for a split of K, whose second kernel would take the epilogue.
+    a, b = Array((*ROWS[:-1], 1024, 256), dtype), Array((256, 128), dtype)
 
     def product(a, b):
         if kind == "fp8":
@@ -260,8 +261,8 @@ def test_the_largest_epilogue_fits_every_kernels_parameters(no_compiler, x64, ki
         precision = "TF32_TF32_F32_X3" if kind == "three passes" else None
         return jc.matmul(a, (b, b), epilogue=epilogue, precision=precision)
 
-    assert re.search(f"kernel jc_.*writes {results} arrays", str(jc.explain(product, a, b)))
-    jax.jit(product).lower(a, b).compile()  # The handler reads the record, and refuses longer ones.
+    assert re.search(f"splits 1, .*writes {results} arrays", str(jc.explain(product, a, b)))
+    jax.jit(product).lower(a, b).compile()  # The handler refuses a record with longer ones.
 
 
 def test_the_kernel_with_the_most_parameters_is_right(x64):
