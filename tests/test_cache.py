@@ -72,10 +72,13 @@ def test_the_build_made_every_kernel_that_usual_products_need():
     )
     if not wheel.exists() or any(edited):
         pytest.skip("the installed package has no kernels for these headers")
-    archs = os.environ.get("SKBUILD_CMAKE_DEFINE", "sm_80;sm_90a")
-    for card in (card for card in CARDS.values() if card.arch in archs):
-        for spec in usual_kernels(card):
-            assert read_binary(wheel / file_name(kernel_source(spec).digest(card.arch), 13))
+    made = {file.name for file in wheel.iterdir() if read_binary(file)}
+    needs = [
+        {file_name(kernel_source(spec).digest(card.arch), 13) for spec in usual_kernels(card)}
+        for card in CARDS.values()
+    ]
+    assert made
+    assert made == set().union(*(names for names in needs if names & made))  # Of whole cards.
 
 
 @pytest.mark.parametrize(
