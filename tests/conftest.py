@@ -1,8 +1,11 @@
 """One suite, two back ends: an NVIDIA GPU if JAX finds one, and otherwise the emulator."""
 
+import collections
 import ctypes
+import gc
 import os
 import tempfile
+import zlib
 
 # Several test processes share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -35,12 +38,35 @@ if not ON_GPU:
     emulator.install()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="run at most so many cases of each test")
+
+
 def pytest_configure(config):
     """The tests neither read nor fill the user's own kernel cache."""
     if "JAX_CUTLASS_CACHE_DIR" not in os.environ:
         directory = tempfile.TemporaryDirectory(prefix="jax_cutlass_")
         config.add_cleanup(directory.cleanup)
         os.environ["JAX_CUTLASS_CACHE_DIR"] = directory.name
+
+
+def pytest_collection_modifyitems(config, items):
+    """Cases are picked by a hash, since a stride could skip every value of one parameter."""
+    if (limit := config.getoption("cases")) is None:
+        return
+    cases = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    spare = {item for group in cases.values() for item in group[limit:]}
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
+
+
+def pytest_collection_finish():
+    """Tracing keeps the garbage collector busy. On a GPU it must free large arrays promptly."""
+    if not ON_GPU:
+        gc.freeze()
+        gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,9 @@ from benchmarks.alternatives import PADDED, TRANSPOSED
 from benchmarks.report import write_report
 from benchmarks.rows import FLOAT32, Alternative, plain
 from benchmarks.tables import TABLES, select
-from tests.support import kernel_calls
+from jax_cutlass._src.kernels.binary import Binary
+from jax_cutlass._src.lowering.backend import BACKENDS
+from tests.support import ON_GPU, kernel_calls
 
 
 def test_names_select_tables_and_rows():
@@ -23,7 +25,10 @@ def test_names_select_tables_and_rows():
 
 
 @pytest.mark.parametrize("row", select([]), ids=lambda row: row.name)
-def test_our_side_is_all_ours_and_the_baseline_is_not(row):
+def test_our_side_is_all_ours_and_the_baseline_is_not(monkeypatch, row):
+    if not ON_GPU:  # Nothing runs, and test_compilation.py compiles real kernels.
+        blank = dataclasses.replace(BACKENDS["cpu"], compile=lambda *_: Binary.from_cubin(b"blank"))
+        monkeypatch.setitem(BACKENDS, "cpu", blank)
     with timing.with_its_types(row):
         ours, theirs = (jax.eval_shape(side.store, *row.operands) for side in row.contenders)
         assert kernel_calls(row.ours, *ours) >= 1

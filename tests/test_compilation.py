@@ -1,5 +1,6 @@
 """Real cubins, from NVRTC. None of this needs a GPU."""
 
+import functools
 import itertools
 import re
 import time
@@ -43,6 +44,14 @@ def assert_runs_at_full_speed(log):
     assert "C75" not in log  # Those remarks say that wgmma instructions were made to wait.
 
 
+@functools.cache
+def compiled(source, arch):
+    """The cubin, NVRTC's report and its seconds. Many of these tests need the same kernels."""
+    start = time.thread_time()
+    cubin, log = nvrtc.compile_cubin(source, arch, "--ptxas-options=-v", "--no-cache")
+    return cubin, log, time.thread_time() - start
+
+
 def samples():
     """Each of the H100's tiles, in float32 if it is SIMT. Of the rest, a share for each card."""
     for number, card in enumerate(CARDS.values()):
@@ -60,10 +69,8 @@ def samples():
 
 @pytest.mark.parametrize(("spec", "arch"), list(samples()))
 def test_kernels_compile_quickly_and_spill_no_register(spec, arch):
-    start = time.thread_time()
-    flags = ["--ptxas-options=-v", "--no-cache"]
-    _, log = nvrtc.compile_cubin(kernel_source(spec), arch, *flags)
-    assert time.thread_time() - start < 6  # Twice the target, for a slow or busy machine.
+    _, log, seconds = compiled(kernel_source(spec), arch)
+    assert seconds < 6  # Twice the target, for a slow or busy machine.
     assert_runs_at_full_speed(log)
     assert "warning" not in log
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= getattr(spec, "registers", 64)
@@ -74,7 +81,7 @@ def compiled_logs(monkeypatch, arch, fn, *args):
     logs = []
 
     def compile_kernel(source, arch):
-        cubin, log = nvrtc.compile_cubin(source, arch, "--ptxas-options=-v", "--no-cache")
+        cubin, log, _ = compiled(source, arch)
         logs.append(log)
         return Binary.from_cubin(cubin)
 

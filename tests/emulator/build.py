@@ -44,12 +44,16 @@ def _built(key, arguments, text="", suffix=".so"):
 
 
 def emulator_library():
-    runtime = [SOURCES / "runtime" / name for name in ("launcher.cc", "launch_record.cc")]
-    includes = [f"-I{SOURCES}", "-isystem", jax.ffi.include_dir()]
+    handler = _HERE / "handler.cc"
+    sources = [source for source in sorted(_HERE.glob("*.cc")) if source != handler]
+    sources += [SOURCES / "runtime" / name for name in ("launcher.cc", "launch_record.cc")]
     # A fortified longjmp refuses to jump to another fiber's stack.
-    options = ["-shared", "-O2", "-w", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE"]
-    arguments = [*options, *includes, *_HERE.glob("*.cc"), *runtime, "-l:libz.so.1", "-ldl"]
-    return _built((_digest(_HERE, SOURCES / "runtime"), options, jax.__version__), arguments)
+    options = ["-w", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE", f"-I{SOURCES}"]
+    key = _digest(_HERE, SOURCES / "runtime"), options
+    machine = _built(key, [*options, "-O2", "-r", "-nostdlib", *sources], suffix=".o")
+    # Only the handler depends on JAX. It does little, and XLA's header is slow to optimise.
+    arguments = [*options, "-shared", "-isystem", jax.ffi.include_dir(), machine, handler]
+    return _built((key, jax.__version__), [*arguments, "-l:libz.so.1", "-ldl"])
 
 
 def _kernel_options(capability, include):
