@@ -257,12 +257,19 @@ def test_an_epilogue_makes_integers_from_the_float32_sums_of_fp8(dtype, scale):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.xfail(
-    reason="XLA counts a finished sum once for each device if it is called unreduced"
-)
-def test_auto_axes_may_leave_a_product_unreduced():
+def test_an_unreduced_result_of_auto_axes_is_right_or_refused():
     a, mesh = integers(8, 8), make_mesh((2,), EXPLICIT)
     x, w = put(mesh, a, None, "x"), put(mesh, a, "x")
+
+    def total(product, **spec):
+        wrapped = jax.sharding.auto_axes(product, out_sharding=jax.P(**spec))
+        return jax.sharding.reshard(jax.jit(wrapped)(x, w), jax.P())
+
     with jax.set_mesh(mesh):
-        pending = jax.jit(jax.sharding.auto_axes(matmul, out_sharding=jax.P(unreduced={"x"})))
-        assert_product(jax.sharding.reshard(pending(x, w), jax.P()), a, a)
+        assert_product(total(matmul), a, a)
+        assert_product(total(lambda *x: jc.matmul(*x, implementation="xla"), unreduced={"x"}), a, a)
+        if jax.__version_info__ >= (0, 12, 2):
+            assert_product(total(matmul, unreduced={"x"}), a, a)
+        else:
+            with pytest.raises(Exception, match="under auto_axes by the size of 'x'"):
+                total(matmul, unreduced={"x"})

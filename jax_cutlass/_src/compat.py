@@ -1,7 +1,9 @@
 """All that leans on parts of JAX that are undocumented or that differ between its versions."""
 
 import dataclasses
+import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -63,6 +65,29 @@ def block_notes(ctx: mlir.LoweringRuleContext) -> dict[Any, Any]:
     key = __name__, mlir.ir.InsertionPoint.current.block
     notes: dict[Any, Any] = ctx.module_context.cached_primitive_lowerings.setdefault(key, {})
     return notes
+
+
+def misread_axes(ctx: mlir.LoweringRuleContext) -> Callable[[], set[str]]:
+    """Automatic axes that the program also calls unreduced, as the result of `auto_axes` may.
+
+    Before JAX 0.12.2, XLA then takes a finished sum for a pending one, and adds it once for each
+    device. Ask only once the whole program is lowered.
+    """
+    aval: Any = ctx.avals_in[0]
+    context, automatic = ctx.module_context, aval.sharding.mesh.auto_axes
+    if jax.__version_info__ >= (0, 12, 2) or not automatic:
+        return set
+    module: Any = context.module
+
+    @functools.cache
+    def unreduced() -> set[str]:
+        lists = re.findall(
+            r"unreduced=[^{]*{(.*?)}", module.operation.get_asm(large_elements_limit=16)
+        )
+        return set(re.findall(r'"(.*?)"', "".join(lists)))
+
+    shared = context.cached_primitive_lowerings.setdefault((__name__, "unreduced"), unreduced)
+    return lambda: shared() & {*map(str, automatic)}
 
 
 def tiling(array: Any) -> np.ndarray[Any, Any]:

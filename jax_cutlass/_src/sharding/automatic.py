@@ -1,7 +1,7 @@
 """On an automatic mesh, XLA's partitioner says how all arrays lie while it compiles the program."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax_cutlass._src.sharding.tilings import decode
 
 def run_automatically(
     target: str,
+    misread_axes: Callable[[], set[str]],
     share: Share,
     history: History,
     run: Run,
@@ -29,6 +30,11 @@ def run_automatically(
 
     def partition(_: Any, operands: Sequence[Any], wanted: Sequence[Any]) -> tuple[Any, ...]:
         arrays = [*operands, *wanted]
+        if names := misread_axes():
+            raise ValueError(
+                f"this JAX would multiply a product under auto_axes by the size of {min(names)!r}, "
+                'which the program leaves unreduced; pass implementation="xla", or use JAX 0.12.2'
+            )
         axes, splits = decode(list(map(compat.tiling, arrays)), arrays[0].sharding.num_devices)
         placement = share.place(axes, arrays, splits, history)
         mesh = AbstractMesh(tuple(axes.values()), tuple(map(str, axes)))

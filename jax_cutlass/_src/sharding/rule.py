@@ -63,7 +63,9 @@ def lower_shares(
         with jax.sharding.use_abstract_mesh(compat.NO_MESH):
             made = emit(
                 compat.with_devices(ctx),
-                lambda *xs: run_automatically(target, *work, *inputs(*xs)),
+                lambda *xs: run_automatically(
+                    target, compat.misread_axes(ctx), *work, *inputs(*xs)
+                ),
                 given,
                 [ShapedArray(aval.shape, aval.dtype) for aval in types],
             )
