@@ -12,7 +12,6 @@ import jax_cutlass as jc
 from jax_cutlass._src.model.card import CARDS
 from tests.pages import ROOT, prose, snippets, table, text
 
-PYTREE_PROTOCOL = {"tree_flatten_with_keys", "tree_unflatten"}  # For JAX alone to call.
 SIGNATURES = dict(re.findall(r"^([\w.]+)\((.*?)\)$", "".join(snippets("api")), re.S | re.M))
 
 
@@ -41,7 +40,7 @@ def test_the_reference_has_the_public_members_and_no_others():
     named = {name for cell, _ in rows for name in re.findall(r"`(\w+)", cell)}
     named |= set(re.findall(r"^jc\.QuantizedArray\.(\w+)\(", text("api"), re.M))
     members = {name for name in [*dir(jc.QuantizedArray), *dir(jc.Report)] if name[0] != "_"}
-    assert named == members - PYTREE_PROTOCOL
+    assert named == members
     for method in re.findall(r"`(\w+)\(\)`", "".join(cell for cell, _ in rows)):
         assert list(inspect.signature(getattr(jc.QuantizedArray, method)).parameters) == ["self"]
 

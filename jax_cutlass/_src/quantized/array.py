@@ -20,7 +20,6 @@ from jax_cutlass._src.quantized.rounding import Unpacked, round_to_codes
 _LEAVES = ("codes", "scales", "zero_points", "order")
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class QuantizedArray:
     """Matrices as small codes with a scale for each block. It stands for `dequantize()`.
 
@@ -149,7 +148,7 @@ class QuantizedArray:
     def from_state_dict(cls, state: Mapping[str, ArrayLike]) -> Self:
         """Reads what `state_dict` gave in this release or any earlier one."""
         form, leaves = stored.read(state)
-        array = cls.tree_unflatten(form, [leaves.get(name) for name in _LEAVES])
+        array = cls._unflatten(form, [leaves.get(name) for name in _LEAVES])
         _ = array.shape  # That checks the leaves.
         return array
 
@@ -170,14 +169,14 @@ class QuantizedArray:
         return self._form.header(), self._leaves
 
     def __setstate__(self, state: tuple[list[int], tuple[Any, ...]]) -> None:
-        vars(self).update(vars(self.tree_unflatten(Form.from_header(state[0]), state[1])))
+        vars(self).update(vars(self._unflatten(Form.from_header(state[0]), state[1])))
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Form]:
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], Form]:
         keys = map(jax.tree_util.GetAttrKey, _LEAVES)
         return list(zip(keys, self._leaves, strict=True)), self._form
 
     @classmethod
-    def tree_unflatten(cls, form: Form, leaves: Any) -> Self:
+    def _unflatten(cls, form: Form, leaves: Any) -> Self:
         array = object.__new__(cls)
         array._form = form
         array._codes, array._scales, array._zero_points, array._order = leaves
@@ -195,7 +194,7 @@ class QuantizedArray:
         form = Form(found.packing, name, (rows, columns))
         shifted = found.zero_points is not None
         codes = found.codes if form.is_plain else _pack(found.codes, found.packing, shifted)
-        return cls.tree_unflatten(form, (codes, found.scales, found.zero_points, found.order))
+        return cls._unflatten(form, (codes, found.scales, found.zero_points, found.order))
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: tuple[int, int]) -> QuantizedArray:
@@ -263,6 +262,9 @@ def _quantize(x: jax.Array, packing: Packing, zero_points: bool) -> QuantizedArr
 
 _pack = jax.jit(pack, static_argnums=(1, 2))
 
+jax.tree_util.register_pytree_with_keys(
+    QuantizedArray, QuantizedArray._flatten, QuantizedArray._unflatten
+)
 jax.export.register_pytree_node_serialization(
     QuantizedArray,
     serialized_name="jax_cutlass.QuantizedArray",
