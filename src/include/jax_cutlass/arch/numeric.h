@@ -18,8 +18,11 @@ JC_DEVICE float to_float(Float16 value) {
   return result;
 }
 
+// Written as a shift, this takes two instructions for the upper half of a word.
 JC_DEVICE float to_float(BFloat16 value) {
-  return __uint_as_float(static_cast<unsigned>(value.bits) << 16);
+  float result;
+  asm("mov.b32 %0, {0, %1};" : "=f"(result) : "h"(value.bits));
+  return result;
 }
 
 // Rounds to the nearest T, ties to even.

@@ -17,8 +17,9 @@ JC_DEVICE Vector<T, kWidth> swap_pairs(const Vector<T, kWidth>& values) {
 // The accumulators of a pair of weights lie side by side in the storage. If kSwapped, neighbouring
 // columns were staged exchanged.
 //
-// Where few warps are resident, a branch on each row leaves every latency exposed. With kUnguarded
-// above zero, a tile whose rows are all inside takes that many at a time, and without branches.
+// A branch on each row leaves its latency exposed, so a tile whose rows are all inside takes
+// several at a time without one. Where few warps are resident, kUnguarded says how many. With zero,
+// it is as many as the operator fetches ahead.
 template <class Storage, int kThreads, bool kSwapped, int kUnguarded = 0,
           class Reduction = Addition>
 class StagedDrain {
@@ -26,17 +27,23 @@ class StagedDrain {
   template <class OutputOp>
   static JC_DEVICE void run(const OutputOp& op, const Storage& storage, int thread,
                             OutputWindow window) {
-    constexpr bool kGuarded = kUnguarded == 0;
-    constexpr int kRows = kGuarded ? OutputOp::kFetchAhead : kUnguarded;
-    if constexpr (!kGuarded) {
-      if (window.rows - window.row < Storage::kRows)
-        return drain<1, 1, true>(op, storage, thread, window);
-    }
-    if (op.takes_vectors(window.columns)) {
-      drain<kVectorWidth / kWordsOf<typename OutputOp::Sum>, kRows, kGuarded>(op, storage, thread,
-                                                                              window);
+    constexpr int kWidth = kVectorWidth / kWordsOf<typename OutputOp::Sum>;
+    const bool whole = window.rows - window.row >= Storage::kRows;
+    if constexpr (kUnguarded > 0) {
+      if (!whole) return drain<1, 1, true>(op, storage, thread, window);
+      if (op.takes_vectors(window.columns)) {
+        drain<kWidth, kUnguarded, false>(op, storage, thread, window);
+      } else {
+        drain<1, kUnguarded, false>(op, storage, thread, window);
+      }
     } else {
-      drain<1, kRows, kGuarded>(op, storage, thread, window);
+      constexpr int kRows = OutputOp::kFetchAhead;
+      if (!op.takes_vectors(window.columns))
+        return drain<1, kRows, true>(op, storage, thread, window);
+      if constexpr (kRows > 1) {
+        if (whole) return drain<kWidth, kRows, false>(op, storage, thread, window);
+      }
+      drain<kWidth, 1, true>(op, storage, thread, window);
     }
   }
 

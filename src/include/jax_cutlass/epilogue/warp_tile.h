@@ -38,9 +38,10 @@ class WarpTile {
   template <class Array>
   JC_DEVICE void fill(const Array& array, OutputWindow window) const {
     const int column = window.column + lane_ % kLineUnits * kUnit;
+    if (fill_at_once(array, window, column)) return;
     const int rows = column < window.columns ? min_of(kRows, window.rows - window.row) : 0;
     JC_UNROLL_BY(1)
-    for (int row = lane_ / kLineUnits; row < rows; row += kWarpSize / kLineUnits) {
+    for (int row = lane_ / kLineUnits; row < rows; row += kRowStep) {
       const auto* source = array.at(window.row + row, column);
       float* target = unit(row, lane_ % kLineUnits);
       if (is_aligned(source) && column + kUnit <= window.columns) {
@@ -77,8 +78,30 @@ class WarpTile {
  private:
   static constexpr int kUnit = 8;  // The swizzle moves this many values together.
   static constexpr int kLineUnits = kColumns / kUnit;
+  static constexpr int kRowStep = kWarpSize / kLineUnits;  // Between a lane's units.
 
-  JC_DEVICE float* unit(int row, int index) const {
+  // If all of the lane's units are whole and aligned. A branch for each would expose its latency.
+  template <class Array>
+  JC_DEVICE bool fill_at_once(const Array& array, OutputWindow window, int column) const {
+    const float* sources[kRows / kRowStep];
+    // Nobody waits for a tile that lies below the matrix, so it must start no copy.
+    bool whole = window.row < window.rows && column + kUnit <= window.columns;
+    JC_UNROLL
+    for (int i = 0; i < kRows / kRowStep; ++i) {
+      const int row = min_of(window.row + lane_ / kLineUnits + i * kRowStep, window.rows - 1);
+      sources[i] = reinterpret_cast<const float*>(array.at(row, column));
+      whole &= is_aligned(sources[i]);
+    }
+    if (!whole) return false;
+    JC_UNROLL
+    for (int i = 0; i < kRows / kRowStep; ++i) {
+      float* target = unit(lane_ / kLineUnits + i * kRowStep, lane_ % kLineUnits);
+      copy_async<kVectorWidth>(target, sources[i], true);
+    }
+    return true;
+  }
+
+  JC_DEVICE float* unit(unsigned row, unsigned index) const {
     return data_ + (row * kLineUnits + (index ^ row % kLineUnits)) * kVectorWidth;
   }
 

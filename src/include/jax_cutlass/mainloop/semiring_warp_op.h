@@ -45,23 +45,25 @@ class SemiringWarpOp {
     const float* line_a = stage_a + TileA::offset(position_.row, first);
     const float* line_b = stage_b + TileB::offset(position_.column, first);
     JC_UNROLL_BY(kUnroll)
-    for (int k = 0; k < count; ++k) {
-      typename TileA::Value a[Config::kThreadRows];
-      typename TileB::Value b[Config::kThreadColumns];
-      read<TileA, Layout::kBandRows>(line_a + TileA::offset(0, k), a);
-      read<TileB, Layout::kBandColumns>(line_b + TileB::offset(0, k), b);
+    for (int k = 0; k < count; ++k) step(line_a, line_b, k, sums);
+  }
+
+ private:
+  JC_DEVICE void step(const float* line_a, const float* line_b, int k, Result& sums) const {
+    typename TileA::Value a[Config::kThreadRows];
+    typename TileB::Value b[Config::kThreadColumns];
+    read<TileA, Layout::kBandRows>(line_a + TileA::offset(0, k), a);
+    read<TileB, Layout::kBandColumns>(line_b + TileB::offset(0, k), b);
+    JC_UNROLL
+    for (int i = 0; i < Config::kThreadRows; ++i) {
       JC_UNROLL
-      for (int i = 0; i < Config::kThreadRows; ++i) {
-        JC_UNROLL
-        for (int j = 0; j < Config::kThreadColumns; ++j) {
-          Sum& sum = sums.values[i][j];
-          sum = Reduction::combine(sum, static_cast<Sum>(term_(a[i], b[j])));
-        }
+      for (int j = 0; j < Config::kThreadColumns; ++j) {
+        Sum& sum = sums.values[i][j];
+        sum = Reduction::combine(sum, static_cast<Sum>(term_(a[i], b[j])));
       }
     }
   }
 
- private:
   // The values lie in cells, kBand apart.
   template <class Tile, int kBand, class T, int kCount>
   static JC_DEVICE void read(const float* line, T (&values)[kCount]) {
