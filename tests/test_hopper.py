@@ -265,4 +265,4 @@ def test_exchanged_operands_have_no_bank_conflict(instruments):
     instruments.count_banks, tile = 1, HOPPER_TILES[1]
     run(in_place(tile), integers(tile.columns, 32), integers(32, tile.rows)).block_until_ready()
     assert emulator.take_bank_use("warpgroup_mainloop.h") == (tile.rows, 0)
-    assert emulator.take_bank_use("transposing_epilogue.h") == (tile.rows * tile.columns // 32, 0)
+    assert emulator.take_bank_use("warp_epilogue.h") == (tile.rows * tile.columns // 32, 0)

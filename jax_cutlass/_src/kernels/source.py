@@ -42,8 +42,8 @@ SHORT_TYPES = {
 }
 
 _REDUCTIONS = {"sum": "jc::Addition", "min": "jc::Minimum", "max": "jc::Maximum"}
-# Of a semiring's loop, in instructions for one thread. A longer one spills registers.
-_UNROLLED_INSTRUCTIONS = 256
+# Of a semiring's loop, in instructions for one thread. A longer one is slower.
+_UNROLLED_INSTRUCTIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def kernel_source(spec: KernelSpec) -> Source:
         case HopperSpec():
             return _hopper(spec)
         case MmaSpec():
-            return _mma(spec)
+            warp = {"kWarpRows": spec.tile.warp_rows, "kWarpColumns": spec.tile.warp_columns}
+            return _tiled("mma", "mma_gemm", "MmaGemm<Config>", spec, {}, **warp)
         case ReduceSpec():
             name = f"jc_split_k_reduce_{_type_names(spec.out)}"
             total = "float64" if spec.in_float64 else accumulator_dtype(spec.out)
@@ -122,56 +123,55 @@ def _gemm(spec: GemmSpec) -> Source:
     if spec.term:
         step = tile.thread_rows * tile.thread_columns * (spec.term.instructions + 1)
         family = f"semiring_{spec.reduce}"
-        values = {"kUnroll": max(1, min(4, _UNROLLED_INSTRUCTIONS // step))}
-    types = {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out}
-    return _source(
-        f"jc_{family}_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
+        most = min(_UNROLLED_INSTRUCTIONS // step, tile.depth // tile.slices // 2)
+        values = {"kUnroll": next((count for count in (8, 4, 2) if count <= most), 1)}
+    return _tiled(
+        family,
         "simt_gemm",
         f"SimtGemm<Config, jc::{'Semiring' if spec.term else 'Simt'}WarpOp>",
         spec,
-        types | {"ValueA": sum_dtype(spec.a), "ValueB": sum_dtype(spec.b)},
-        kRows=tile.rows,
-        kColumns=tile.columns,
-        kDepth=tile.depth,
+        {"ValueA": sum_dtype(spec.a), "ValueB": sum_dtype(spec.b)},
         kThreadRows=tile.thread_rows,
         kThreadColumns=tile.thread_columns,
         kLaneRows=tile.lane_rows,
-        kSlices=tile.slices,
-        kStages=spec.stages,
-        kMinBlocks=spec.min_blocks,
         kKMajor=tile.k_major,
-        kKContiguousA=spec.a_k_contiguous,
-        kKContiguousB=spec.b_k_contiguous,
         kAsync=spec.async_copy,
         **values,
     )
 
 
-def _mma(spec: MmaSpec) -> Source:
+def _tiled(
+    family: str,
+    header: str,
+    template: str,
+    spec: GemmSpec | MmaSpec,
+    types: Mapping[str, Output],
+    **values: int,
+) -> Source:
+    """What every form of kernel/tiled_gemm.h needs, beside its own types and values."""
     tile = spec.tile
     return _source(
-        f"jc_mma_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
-        "mma_gemm",
-        "MmaGemm<Config>",
+        f"jc_{family}_{_signature(spec)}_{tile.rows}x{tile.columns}x{tile.depth}",
+        header,
+        template,
         spec,
-        {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out},
+        {"ElementA": spec.a, "ElementB": spec.b, "OutputOp": spec.out, **types},
         kRows=tile.rows,
         kColumns=tile.columns,
         kDepth=tile.depth,
-        kWarpRows=tile.warp_rows,
-        kWarpColumns=tile.warp_columns,
         kSlices=tile.slices,
-        kStages=tile.stages,
-        kMinBlocks=tile.min_blocks,
+        kStages=spec.stages,
+        kMinBlocks=spec.min_blocks,
         kKContiguousA=spec.a_k_contiguous,
         kKContiguousB=spec.b_k_contiguous,
+        **values,
     )
 
 
 def _hopper(spec: HopperSpec) -> Source:
     tile = spec.tile
     form = "pingpong" if tile.ping_pong else "cooperative"
-    epilogue = "Transposing" if spec.exchanged else "Register" if spec.warp_tiles else "Warp"
+    epilogue = "Register" if spec.warp_tiles else "Warp"
     layouts = (spec.a_k_contiguous, spec.b_k_contiguous)
     first, second = layouts[::-1] if spec.exchanged else layouts
     types, values = {"Element": spec.a, "OutputOp": spec.out}, dict[str, int]()

@@ -37,12 +37,7 @@ def workspace_floats(problem: Problem, plan: Plan) -> list[int]:
     if problem.groups:
         return group_workspaces(problem, plan)
     partial = plan.splits * problem.matrices * problem.m * problem.n * words(problem.sum_dtype)
-    parts = (
-        part_workspaces(problem, plan)
-        if problem.three_pass and isinstance(plan, HopperPlan)
-        else []
-    )
-    return parts + [partial] * problem.accumulators * bool(plan.reduce)
+    return part_workspaces(problem, plan) + [partial] * problem.accumulators * bool(plan.reduce)
 
 
 def launches(problem: Problem, plan: Plan) -> list[Launch]:
@@ -58,9 +53,7 @@ def launches(problem: Problem, plan: Plan) -> list[Launch]:
 
     if problem.groups:
         return [*group_launches(problem, plan), product(output_params(problem))]
-    first = (
-        split_launches(problem, plan) if problem.three_pass and isinstance(plan, HopperPlan) else []
-    )
+    first = split_launches(problem, plan)
     if plan.reduce is None:
         return [*first, product(output_params(problem))]
     size = problem.m * problem.n

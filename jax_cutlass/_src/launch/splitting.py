@@ -5,19 +5,23 @@ import math
 from jax_cutlass._src.launch.output import call_buffers, tensor_ref
 from jax_cutlass._src.launch.params import Launch, divisor
 from jax_cutlass._src.launch.schedules import batch_shape
-from jax_cutlass._src.model.plan import HopperPlan, ceil_div
+from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, ceil_div
 from jax_cutlass._src.model.problem import Problem
 from jax_cutlass._src.model.spec import SplitSpec
 
 
-def part_workspaces(problem: Problem, plan: HopperPlan) -> list[int]:
+def part_workspaces(problem: Problem, plan: TiledPlan | HopperPlan) -> list[int]:
     """In floats."""
+    if not (problem.three_pass and isinstance(plan, HopperPlan)):
+        return []
     given, split, lines = plan.split_operand(problem)
     size = math.prod(problem.own_batch(given)) * lines * split.stride
     return [size] * len(call_buffers(problem).parts)
 
 
-def split_launches(problem: Problem, plan: HopperPlan) -> list[Launch]:
+def split_launches(problem: Problem, plan: TiledPlan | HopperPlan) -> list[Launch]:
+    if not (problem.three_pass and isinstance(plan, HopperPlan)):
+        return []
     kernel, buffers = SplitSpec(), call_buffers(problem)
     given, split, lines = plan.split_operand(problem)
     batch = problem.own_batch(given)

@@ -159,34 +159,33 @@ class Expression:
         result = REDUCTIONS[self.reduce](self._terms(captured, lhs, rhs), self._axis)
         return result if self.dtype is None else result.astype(self.dtype)
 
-    def _fold(self, of_slices: Callable[..., Any], combine: Any, *matrices: jax.Array) -> Any:
+    def _fold(self, of_slices: Callable[..., Any], combine: Any, *arrays: jax.Array) -> Any:
         """Combines what `of_slices` makes of each slice of K. Its derivative recomputes that.
 
         A vector along K may follow the two matrices.
         """
-        sizes = dict(
-            zip(self._own(0) + self._own(1), sum((x.shape for x in matrices[:2]), ()), strict=True)
-        )
+        (lhs, rhs, *_), owns = arrays, (self._own(0), self._own(1), self.labels.summed)
+        sizes = dict(zip(owns[0] + owns[1], lhs.shape + rhs.shape, strict=True))
         if not all(isinstance(size, int) and size for size in sizes.values()):
-            return of_slices(*matrices)
+            return of_slices(*arrays)
         if compat.can_transpose_checkpoints():
             of_slices = jax.checkpoint(of_slices, prevent_cse=False)
         (summed,), elements = self.labels.summed, math.prod(map(sizes.__getitem__, self.labels.out))
-        depth = _SLICE_GROWTH * (elements + matrices[0].size + matrices[1].size) // elements
+        depth = _SLICE_GROWTH * (elements + lhs.size + rhs.size) // elements
         if self.in_derivative:
             depth = min(depth, max(_SHORT_DEPTH, sizes[summed] // _LEAST_SLICES))
         count = (sizes[summed] - 1) // depth
         first = sizes[summed] - count * depth
 
-        def cut(side: int) -> tuple[jax.Array, jax.Array]:
-            axis, shape = self._own(side).index(summed) if side < 2 else 0, matrices[side].shape
-            head, rest = lax.split(matrices[side], [first, count * depth], axis)
+        def cut(array: jax.Array, own: Labels) -> tuple[jax.Array, jax.Array]:
+            axis, shape = own.index(summed), array.shape
+            head, rest = lax.split(array, [first, count * depth], axis)
             stacked = rest.reshape(*shape[:axis], count, depth, *shape[axis + 1 :])
             return head, jnp.moveaxis(stacked, axis, 0)
 
         if count == 0:
-            return of_slices(*matrices)
-        heads, rests = zip(*map(cut, range(len(matrices))), strict=True)
+            return of_slices(*arrays)
+        heads, rests = zip(*map(cut, arrays, owns), strict=True)
         total, _ = lax.scan(
             lambda total, slices: (combine(total, of_slices(*slices)), None),
             of_slices(*heads),

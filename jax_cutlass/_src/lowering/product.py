@@ -135,11 +135,7 @@ class Product:
     def without(self, labels: Labels) -> "Product":
         """One member of a ragged product's batch."""
         assert self.ragged is not None
-        mapped, sizes = (
-            tuple(label for label in own if label not in labels)
-            for own in (self.ragged.mapped, self.ragged.sizes)
-        )
-        ragged = self.ragged._replace(mapped=mapped, sizes=sizes)
+        ragged = self.ragged.without(labels)
         return replace(self, contraction=self.contraction.without(labels), ragged=ragged)
 
     def sum_dtype(self, lhs: np.dtype[Any], rhs: np.dtype[Any]) -> np.dtype[Any]:

@@ -17,22 +17,17 @@ from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.lowering.setting import Setting
 from jax_cutlass._src.lowering.stored import Stored
 from jax_cutlass._src.lowering.suitability import (
-    has_codes,
     may_use_tensor_cores,
-    obstacle_to_codes,
+    reason_for_xla,
     takes_three_passes,
+    why_no_plan,
     xla_is_faster,
 )
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.contraction import Contraction, Labels
 from jax_cutlass._src.model.plan import HopperPlan, Plan
-from jax_cutlass._src.model.problem import (
-    MAX_EXTENT,
-    MAX_GROUPS,
-    Repacking,
-)
+from jax_cutlass._src.model.problem import Repacking
 from jax_cutlass._src.planning.fusion import Strides, with_function
-from jax_cutlass._src.planning.hopper import hopper_obstacle
 from jax_cutlass._src.planning.layout import Arrangement, arrangements, packed_arrangement
 from jax_cutlass._src.planning.planner import choose
 from jax_cutlass._src.planning.ragged import ragged_arrangement
@@ -100,32 +95,40 @@ def route_on(
         weights = ShapedArray(product.quantization.shape(codes.shape), product.quantization.values)
         dense = [orders[0], Stored.plain(weights.shape), *orders[2:][: len(captured)]]
         return route_on(card, product.dense, epilogue, [lhs, weights, *captured], dense)
-    lhs, rhs, *_ = avals
-    dtypes = (lhs.dtype.name, rhs.dtype.name, product.dtype.name)
-    insists = product.kernel_required or product.batch_invariant
-    codes = has_codes(product, dtypes[:2], card)
-    if codes and (obstacle := obstacle_to_codes(product, dtypes, card)):
-        return XlaRoute(obstacle)
-    if product.semiring and product.semiring.obstacle:
-        return XlaRoute(product.semiring.obstacle)
-    tensor_cores = codes or may_use_tensor_cores(product, dtypes[:2], card)
-    # XLA multiplies each row by every group's weights, which outweighs its tensor cores.
-    insists |= product.ragged is not None and "float32" in dtypes[:2]
-    if tensor_cores and not insists and not card.has_warpgroup_mma:
-        return XlaRoute(
-            f"it may use tensor cores, and our kernels for those need Hopper, not {card.arch}"
-        )
-    if tensor_cores and not insists and dtypes[0] == "complex64":
-        return XlaRoute('its precision allows TF32, and our complex64 kernel computes at "highest"')
+    dtypes = (avals[0].dtype.name, avals[1].dtype.name, product.dtype.name)
+    sizes = product.sizes([aval.shape for aval in avals])
+    if reason := reason_for_xla(product, dtypes, sizes, card):
+        return XlaRoute(reason)
+    options = _arrangements(card, product, epilogue, dtypes, sizes, orders)
+    chosen = choose(options, card, product.batch_invariant)
+    if chosen is None:
+        return XlaRoute(why_no_plan(product, options[-1].problem, card))
+    arrangement, plan = chosen
+    if reason := xla_is_faster(product, arrangement.problem):
+        return XlaRoute(reason)
+    matrices = orders[: 1 + weight_count(epilogue)]
+    if product.quantization:
+        return KernelRoute(card, arrangement, plan, tuple(not x.is_plain for x in matrices))
+    copies = ["rhs" in arrangement.copied or w.strides != orders[1].strides for w in matrices[1:]]
+    return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))
 
-    labels, ragged = product.contraction, product.ragged
+
+def _arrangements(
+    card: Card,
+    product: Product,
+    epilogue: Epilogue | None,
+    dtypes: tuple[str, str, str],
+    sizes: Mapping[int, int],
+    orders: Sequence[Stored],
+) -> list[Arrangement]:
+    """The problems as which a kernel could run the product."""
+    labels, ragged, accumulators = product.contraction, product.ragged, weight_count(epilogue)
     stored = Contraction(
         tuple(labels.lhs[axis] for axis in orders[0].axes),
         tuple(labels.rhs[axis] for axis in orders[1].axes),
         labels.out,
     )
-    sizes = product.sizes([aval.shape for aval in avals])
-    accumulators = weight_count(epilogue)
+    tensor_cores = may_use_tensor_cores(product, dtypes[:2], card)
     three_pass = takes_three_passes(product, math.prod(map(sizes.__getitem__, labels.summed)), card)
     if dtypes[0] == "complex64" or isinstance(product.precision, lax.DotAlgorithmPreset):
         tensor_cores = three_pass
@@ -133,15 +136,11 @@ def route_on(
         dtypes, epilogue = (*dtypes[:2], dtype), None
     if product.quantization:
         options = [packed_arrangement(labels, sizes, dtypes, accumulators, product.quantization)]
-        insists = True
-    elif ragged is None:
-        options = list(arrangements(stored, sizes, dtypes, accumulators, tensor_cores))
-    elif sizes[ragged.groups] > MAX_GROUPS:
-        return XlaRoute(f"it has more than {MAX_GROUPS} groups")
-    else:
+    elif ragged:
         member = labels.without(ragged.mapped) if ragged.mapped else stored
         options = [ragged_arrangement(member, ragged, sizes, dtypes, accumulators, tensor_cores)]
-        insists = True
+    else:
+        options = list(arrangements(stored, sizes, dtypes, accumulators, tensor_cores))
     if three_pass or product.semiring:
         terms = product.semiring.terms if product.semiring else None
         options = [
@@ -151,20 +150,7 @@ def route_on(
     if epilogue:
         inputs = product.apart_from_extras(orders, accumulators)[0][1:]
         options = list(map(_fusing(epilogue, labels.out, sizes, inputs), options))
-    chosen = choose(options, card, product.batch_invariant)
-    if chosen is None:
-        if codes and (obstacle := hopper_obstacle(options[-1].problem)):
-            return XlaRoute(f"our kernels for 4-bit and 8-bit operands do not take {obstacle}")
-        return XlaRoute(f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles")
-    arrangement, plan = chosen
-    if not insists and (reason := xla_is_faster(arrangement.problem)):
-        return XlaRoute(reason)
-    if product.quantization:
-        plain = tuple(not order.is_plain for order in orders[: 1 + accumulators])
-        return KernelRoute(card, arrangement, plan, plain)
-    rights = orders[1 : 1 + accumulators]
-    copies = ["rhs" in arrangement.copied or w.strides != rights[0].strides for w in rights]
-    return KernelRoute(card, arrangement, plan, ("lhs" in arrangement.copied, *copies))
+    return options
 
 
 def _fusing(

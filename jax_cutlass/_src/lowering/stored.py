@@ -1,11 +1,11 @@
 """The order in which an operand lies in memory, given the transposes that it has come through."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from jax_cutlass._src import compat
+from jax_cutlass._src.model.contraction import stride
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,8 @@ class Stored:
     @property
     def strides(self) -> tuple[int, ...]:
         """In elements, and zero along an axis of size 1."""
-        inner = (self.axes[self.axes.index(axis) + 1 :] for axis in range(len(self.shape)))
-        steps = (math.prod(self.shape[axis] for axis in axes) for axes in inner)
-        return tuple(step * (size != 1) for step, size in zip(steps, self.shape, strict=True))
+        sizes = dict(enumerate(self.shape))
+        return tuple(stride(self.axes, sizes, axis) * (size != 1) for axis, size in sizes.items())
 
     def transposed(self, permutation: Sequence[int]) -> "Stored":
         shape = tuple(self.shape[axis] for axis in permutation)

@@ -1,11 +1,20 @@
 """Which products our kernels may take, and for which XLA is the better choice."""
 
+from collections.abc import Mapping
+
 from jax import lax
 
 from jax_cutlass._src.lowering.product import Product
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.packing import BYTE_TYPES, FP8_TYPES
-from jax_cutlass._src.model.problem import DOUBLE_TYPES, PLAIN_TYPES, Problem, sum_dtype
+from jax_cutlass._src.model.problem import (
+    DOUBLE_TYPES,
+    MAX_EXTENT,
+    MAX_GROUPS,
+    PLAIN_TYPES,
+    Problem,
+    sum_dtype,
+)
 from jax_cutlass._src.planning.hopper import hopper_obstacle
 
 _FEW_ROWS = 64
@@ -14,7 +23,42 @@ _FEW_RESULTS = 64
 _SHALLOW = 32
 
 
-def has_codes(product: Product, dtypes: tuple[str, str], card: Card) -> bool:
+def reason_for_xla(
+    product: Product, dtypes: tuple[str, str, str], sizes: Mapping[int, int], card: Card
+) -> str | None:
+    """Any that is known before planning. `dtypes` are the operands' and the result's."""
+    if _has_codes(product, dtypes[:2], card) and (
+        obstacle := _obstacle_to_codes(product, dtypes, card)
+    ):
+        return obstacle
+    if product.semiring and product.semiring.obstacle:
+        return product.semiring.obstacle
+    # XLA multiplies each row by every group's weights, which outweighs its tensor cores.
+    outweighed = product.ragged is not None and "float32" in dtypes[:2]
+    if may_use_tensor_cores(product, dtypes[:2], card) and not (_insists(product) or outweighed):
+        if not card.has_warpgroup_mma:
+            return (
+                f"it may use tensor cores, and our kernels for those need Hopper, not {card.arch}"
+            )
+        if dtypes[0] == "complex64":
+            return 'its precision allows TF32, and our complex64 kernel computes at "highest"'
+    if product.ragged and sizes[product.ragged.groups] > MAX_GROUPS:
+        return f"it has more than {MAX_GROUPS} groups"
+    return None
+
+
+def why_no_plan(product: Product, problem: Problem, card: Card) -> str:
+    codes = _has_codes(product, (problem.a.dtype, problem.b.dtype), card)
+    if codes and (obstacle := hopper_obstacle(problem)):
+        return f"our kernels for 4-bit and 8-bit operands do not take {obstacle}"
+    return f"it has more than {MAX_EXTENT} rows, columns, summed terms or tiles"
+
+
+def _insists(product: Product) -> bool:
+    return product.kernel_required or product.batch_invariant
+
+
+def _has_codes(product: Product, dtypes: tuple[str, str], card: Card) -> bool:
     """Whether it needs the tensor cores' instructions for operands of 4 or 8 bits."""
     if product.semiring:
         return False
@@ -30,6 +74,8 @@ def takes_three_passes(product: Product, depth: int, card: Card) -> bool:
 
 def may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card) -> bool:
     """Whether its types and its precision allow them on that card."""
+    if _has_codes(product, dtypes, card):
+        return True
     if product.semiring or product.precision is lax.DotAlgorithmPreset.F32_F32_F32:
         return False
     if dtypes in (("float16", "float16"), ("int8", "int8")):
@@ -43,8 +89,10 @@ def may_use_tensor_cores(product: Product, dtypes: tuple[str, str], card: Card) 
     return card.capability >= 80 and (exact or in_tf32)
 
 
-def xla_is_faster(problem: Problem) -> str | None:
-    """The reason, if so."""
+def xla_is_faster(product: Product, problem: Problem) -> str | None:
+    """The reason, if so and if the call leaves the choice to us."""
+    if _insists(product) or product.quantization or product.ragged:
+        return None
     if _is_vector_work(problem):
         return "it is an outer product or works on vectors, where XLA is faster"
     if _copy_outweighs_product(problem):
@@ -58,7 +106,7 @@ def xla_is_faster(problem: Problem) -> str | None:
     return None
 
 
-def obstacle_to_codes(product: Product, dtypes: tuple[str, str, str], card: Card) -> str | None:
+def _obstacle_to_codes(product: Product, dtypes: tuple[str, str, str], card: Card) -> str | None:
     """For a product with an operand of 4 or 8 bits."""
     lhs, rhs, out = dtypes
     if not card.has_warpgroup_mma:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+WARP = 32
+REGISTERS = 65536  # Of one SM.
+
 _KIB = 1024
 # The driver keeps this much of an SM's shared memory for each resident block.
 _RESERVED_SHARED_BYTES = _KIB
-_REGISTERS = 65536
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Card:
         return min(
             self.max_blocks,
             self.max_threads // threads,
-            _REGISTERS // (threads * registers),
+            REGISTERS // (threads * registers),
             self.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES),
         )
 

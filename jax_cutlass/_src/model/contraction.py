@@ -1,6 +1,7 @@
 """Which axes of two operands are summed, paired or kept, written as in einsum."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -20,6 +21,10 @@ class Ragged(NamedTuple):
     has_lead: bool  # Whether the sizes follow the number of rows before the first group.
     mapped: Labels = ()  # The labels that `vmap` has added,
     sizes: Labels = ()  # and those of them that the sizes have, before their axis of groups.
+
+    def without(self, labels: Labels) -> "Ragged":
+        mapped, sizes = _without(self.mapped, labels), _without(self.sizes, labels)
+        return self._replace(mapped=mapped, sizes=sizes)
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,13 @@ class Contraction:
         return Contraction(
             insert(self.lhs, lhs_axis), insert(self.rhs, rhs_axis), (label, *self.out)
         )
+
+
+def stride(order: Labels, sizes: Mapping[int, int], label: int) -> int:
+    """In an array that lies in that order, major to minor. Zero if it lacks the label."""
+    if label not in order:
+        return 0
+    return math.prod(sizes[inner] for inner in order[order.index(label) + 1 :])
 
 
 def _without(labels: Labels, others: Labels) -> Labels:

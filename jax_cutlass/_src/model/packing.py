@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 BYTE_TYPES = ("int8", *FP8_TYPES)
-CODE_TYPES = ("int4", *BYTE_TYPES)
 
 WHOLE = -1  # A block that spans its axis.
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from jax_cutlass._src.model.card import REGISTERS, WARP
 from jax_cutlass._src.model.function import NARROW_TYPES, Function, Output
 from jax_cutlass._src.model.packing import FP8_TYPES
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, accumulator_dtype, words
@@ -13,7 +14,6 @@ WARP_TILE_ROWS = 16  # epilogue/warp_tile.h
 # Whether A and B run along K in a layer's forward product and in its two backward ones.
 USUAL_LAYOUTS = ((True, False), (True, True), (False, False))
 
-_WARP = 32
 _MAX_WARP_TILES = 4
 _CELL = 4
 _HOPPER_SHARED_FLOATS = 227 * 256  # The most that one block may have.
@@ -21,7 +21,7 @@ _HOPPER_SHARED_FLOATS = 227 * 256  # The most that one block may have.
 
 def _registers(resident_threads: int) -> int:
     """The most that a thread may have."""
-    return min(255, 65536 // resident_threads // 8 * 8)
+    return min(255, REGISTERS // resident_threads // 8 * 8)
 
 
 @dataclass(frozen=True)
@@ -128,13 +128,17 @@ class MmaSpec:
         return self.tile.stages
 
     @property
+    def min_blocks(self) -> int:
+        return self.tile.min_blocks
+
+    @property
     def threads(self) -> int:
         tile = self.tile
-        return _WARP * tile.slices * tile.rows * tile.columns // tile.warp_rows // tile.warp_columns
+        return WARP * tile.slices * tile.rows * tile.columns // tile.warp_rows // tile.warp_columns
 
     @property
     def registers(self) -> int:
-        return _registers(self.threads * self.tile.min_blocks)
+        return _registers(self.threads * self.min_blocks)
 
     @property
     def shared_floats(self) -> int:
@@ -158,14 +162,14 @@ class ReduceSpec:
     out: Output
     reduce: str = "sum"
     in_float64: bool = False
-    threads: int = 4 * _WARP
+    threads: int = 4 * WARP
 
 
 @dataclass(frozen=True)
 class TableSpec:
     """The first step of a ragged product, kernel/group_table.h."""
 
-    threads: int = 8 * _WARP
+    threads: int = 8 * WARP
 
 
 @dataclass(frozen=True)
@@ -173,7 +177,7 @@ class TransposeSpec:
     """The second step of a weight's ragged gradient in tf32, kernel/group_transpose.h."""
 
     depth: int = LINE_BYTES // 4
-    threads: int = 4 * _WARP
+    threads: int = 4 * WARP
 
 
 @dataclass(frozen=True)
@@ -181,7 +185,7 @@ class SplitSpec:
     """The first step of a product in three passes, kernel/operand_split.h."""
 
     side: int = 64
-    threads: int = 8 * _WARP
+    threads: int = 8 * WARP
 
 
 @dataclass(frozen=True)
@@ -195,7 +199,7 @@ class TinySpec:
     b_k_contiguous: bool
     cell: int  # A thread computes cell x cell results.
     min_blocks: int
-    threads: int = 8 * _WARP
+    threads: int = 8 * WARP
 
     @property
     def registers(self) -> int:
@@ -215,10 +219,6 @@ class HopperTile:
     def consumers(self) -> int:
         """Warpgroups. Each multiplies whole bands of 64 rows."""
         return 3 if self.rows == 192 else 2
-
-    def count(self, rows: int, columns: int) -> tuple[int, int]:
-        """How many clusters' tiles cover a matrix, down and across."""
-        return -(-rows // (self.rows * self.cluster)), -(-columns // self.columns)
 
 
 @dataclass(frozen=True)
@@ -245,12 +245,12 @@ class HopperSpec:
 
     @property
     def piece_rows(self) -> int:
-        """Of epilogue/transposing_epilogue.h."""
+        """Of TurnedPieces in epilogue/warp_epilogue.h."""
         return 32
 
     @property
     def threads(self) -> int:
-        return 4 * _WARP * (1 + self.tile.consumers)
+        return 4 * WARP * (1 + self.tile.consumers)
 
     @property
     def registers(self) -> int:

@@ -5,24 +5,33 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from jax_cutlass._src.model.card import Card
+from jax_cutlass._src.model.card import WARP, Card
 from jax_cutlass._src.model.function import NARROW_TYPES
-from jax_cutlass._src.model.plan import HopperPlan, Plan, TiledPlan, TinyPlan, TinyRegion, ceil_div
+from jax_cutlass._src.model.plan import (
+    HopperPlan,
+    Plan,
+    TiledPlan,
+    TinyPlan,
+    TinyRegion,
+    ceil_div,
+    tile_count,
+)
 from jax_cutlass._src.model.problem import ELEMENT_BYTES, Operand, Problem
 from jax_cutlass._src.model.spec import GemmSpec, MmaSpec, Tile
 from jax_cutlass._src.planning.mma import DOUBLE_TILE_RATES
+from jax_cutlass._src.planning.splits import ReduceCost
 from jax_cutlass._src.planning.tensor_cost import TENSOR_BYTES, TensorCostModel, overlapped
 from jax_cutlass._src.planning.tiles import TILE_RATES, WIDE_TILE_RATES
 
-_WARP = 32
 _SCHEDULERS = 4
 # What a term costs without tensor cores, in float32 multiply-adds.
 _TERM_COSTS = {"float32": 1, "int32": 2, "uint32": 2, "float64": 2, "complex64": 4}
 _DEAREST_TERM = 8
+_SEMIRING_RATE = 0.95  # No tile is faster than the main one at a semiring's terms.
 
 
 @dataclass(frozen=True)
-class CostModel:
+class CostModel(ReduceCost):
     """Cycles of one SM, unless noted. benchmarks/calibrate.py fits them to timings on an H100."""
 
     launch: float = 4100.0
@@ -60,10 +69,7 @@ class CostModel:
         ):
             return self.tensor.cycles(problem, plan, card)
         cycles = self._kernel(problem, card, *self._tiled(problem, plan, plan.kernel, card))
-        if plan.reduce:
-            cycles += self.reduce + self.reduce_split * plan.splits
-            cycles += self.partial_byte * 4 * problem.words * plan.splits * problem.sums / card.sms
-        return cycles
+        return cycles + self.reduce_cycles(problem, plan, card)
 
     def total_cycles(self, problem: Problem, plan: Plan, card: Card) -> float:
         return self.cycles(problem, plan, card) + self.repacking_cycles(problem, plan, card)
@@ -113,7 +119,7 @@ class CostModel:
         tile = kernel.tile
         n = problem.n * problem.accumulators
         rows, columns = min(tile.rows, problem.m), min(tile.columns, n)
-        warps, words = kernel.threads // _WARP, problem.words
+        warps, words = kernel.threads // WARP, problem.words
         transposes = isinstance(kernel, GemmSpec) and kernel.async_copy and not kernel.tile.k_major
 
         def copies(operand: Operand, outer: int, extent: int) -> float:
@@ -121,9 +127,7 @@ class CostModel:
             line = problem.k if operand.k_contiguous else extent
             inside = min(1, extent / outer) * min(1, problem.k / tile.depth)
             elements = outer * tile.depth * (inside + (1 - inside) * self.empty_copy)
-            return (
-                elements / _WARP / (1 if transposed or operand.alignment(line) % width else width)
-            )
+            return elements / WARP / (1 if transposed or operand.alignment(line) % width else width)
 
         step = tile.rows * tile.columns * tile.depth / card.lanes * self._term(problem, kernel)
         step += self.copy * (
@@ -141,11 +145,9 @@ class CostModel:
         )
         alone = steps * step_alone + self.block_latency
 
-        blocks = ceil_div(problem.m, tile.rows) * ceil_div(n, tile.columns)
+        blocks = tile_count(problem, plan) * plan.splits
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * kernel.shared_floats)
-        return self._waves(
-            blocks * problem.matrices * plan.splits, resident, work, alone, steps, card
-        )
+        return self._waves(blocks, resident, work, alone, steps, card)
 
     def _term(self, problem: Problem, kernel: GemmSpec | MmaSpec) -> float:
         """The time of one, relative to a float32 multiply-add's."""
@@ -153,14 +155,14 @@ class CostModel:
             return (4 if kernel.a == "complex128" else 1) / DOUBLE_TILE_RATES[kernel.a][kernel.tile]
         rate = WIDE_TILE_RATES.get(problem.words, self.tile_rates)[kernel.tile]
         if kernel.term:
-            return (kernel.term.instructions + 1) * problem.words / rate
+            return (kernel.term.instructions + 1) * problem.words / min(rate, _SEMIRING_RATE)
         return _TERM_COSTS.get(problem.sum_dtype, _DEAREST_TERM) / rate
 
     def _tiny(self, problem: Problem, plan: TinyPlan, card: Card) -> tuple[float, float]:
         kernel, count = plan.kernel, min(plan.block_matrices, problem.matrices)
         down, across = ceil_div(problem.m, kernel.cell), ceil_div(problem.n, kernel.cell)
 
-        lanes = min(_WARP, count * down * across)
+        lanes = min(WARP, count * down * across)
 
         def ways(operand: Operand, region: TinyRegion, inner: int, cells: int) -> int:
             """The most words that one read by the first warp asks of one bank."""
@@ -177,7 +179,7 @@ class CostModel:
             region.size * min(region.matrices, count) * (1 if region.size * count % 4 == 0 else 3)
             for region in (plan.a, plan.b, plan.out)
         )
-        work = ceil_div(count * down * across, _WARP) * problem.k * step
+        work = ceil_div(count * down * across, WARP) * problem.k * step
         work += self.tiny_element * elements
         alone = self.tiny_latency + self.tiny_step_latency * kernel.cell * problem.k
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * plan.shared_floats)
@@ -189,4 +191,4 @@ def _bank_depth(
     lanes: int, per_matrix: int, pitch: int, inner: int, cells: int, stride: int
 ) -> int:
     words = {lane // per_matrix * pitch + lane // inner % cells * stride for lane in range(lanes)}
-    return max(Counter(word % _WARP for word in words).values())
+    return max(Counter(word % WARP for word in words).values())

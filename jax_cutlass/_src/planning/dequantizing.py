@@ -7,14 +7,13 @@ from jax_cutlass._src.model.packing import WHOLE
 from jax_cutlass._src.model.plan import HopperPlan
 from jax_cutlass._src.model.problem import Problem
 from jax_cutlass._src.model.spec import DequantizingSpec, HopperTile
-from jax_cutlass._src.planning.hopper import dealt_out, hopper_obstacle, mappable
+from jax_cutlass._src.planning.hopper import MIN_STAGES, dealt_out, hopper_obstacle, mappable
 
 # Exchanged: a tile's rows are the weights' columns. Others, such as 256 x 128, gained nothing.
 DEQUANTIZING_TILES = tuple(
     HopperTile(128, rows, ping_pong=False, cluster=2 if rows > 128 else 1)
     for rows in (16, 32, 64, 128, 192, 256)
 )
-_MIN_STAGES = 3
 
 
 def dequantizing_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterator[HopperPlan]:
@@ -43,6 +42,6 @@ def dequantizing_plans(problem: Problem, card: Card, batch_invariant: bool) -> I
             zero_points=quantization.zero_points,
             parts=problem.accumulators,
         )
-        if depth % kernel.block_depth == 0 and kernel.stages >= _MIN_STAGES:
+        if depth % kernel.block_depth == 0 and kernel.stages >= MIN_STAGES:
             plan = HopperPlan(kernel, problem.k, 1, None, a, problem.b, card.sms // tile.cluster)
             yield from dealt_out(plan, problem, tile.cluster == 1 and not batch_invariant)

@@ -93,7 +93,7 @@ RAGGED_TILES = {
 }
 
 _MIN_PART_COLUMNS = 64  # One chunk of a swizzled tile.
-_MIN_STAGES = 3
+MIN_STAGES = 3
 
 
 def hopper_obstacle(problem: Problem) -> str | None:
@@ -116,8 +116,10 @@ def hopper_plans(problem: Problem, card: Card, batch_invariant: bool) -> Iterato
     low_first = ("b" if problem.swapped else "a") * problem.three_pass
     scaled = bool(problem.quantization and problem.quantization.lhs_block)
     for a, b, exchanged in _operand_forms(problem):
+        if not (a.suits_tma(0) and b.suits_tma(0)):
+            continue
         layouts = (a.k_contiguous, b.k_contiguous)
-        for tile in tiles if a.suits_tma(0) and b.suits_tma(0) else ():
+        for tile in tiles:
             kernel = HopperSpec(
                 tile,
                 a.dtype,
@@ -205,7 +207,7 @@ def _exists(kernel: HopperSpec, accumulators: int) -> bool:
     if kernel.group == 1 and kernel.warp_tiles > 1:
         return False  # Too few registers are left for so many arrays.
     whole_chunks = tile.columns % (_MIN_PART_COLUMNS * accumulators) == 0
-    return kernel.stages >= _MIN_STAGES and (whole_chunks or kernel.compensated)
+    return kernel.stages >= MIN_STAGES and (whole_chunks or kernel.compensated)
 
 
 def dealt_out(whole: HopperPlan, problem: Problem, may_split: bool) -> Iterator[HopperPlan]:

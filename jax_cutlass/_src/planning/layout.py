@@ -1,12 +1,11 @@
 """Views a contraction of arrays of any rank as a batch of matrix products."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jax_cutlass._src.model.contraction import Contraction, Labels
+from jax_cutlass._src.model.contraction import Contraction, Labels, stride
 from jax_cutlass._src.model.packing import Quantization
 from jax_cutlass._src.model.plan import round_up
 from jax_cutlass._src.model.problem import BATCH_AXES, Matrices, Operand, Problem
@@ -19,9 +18,8 @@ class Arrangement:
     problem: Problem
     memory: Contraction  # The order, major to minor, in which the kernel needs each array.
     copied: tuple[str, ...]  # The arrays that XLA must therefore copy.
-    coordinates: tuple[
-        Labels, ...
-    ]  # The labels in a batch index, a row and a column, innermost first.
+    # The labels in a batch index, a row and a column, innermost first.
+    coordinates: tuple[Labels, ...]
 
 
 class _Axis(NamedTuple):
@@ -80,7 +78,7 @@ def packed_arrangement(
     padded = {**sizes, k: round_up(sizes[k], packing.run)}
     outer = _merged(
         [
-            _axis(labels, sizes, label)._replace(b=_axis(labels, padded, label).b)
+            _axis(labels, sizes, label)._replace(b=stride(labels.rhs, padded, label))
             for label in labels.out[-2::-1]
             if sizes[label] > 1
         ]
@@ -165,12 +163,8 @@ def _fit(
 
 
 def _axis(memory: Contraction, sizes: Mapping[int, int], label: int) -> _Axis:
-    def stride(order: Labels) -> int:
-        if label not in order:
-            return 0
-        return math.prod(sizes[inner] for inner in order[order.index(label) + 1 :])
-
-    return _Axis(sizes[label], stride(memory.lhs), stride(memory.rhs), stride(memory.out), (label,))
+    a, b, out = (stride(order, sizes, label) for order in (memory.lhs, memory.rhs, memory.out))
+    return _Axis(sizes[label], a, b, out, (label,))
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
@@ -178,7 +172,7 @@ def _merged(axes: list[_Axis]) -> list[_Axis]:
     merged = axes[:1]
     for axis in axes[1:]:
         inner = merged[-1]
-        if axis[1:4] == tuple(stride * inner.size for stride in inner[1:4]):
+        if axis[1:4] == tuple(step * inner.size for step in inner[1:4]):
             merged[-1] = inner._replace(
                 size=inner.size * axis.size, labels=inner.labels + axis.labels
             )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.contraction import Contraction, Labels, Ragged
+from jax_cutlass._src.model.contraction import Contraction, Labels, Ragged, stride
 from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, ceil_div, result_tile
 from jax_cutlass._src.model.problem import Groups, Matrices, Operand, Problem
 from jax_cutlass._src.planning.cost import CostModel
@@ -30,13 +30,9 @@ def ragged_arrangement(
         turned = labels[-1] in outer
         return (*outer, *(label for label in labels if label not in outer)) if turned else labels
 
-    def stride(labels: Labels, label: int) -> int:
-        inner = labels[labels.index(label) + 1 :] if label in labels else None
-        return 0 if inner is None else math.prod(sizes[axis] for axis in inner)
-
     def operand(dtype: str, labels: Labels, outer: int) -> Operand:
-        along_k, groups = labels[-1] == k, (stride(labels, ragged.groups),)
-        return Operand(dtype, stride(labels, outer if along_k else k), groups, along_k)
+        along_k, groups = labels[-1] == k, (stride(labels, sizes, ragged.groups),)
+        return Operand(dtype, stride(labels, sizes, outer if along_k else k), groups, along_k)
 
     memory = Contraction(order(stored.lhs), order(stored.rhs), stored.out)
     sides = [(dtypes[0], memory.lhs), (dtypes[1], memory.rhs)]
@@ -49,7 +45,7 @@ def ragged_arrangement(
         (sizes[ragged.groups],),
         operand(*a, m),
         operand(*b, n),
-        Matrices(dtypes[2], sizes[n], (stride(stored.out, ragged.groups),)),
+        Matrices(dtypes[2], sizes[n], (stride(stored.out, sizes, ragged.groups),)),
         accumulators,
         tensor_cores=tensor_cores,
         groups=Groups("depth" if k == ragged.rows else "rows", ragged.has_lead),

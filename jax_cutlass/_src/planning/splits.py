@@ -1,13 +1,30 @@
 """Split-K: blocks take parts of K and write unrounded sums, which a second kernel adds."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import FusedOutput, Output, identity
-from jax_cutlass._src.model.plan import ceil_div, round_up
+from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, ceil_div, round_up
 from jax_cutlass._src.model.problem import Problem
 
 # Partial sums should stay in L2 until they are added, and should not surprise anyone's memory.
 _MAX_WORKSPACE_FLOATS = 2**23
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceCost:
+    """The part of a cost model that is the second kernel's, in cycles of one SM."""
+
+    reduce: float
+    reduce_split: float
+    partial_byte: float
+
+    def reduce_cycles(self, problem: Problem, plan: TiledPlan | HopperPlan, card: Card) -> float:
+        if plan.reduce is None:
+            return 0
+        split_bytes = 4 * problem.words * problem.sums / card.sms
+        return self.reduce + plan.splits * (self.reduce_split + self.partial_byte * split_bytes)
 
 
 def partial_sums(problem: Problem) -> Output:

@@ -1,16 +1,15 @@
 """Estimates the cycles that a plan on the tensor cores takes."""
 
-import math
 from dataclasses import dataclass
 
-from jax_cutlass._src.model.card import Card
-from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, ceil_div
+from jax_cutlass._src.model.card import WARP, Card
+from jax_cutlass._src.model.plan import HopperPlan, TiledPlan, ceil_div, tile_count
 from jax_cutlass._src.model.problem import Operand, Problem
 from jax_cutlass._src.model.spec import LINE_BYTES, DequantizingSpec, MmaSpec
+from jax_cutlass._src.planning.splits import ReduceCost
 
 TENSOR_BYTES = 4096  # The multiply-adds of a Hopper SM in one cycle, times their type's size.
 
-_WARP = 32
 _HOT_ELEMENTS = 2**13
 # What a byte costs that another block of the cluster loads, relative to one's own. It is not
 # fitted, because short timings do not show the power that it saves.
@@ -18,7 +17,7 @@ _MULTICAST = 0.5
 
 
 @dataclass(frozen=True)
-class TensorCostModel:
+class TensorCostModel(ReduceCost):
     """Cycles of one SM, unless noted. benchmarks/calibrate.py fits them to timings on an H100."""
 
     memory_byte: float = 1.02  # Relative to the card's rate.
@@ -76,16 +75,12 @@ class TensorCostModel:
             exposed, busy = self.mma_latency, self._mma(problem, plan, plan.kernel, card)
         memory = moved * self.memory_byte / card.memory_bytes_per_cycle
         cycles = exposed + overlapped(self.overlap, busy, memory)
-        if plan.reduce:
-            cycles += self.reduce + self.reduce_split * plan.splits
-            cycles += self.partial_byte * 4 * plan.splits * problem.sums / card.sms
-        return cycles
+        return cycles + self.reduce_cycles(problem, plan, card)
 
     def _hopper(self, problem: Problem, plan: HopperPlan) -> tuple[float, float]:
         """The cycles in which memory has nothing to do, and the others."""
         kernel, tile, (m, n) = plan.kernel, plan.kernel.tile, plan.extents(problem)
-        items = math.prod(tile.count(m, n)) * problem.matrices * plan.splits
-        waves = ceil_div(items, plan.clusters)
+        waves = ceil_div(tile_count(problem, plan) * plan.splits, plan.clusters)
         rows, columns = min(tile.rows, m), min(tile.columns, n)
 
         step = (
@@ -148,7 +143,7 @@ class TensorCostModel:
         )
 
     def _mma(self, problem: Problem, plan: TiledPlan, kernel: MmaSpec, card: Card) -> float:
-        tile, warps = kernel.tile, kernel.threads // _WARP
+        tile, warps = kernel.tile, kernel.threads // WARP
         down, across = ceil_div(problem.m, tile.rows), ceil_div(problem.n, tile.columns)
         steps = ceil_div(plan.split_depth, tile.depth)
 
@@ -156,7 +151,7 @@ class TensorCostModel:
             """A stage's issue cycles, and how long the block waits for it."""
             alignment = operand.alignment(problem.k if operand.k_contiguous else extent)
             inside = extent / tiles / outer * plan.split_depth / steps / tile.depth
-            accesses = outer * tile.depth / _WARP * (inside + (1 - inside) * self.mma_empty)
+            accesses = outer * tile.depth / WARP * (inside + (1 - inside) * self.mma_empty)
             if alignment % 2:
                 return accesses * self.mma_single, self.mma_gather_latency
             return accesses * (self.mma_word / 2 if alignment % 8 else self.mma_vector / 8), 0
@@ -173,7 +168,7 @@ class TensorCostModel:
         alone = self.mma_lone_warp * work / warps
         alone += steps * (a[1] + b[1] + self.mma_load_latency / (tile.stages - 1))
 
-        blocks = ceil_div(down * across * problem.matrices * plan.splits, card.sms)
+        blocks = ceil_div(tile_count(problem, plan) * plan.splits, card.sms)
         resident = card.resident_blocks(kernel.threads, kernel.registers, 4 * kernel.shared_floats)
         return overlapped(self.mma_overlap, blocks * work, ceil_div(blocks, resident) * alone)
 

@@ -9,6 +9,7 @@
 #include "jax_cutlass/arch/tensor_copy.h"
 #include "jax_cutlass/arch/thread.h"
 #include "jax_cutlass/epilogue/warp_tile.h"
+#include "jax_cutlass/tile/dispatch.h"
 
 namespace jc {
 
@@ -186,27 +187,16 @@ class RegisterEpilogue {
     return value;
   }
 
-  // Registers cannot be indexed, so each group has a branch that copies its sums.
-  template <int kFirst, int kCount>
-  static JC_DEVICE void pick(int group, const float (&sums)[kBands][kSums],
-                             Fragment (&picked)[kGroup]) {
-    if constexpr (kCount > 1) {
-      constexpr int kHalf = kCount / 2;
-      if (group < kFirst + kHalf) {
-        pick<kFirst, kHalf>(group, sums, picked);
-      } else {
-        pick<kFirst + kHalf, kCount - kHalf>(group, sums, picked);
-      }
-    } else {
-      constexpr int kBandGroups = kAcross * kGroups;
+  template <int kIndex>
+  static JC_DEVICE void pick(const float (&sums)[kBands][kSums], Fragment (&picked)[kGroup]) {
+    constexpr int kBandGroups = kAcross * kGroups;
+    JC_UNROLL
+    for (int i = 0; i < kGroup * kWidth; ++i) {
       JC_UNROLL
-      for (int i = 0; i < kGroup * kWidth; ++i) {
-        JC_UNROLL
-        for (int part = 0; part < kParts; ++part) {
-          const int source = part * (kSums / kParts) + kFirst % kBandGroups * kGroup * kWidth + i;
-          picked[i / kWidth][part][i % kWidth] =
-              Addition::finished(reinterpreted<Sum>(sums[kFirst / kBandGroups][source]));
-        }
+      for (int part = 0; part < kParts; ++part) {
+        const int source = part * (kSums / kParts) + kIndex % kBandGroups * kGroup * kWidth + i;
+        picked[i / kWidth][part][i % kWidth] =
+            Addition::finished(reinterpreted<Sum>(sums[kIndex / kBandGroups][source]));
       }
     }
   }
@@ -214,7 +204,8 @@ class RegisterEpilogue {
   JC_DEVICE void compute(const OutputOp& op, const Edges& edges, int chunk, int group,
                          const float (&sums)[kBands][kSums]) const {
     Fragment picked[kGroup];
-    pick<0, kChunks * kGroups>(chunk * kGroups + group, sums, picked);
+    dispatch<kChunks * kGroups>(chunk * kGroups + group,
+                                [&](auto index) { pick<decltype(index)::kValue>(sums, picked); });
     typename OutputOp::template Results<kWidth> results[kGroup];
     JC_UNROLL
     for (int i = 0; i < kGroup; ++i) {

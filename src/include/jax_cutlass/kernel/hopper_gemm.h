@@ -6,7 +6,6 @@
 #pragma once
 
 #include "jax_cutlass/epilogue/register_epilogue.h"
-#include "jax_cutlass/epilogue/transposing_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
 #include "jax_cutlass/mainloop/dequantizing_mainloop.h"
 #include "jax_cutlass/mainloop/promoting_mainloop.h"
