@@ -44,7 +44,9 @@ class TensorCostModel(ReduceCost):
     instruction: float = 0.00938  # Of a fused function, on one element.
     burst: float = 0.06  # One value to or from memory, while all SMs finish their tiles together.
     lone_group: float = 1.15  # The slowdown of an epilogue that has one warpgroup.
-    interference: float = 0.815  # The share of a hidden epilogue that still shows.
+    interference: float = 0.815  # The share of a hidden epilogue that still shows,
+    function_interference: float = 0.3  # and of its function, which needs no memory.
+    lone_fragment: float = 0.5  # One result's wait, if the function takes one fragment at a time.
     paired_code: float = 0.016  # Dequantising one in 16 bits,
     single_code: float = 0.03  # and in float32.
 
@@ -90,7 +92,7 @@ class TensorCostModel(ReduceCost):
         )
         multiply = ceil_div(plan.split_depth, kernel.depth) * step
 
-        each = 0.0 if isinstance(kernel.out, str) else self.instruction * kernel.out.instructions
+        each = 0.0
         if kernel.warp_tiles:
             aligned = problem.out.suits_tma(problem.n)
         else:
@@ -98,12 +100,18 @@ class TensorCostModel(ReduceCost):
             aligned = problem.out.alignment(problem.n) % 4 == 0
         each += 0 if aligned else self.scalar_store
         # A warp's rows take as long however few the other warps have.
-        finish = self.tile + min(tile.rows, 4 * rows) * columns * each / problem.accumulators
+        results = min(tile.rows, 4 * rows) * columns / problem.accumulators
+        moving, function, waiting = self.tile + results * each, 0.0, 0.0
+        if not isinstance(kernel.out, str):
+            function = results * self.instruction * kernel.out.instructions
+            waiting = results * self.lone_fragment * (kernel.warp_tiles > 0 and kernel.group == 1)
         if tile.ping_pong:
-            finish *= self.lone_group
-            period = max(multiply + self.interference * finish, (multiply + finish) / 2)
+            shown = self.interference * moving + self.function_interference * function
+            finish = self.lone_group * (moving + function) + waiting
+            period = max(multiply + self.lone_group * shown, (multiply + finish) / 2)
         else:
-            finish += self.burst * rows * columns * problem.full_arrays / problem.accumulators
+            burst = self.burst * rows * columns * problem.full_arrays / problem.accumulators
+            finish = moving + function + burst
             period = multiply + finish
         start = self.latency + self.cluster * (tile.cluster - 1)
         return start + finish, (waves - 1) * period + multiply
