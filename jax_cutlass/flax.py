@@ -21,7 +21,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"jax_cutlass.flax needs a Flax that works with JAX {jax.__version__} ({error}); "
-        'run `pip install --upgrade flax`, or install jax-cutlass with its "flax" extra'
+        "run `pip install --upgrade flax`, and if the newest Flax is too old, install an older JAX"
     ) from error
 
 __all__ = ["GatedMLP", "Linear"]
