@@ -257,13 +257,18 @@ def test_an_epilogue_makes_integers_from_the_float32_sums_of_fp8(dtype, scale):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-def test_an_unreduced_result_of_auto_axes_is_right_or_refused():
-    a, mesh = integers(8, 8), make_mesh((2,), EXPLICIT)
+@pytest.mark.parametrize("constant", [False, True])
+def test_an_unreduced_result_of_auto_axes_is_right_or_refused(constant):
+    a, mesh = np.asarray(integers(8, 8)), make_mesh((2,), EXPLICIT)
     x, w = put(mesh, a, None, "x"), put(mesh, a, "x")
 
+    def wrapped(product, **spec):
+        return jax.sharding.auto_axes(
+            lambda x, w: product(a if constant else x, w), out_sharding=jax.P(**spec)
+        )
+
     def total(product, **spec):
-        wrapped = jax.sharding.auto_axes(product, out_sharding=jax.P(**spec))
-        return jax.sharding.reshard(jax.jit(wrapped)(x, w), jax.P())
+        return jax.sharding.reshard(jax.jit(wrapped(product, **spec))(x, w), jax.P())
 
     with jax.set_mesh(mesh):
         assert_product(total(matmul), a, a)
@@ -271,5 +276,7 @@ def test_an_unreduced_result_of_auto_axes_is_right_or_refused():
         if jax.__version_info__ >= (0, 12, 2):
             assert_product(total(matmul, unreduced={"x"}), a, a)
         else:
-            with pytest.raises(Exception, match="under auto_axes by the size of 'x'"):
+            reason = "once for each device along 'x'"
+            assert reason in str(jc.explain(wrapped(matmul, unreduced={"x"}), x, w))
+            with pytest.raises(Exception, match=reason):
                 total(matmul, unreduced={"x"})

@@ -73,8 +73,9 @@ def misread_axes(ctx: mlir.LoweringRuleContext) -> Callable[[], set[str]]:
     Before JAX 0.12.2, XLA then takes a finished sum for a pending one, and adds it once for each
     device. Ask only once the whole program is lowered.
     """
-    aval: Any = ctx.avals_in[0]
-    context, automatic = ctx.module_context, aval.sharding.mesh.auto_axes
+    context = ctx.module_context
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]  # A constant has no mesh.
+    automatic = {str(name) for aval in avals for name in aval.sharding.mesh.auto_axes}
     if jax.__version_info__ >= (0, 12, 2) or not automatic:
         return set
     module: Any = context.module
@@ -87,7 +88,7 @@ def misread_axes(ctx: mlir.LoweringRuleContext) -> Callable[[], set[str]]:
         return set(re.findall(r'"(.*?)"', "".join(lists)))
 
     shared = context.cached_primitive_lowerings.setdefault((__name__, "unreduced"), unreduced)
-    return lambda: shared() & {*map(str, automatic)}
+    return lambda: shared() & automatic
 
 
 def tiling(array: Any) -> np.ndarray[Any, Any]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import re
 import uuid
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -51,7 +52,9 @@ class Survey:
             if not self._is_complete():
                 lowered.compile(_COMPILER_OPTIONS)
         except RuntimeError as error:
-            self.failure = str(error).splitlines()[0]
+            # XLA passes on a callback's whole traceback.
+            raised = re.findall(r"^\w+Error: (.*)", str(error), re.M)
+            self.failure = raised[-1] if raised else str(error).splitlines()[0]
 
     def of(self, equation: JaxprEqn) -> list[Dealt]:
         """Ask in the program's order. A function that is called twice may be dealt out two ways."""

@@ -32,8 +32,9 @@ def run_automatically(
         arrays = [*operands, *wanted]
         if names := misread_axes():
             raise ValueError(
-                f"this JAX would multiply a product under auto_axes by the size of {min(names)!r}, "
-                'which the program leaves unreduced; pass implementation="xla", or use JAX 0.12.2'
+                f"this JAX may count a product under auto_axes once for each device along "
+                f"{min(names)!r}, which the program leaves unreduced somewhere; pass "
+                'implementation="xla", or use JAX 0.12.2 or later'
             )
         axes, splits = decode(list(map(compat.tiling, arrays)), arrays[0].sharding.num_devices)
         placement = share.place(axes, arrays, splits, history)
