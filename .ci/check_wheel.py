@@ -1,16 +1,21 @@
-"""Checks that the installed package serves the named cards without NVRTC."""
+"""Checks that the installed package serves the named cards without NVRTC or a cache."""
 
+import functools
 import os
 import sys
+import tempfile
 
 import jax
 
 import jax_cutlass as jc
 
 sys.modules["cuda.bindings"] = None
-square = jax.ShapeDtypeStruct((4096, 4096), "float32")
-for arch in sys.argv[1:]:
-    os.environ["JAX_CUTLASS_ARCH"] = arch
-    product = jax.jit(lambda a, b: jc.matmul(a, b, precision="highest", implementation="cuda"))
-    product.trace(square, square).lower(lowering_platforms=("cuda",))
-    print(f"The wheel has kernels for {arch}.")
+with tempfile.TemporaryDirectory() as empty:
+    os.environ["JAX_CUTLASS_CACHE_DIR"] = empty
+    for arch in sys.argv[1:]:
+        os.environ["JAX_CUTLASS_ARCH"] = arch
+        for dtype in ["float32", "bfloat16"] if arch == "sm_90a" else ["float32"]:
+            square = jax.ShapeDtypeStruct((4096, 4096), dtype)
+            product = functools.partial(jc.matmul, precision="highest", implementation="cuda")
+            jax.jit(product).trace(square, square).lower(lowering_platforms=("cuda",))
+            print(f"The wheel has {dtype} kernels for {arch}.")

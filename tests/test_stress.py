@@ -8,6 +8,7 @@ import pytest
 from tests import fresh
 from tests.support import ON_GPU, card
 
+PROGRAMS = 1000 if ON_GPU else 20
 # XLA takes a hundredth of the card at once, so its share neither grows nor crowds other tests.
 SMALL_POOL = {
     "XLA_PYTHON_CLIENT_ALLOCATOR": "bfc",
@@ -26,26 +27,34 @@ def test_eight_threads_trace_compile_and_run_from_a_cold_cache(tmp_path):
     assert report == "8 threads were right"
 
 
-@pytest.mark.skipif(not card().has_warpgroup_mma, reason="needs Hopper")
-def test_programs_that_are_dropped_leave_no_memory_behind():
-    count = 1000 if ON_GPU else 20
-    found = json.loads(run("many_programs", count, **SMALL_POOL))
-    print(f"What stays of each of {count} programs: {found}")
+@pytest.fixture(scope="module")
+def found():
+    if not card().has_warpgroup_mma:
+        pytest.skip("needs Hopper")
+    return json.loads(run("many_programs", PROGRAMS, **SMALL_POOL))
 
-    def allowed(name, each, once):
-        """XLA itself keeps a little of every program. Pools of threads and pages grow once."""
-        return max(found["xla"][name], 0) + each + once / count
 
+def allowed(found, name, each, once):
+    """XLA itself keeps a little of every program. Pools of threads and pages grow once."""
+    return max(found["xla"][name], 0) + each + once / PROGRAMS
+
+
+def test_programs_that_are_dropped_leave_no_memory_behind(found):
+    print(f"What stays of each of {PROGRAMS} programs: {found}")
     dropped, kept = found["dropped"], found["kept"]
     assert dropped["objects"] <= 0
     assert dropped["arrays"] <= 0
     assert dropped["pool"] <= 256
     # A cubin alone is larger than this. The programs that are kept show that it would be seen.
-    assert dropped["heap"] < allowed("heap", 2**13, 2**20 * (4 if ON_GPU else 1))
+    assert dropped["heap"] < allowed(found, "heap", 2**13, 2**20 * (4 if ON_GPU else 1))
     assert kept["heap"] > dropped["heap"] + 2**14
-    assert dropped["resident"] < allowed("resident", 2**14, 2**26)
-    if "PYTEST_XDIST_WORKER" not in os.environ:
-        assert dropped["card"] < allowed("card", 0, 2**24)
+    assert dropped["resident"] < allowed(found, "resident", 2**14, 2**26)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the card to itself")
+def test_programs_that_are_dropped_leave_nothing_on_the_card(found):
+    assert found["dropped"]["card"] < allowed(found, "card", 0, 2**24)
 
 
 @pytest.mark.gpu
