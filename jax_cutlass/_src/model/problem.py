@@ -46,7 +46,7 @@ def sum_dtype(dtype: str) -> str:
     """In which kernels compute with values of that type."""
     if dtype in (*NARROW_TYPES, *FP8_TYPES):
         return "float32"
-    return dtype if ELEMENT_BYTES.get(dtype, 0) >= 4 else "int32"
+    return dtype if dtype != "int4" and ELEMENT_BYTES[dtype] >= 4 else "int32"
 
 
 def accumulator_dtype(output: Output) -> str:

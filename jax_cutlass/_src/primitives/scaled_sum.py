@@ -1,7 +1,7 @@
 """The primitive for `sum(dot * factor)`, which is an epilogue's tangent once its factors are saved.
 
 It is a primitive so that its transpose rule gets the cotangent and all the factors at once, and can
-hand them to the product that makes the cotangent. That rule is in `fused_primitive.py`.
+hand them to the product that makes the cotangent. That rule is in `fused.py`.
 """
 
 import functools
