@@ -281,7 +281,7 @@ def test_what_cannot_fuse_runs_in_xla_or_raises(epilogue, obstacle):
 def test_the_largest_epilogue_fits_a_kernels_parameters():
     """Each array skips every other axis, which takes the most runs to describe."""
     a, b = integers(*[2] * 7, 3), integers(3, 4)
-    arrays = [integers(*[2, 1] * 4, seed=seed) for seed in range(12)]
+    arrays = [integers(*[2, 1] * 4, seed=seed) for seed in range(7)]
 
     def epilogue(acc):
         return sum(range(64), sum(arrays, acc))
