@@ -119,7 +119,8 @@ def many_programs(count):
         list(pool.map(ours, itertools.islice(numbers, 8 + count // 20)))
         list(pool.map(of_xla, range(8)))
         found = {"dropped": growth(ours, count), "xla": growth(of_xla, count // 5)}
-        found["kept"] = growth(ours, 8, keep=8)
+        few = max(8, count // 5)  # Enough to stand out from what XLA frees late.
+        found["kept"] = growth(ours, few, keep=few)
     print(json.dumps(found))
 
 
