@@ -1,5 +1,6 @@
 """Programs that need a process of their own: `python -m tests.fresh NAME ARGUMENT...`."""
 
+import ctypes
 import functools
 import os
 import subprocess
@@ -90,6 +91,17 @@ def cached(directory, *factors):
             np.testing.assert_array_equal(jax.jit(layer)(rows, x), x @ x * factor)
             found += [f"{name}{factor}"] * events.count("/jax/compilation_cache/cache_hits")
     print("hits:", *found)
+
+
+def compile_after_loading(library):
+    """JAX's CUDA plugin loads NVRTC in this way, before NVIDIA's bindings can."""
+    ctypes.CDLL(library)
+    from jax_cutlass._src.kernels import nvrtc, source  # noqa: PLC0415
+    from jax_cutlass._src.model.spec import ReduceSpec  # noqa: PLC0415
+
+    kernel = source.kernel_source(ReduceSpec("float16"))
+    cubin, _ = nvrtc.compile_cubin(kernel, "sm_86", "--no-cache")
+    print(cubin[1:4].decode())
 
 
 def export(path):

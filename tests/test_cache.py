@@ -10,6 +10,7 @@ import zlib
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from jax_cutlass._src.kernels import cache, nvrtc
 from jax_cutlass._src.kernels.binary import file_name, read_binary, write_binary
@@ -18,6 +19,7 @@ from jax_cutlass._src.model.card import CARDS
 from jax_cutlass._src.model.spec import ReduceSpec
 from jax_cutlass._src.planning.planner import usual_kernels
 from tests.emulator.build import INCLUDE
+from tests.fresh import finish, start
 
 SOURCE = kernel_source(ReduceSpec("float16"))
 
@@ -178,6 +180,11 @@ def test_a_compiler_failure_carries_the_log(directory):
     with pytest.raises(RuntimeError, match=r"(?s)could not compile jc_split.*nonsense"):
         fetch(dataclasses.replace(SOURCE, text="nonsense"))
     assert not directory.exists()
+
+
+def test_nvrtc_compiles_though_another_library_loaded_it_first():
+    library = load_nvidia_dynamic_lib("nvrtc").abs_path
+    assert finish(start("compile_after_loading", library)) == "ELF"
 
 
 def test_a_missing_compiler_names_the_extras(directory, monkeypatch):

@@ -1,7 +1,9 @@
 """Compiles a kernel with NVRTC, which needs neither a toolkit nor a GPU."""
 
+import ctypes
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 from jax_cutlass._src.kernels.files import include_directory
@@ -13,13 +15,26 @@ INSTALL_REMEDY = (
 )
 
 
+def _load_builtins_of_13_0() -> None:
+    """This version's wheel cannot find the library that lies beside it.
+
+    The bindings make up for that only if they load NVRTC before JAX's CUDA plugin does.
+    """
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # noqa: PLC0415 - comes with the bindings
+
+    directory = Path(str(load_nvidia_dynamic_lib("nvrtc").abs_path)).parent
+    for builtins in directory.glob("libnvrtc-builtins.so.13.0"):
+        ctypes.CDLL(str(builtins))
+
+
 @functools.cache
 def _library() -> Any:
     try:
         from cuda.bindings import nvrtc  # noqa: PLC0415 - optional until a kernel is missing
 
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
+        if nvrtc.nvrtcVersion()[1:] == (13, 0):
+            _load_builtins_of_13_0()
+    except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(
             f"jax_cutlass must compile a kernel, but NVRTC does not load ({error}); "
             f"{INSTALL_REMEDY}"
