@@ -93,6 +93,8 @@ def check(words):
             pass
         case ["pip", "install", *arguments]:
             check_install(*arguments)
+        case ["pip", "uninstall", package]:
+            assert f'"{package}==' in (ROOT / "pyproject.toml").read_text()
         case ["python", "-m", "pytest", *arguments]:
             patterns = " ".join(word for word in arguments if word.startswith("tests/"))
             subprocess.run(["bash", "-c", f"ls {patterns}"], cwd=ROOT, check=True)
@@ -122,6 +124,7 @@ def test_commands_parse(page):
         "python -m benchmarks.sweep --seeds 7",
         "python examples/generate.py --codes int3",
         "pip install .[cuda11]",
+        "pip uninstall nvidia-nvrtc",
         "python -m pytest tests/test_{docs,nothing}.py",
         "make",
     ],
