@@ -83,7 +83,7 @@ def test_tiny_matrices(cell, layout, sizes, count, shared):
 def test_tiny_matrices_in_more_blocks_than_run_at_once(two_sms, count, shared):
     """The first blocks prefetch for the last, which may not be full."""
     a, b = integers(count, 3, 5), integers(*[count] * (not shared), 5, 2, seed=1)
-    assert_product(run(tiny(4), a, b, "tt"), a, b)
+    assert_product(run(lambda plan: tiny(4)(plan) and plan.lead < count, a, b, "tt"), a, b)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

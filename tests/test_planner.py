@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from jax_cutlass._src.model.card import CARDS
 from jax_cutlass._src.model.plan import HopperPlan, TiledPlan
 from jax_cutlass._src.planning.cost import CostModel
 from jax_cutlass._src.planning.planner import candidates, usual_kernels
+from jax_cutlass._src.planning.tiny import tiny_plans
 
 extents = st.integers(0, 20).flatmap(lambda power: st.integers(2**power, 2 ** (power + 1)))
 shapes = st.tuples(*[extents] * 4, st.booleans(), st.booleans()).filter(
@@ -60,6 +62,23 @@ def test_a_card_with_more_sms_gets_more_splits():
 
     assert 16 <= blocks(16) < blocks(132)
     assert blocks(132) >= 120
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "blocks_ahead"),
+    [
+        ((8, 8, 8), "float32", 4),
+        ((1, 64, 24), "float32", 2),
+        ((1, 64, 64), "float32", None),
+        ((1, 64, 64), "bfloat16", 2),
+        ((4, 40, 55), "float32", None),
+        ((22, 22, 55), "float32", 2),
+    ],
+)
+def test_tiny_blocks_prefetch_less_the_more_they_load(sizes, dtype, blocks_ahead):
+    card, problem = CARDS[90], dense_problem((*sizes, 100_000, True, False), dtype)
+    leads = {plan.lead for plan in tiny_plans(problem, card) if plan.block_matrices == 4}
+    assert leads == {4 * blocks_ahead * card.sms if blocks_ahead else problem.matrices}
 
 
 def test_parameters_are_aligned_as_in_c():

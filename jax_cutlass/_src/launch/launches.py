@@ -142,7 +142,7 @@ def _tiny(problem: Problem, plan: TinyPlan) -> Launch:
         region(plan.out),
         problem.matrices,
         plan.block_matrices,
-        plan.lead * plan.block_matrices,
+        plan.lead,
         problem.m,
         problem.k,
         divisor(problem.n),

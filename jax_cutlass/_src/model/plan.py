@@ -42,7 +42,7 @@ class TinyRegion:
 class TinyPlan:
     kernel: TinySpec
     block_matrices: int
-    lead: int  # A block prefetches the operands of the one so many later.
+    lead: int  # A block prefetches the operands so many matrices after its own, if there are any.
     a: TinyRegion
     b: TinyRegion
     out: TinyRegion

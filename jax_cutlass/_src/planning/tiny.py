@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from jax_cutlass._src.model.card import Card
 from jax_cutlass._src.model.function import Output
 from jax_cutlass._src.model.plan import TinyPlan, TinyRegion, ceil_div
-from jax_cutlass._src.model.problem import MAX_EXTENT, Matrices, Problem
+from jax_cutlass._src.model.problem import ELEMENT_BYTES, MAX_EXTENT, Matrices, Problem
 from jax_cutlass._src.model.spec import TinySpec
 
 _CELLS = (3, 4, 5)
-_LEAD_BLOCKS = 2  # For each SM. Prefetching further ahead is slower.
+# How far ahead a prefetch helps, for each SM: in blocks, and in bytes of their operands. The larger
+# number of bytes is for blocks that leave memory idle for longer.
+_LEAST_LEAD, _MOST_LEAD = 2, 4
+_LEAD_BYTES, _IDLE_LEAD_BYTES = 56 * 1024, 84 * 1024
+_IDLE_USES = 10  # Multiply-adds for each element of the operands.
 
 
 def tiny_plans(problem: Problem, card: Card) -> Iterator[TinyPlan]:
@@ -25,7 +29,7 @@ def tiny_plans(problem: Problem, card: Card) -> Iterator[TinyPlan]:
         # Four matrices of any size are whole vectors, which keeps every block's run aligned.
         counts = {count // 4 * 4 or count for count in (most, most // 2, most // 4, most // 16)}
         for count in sorted(counts - {0}):
-            yield _plan(problem, kernel, count, _LEAD_BLOCKS * card.sms)
+            yield _plan(problem, kernel, count, _lead(problem, count, card))
 
 
 def tiny_kernels(dtype: str, card: Card) -> list[TinySpec]:
@@ -54,6 +58,19 @@ def _is_dense_batch(problem: Problem) -> bool:
         and dense(problem.b, *((n, k) if problem.b.k_contiguous else (k, n)))
         and dense(problem.out, m, n)
     )
+
+
+def _lead(problem: Problem, block_matrices: int, card: Card) -> int:
+    m, n, a, b = problem.m, problem.n, problem.a, problem.b
+    block_bytes = sum(
+        block_matrices * lines * problem.k * ELEMENT_BYTES[operand.dtype]
+        for operand, lines in ((a, m), (b, n))
+        if any(operand.batch_strides)
+    )
+    converts = {a.dtype, b.dtype} != {"float32"}
+    idles = converts or m * n >= _IDLE_USES * (m + n)
+    blocks = min(_MOST_LEAD, (_IDLE_LEAD_BYTES if idles else _LEAD_BYTES) // max(block_bytes, 1))
+    return blocks * card.sms * block_matrices if blocks >= _LEAST_LEAD else problem.matrices
 
 
 def _plan(problem: Problem, kernel: TinySpec, block_matrices: int, lead: int) -> TinyPlan:

@@ -27,6 +27,12 @@ struct TinyOperand {
   const T* data;
   TinyRegion region;
   int batched;  // Zero if all products share one matrix.
+
+  JC_DEVICE int size() const { return static_cast<int>(region.size.value); }
+
+  JC_DEVICE const T* run_from(int matrix) const {
+    return data + static_cast<Offset>(batched * matrix) * size();
+  }
 };
 
 // The kCell rows of A or columns of B that one thread multiplies. Lines past the matrix's edge give
@@ -85,9 +91,8 @@ struct TinyGemm {
 
   template <class T>
   static JC_DEVICE void load(const TinyOperand<T>& operand, int first, int count) {
-    const auto size = static_cast<int>(operand.region.size.value);
-    const T* run = operand.data + static_cast<Offset>(operand.batched * first) * size;
-    const int elements = operand.batched != 0 ? count * size : size;
+    const T* run = operand.run_from(first);
+    const int elements = operand.batched != 0 ? count * operand.size() : operand.size();
     const int in_vectors = is_vectorizable(run, 0, 0) ? elements & -kVectorWidth : 0;
     JC_UNROLL_BY(2)
     for (int i = thread_index() * kVectorWidth; i < in_vectors; i += kThreads * kVectorWidth) {
@@ -102,9 +107,8 @@ struct TinyGemm {
   template <class T>
   static JC_DEVICE void prefetch(const TinyOperand<T>& operand, int first, int count) {
     constexpr int kLine = 128 / sizeof(T);
-    const auto size = static_cast<int>(operand.region.size.value);
-    const T* run = operand.data + static_cast<Offset>(operand.batched * first) * size;
-    const int elements = operand.batched * count * size;
+    const T* run = operand.run_from(first);
+    const int elements = operand.batched * count * operand.size();
     JC_UNROLL_BY(1)
     for (int i = thread_index() * kLine; i < elements; i += kThreads * kLine) {
       prefetch_line(run + i);
