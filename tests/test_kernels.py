@@ -86,6 +86,13 @@ def test_tiny_matrices_in_more_blocks_than_run_at_once(two_sms, count, shared):
     assert_product(run(lambda plan: tiny(4)(plan) and plan.lead < count, a, b, "tt"), a, b)
 
 
+@pytest.mark.emulator
+def test_tiny_matrices_past_the_lead_are_prefetched_once(two_sms, instruments):
+    """Each matrix is one cache line. The lead is four blocks for each of the two SMs."""
+    check(lambda plan: tiny(4)(plan) and plan.block_matrices == 16, 8, 8, 4, batch=(203,))
+    assert instruments.prefetches == 2 * (203 - 4 * 2 * 16)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_tiny_matrices_of_16_bits(dtype):
     check(tiny(4), 3, 5, 7, batch=(203,), dtype=dtype)

@@ -65,18 +65,20 @@ def test_a_card_with_more_sms_gets_more_splits():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype", "blocks_ahead"),
+    ("sizes", "b", "blocks_ahead"),
     [
-        ((8, 8, 8), "float32", 4),
-        ((1, 64, 24), "float32", 2),
-        ((1, 64, 64), "float32", None),
-        ((1, 64, 64), "bfloat16", 2),
-        ((4, 40, 55), "float32", None),
-        ((22, 22, 55), "float32", 2),
+        ((8, 8, 8), {}, 4),
+        ((1, 64, 24), {}, 2),
+        ((1, 64, 64), {}, None),
+        ((1, 64, 64), {"dtype": "bfloat16"}, 2),
+        ((1, 64, 64), {"batch_strides": (0,)}, 4),
+        ((19, 19, 60), {}, None),
+        ((20, 20, 60), {}, 2),
     ],
 )
-def test_tiny_blocks_prefetch_less_the_more_they_load(sizes, dtype, blocks_ahead):
-    card, problem = CARDS[90], dense_problem((*sizes, 100_000, True, False), dtype)
+def test_tiny_blocks_prefetch_less_the_more_they_load(sizes, b, blocks_ahead):
+    card, problem = CARDS[90], dense_problem((*sizes, 100_000, True, False))
+    problem = dataclasses.replace(problem, b=dataclasses.replace(problem.b, **b))
     leads = {plan.lead for plan in tiny_plans(problem, card) if plan.block_matrices == 4}
     assert leads == {4 * blocks_ahead * card.sms if blocks_ahead else problem.matrices}
 

@@ -19,6 +19,7 @@ class Instruments(ctypes.Structure):
         for name in (
             "launches",
             "module_loads",
+            "prefetches",
             "device",
             "misalignment",
             "count_banks",

@@ -16,6 +16,7 @@ namespace jc::emulator {
 struct Instruments {
   std::atomic<int> launches;
   std::atomic<int> module_loads;
+  std::atomic<int> prefetches;
   int device;
   int misalignment;
   int count_banks;

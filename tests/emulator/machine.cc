@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "emulator/block.h"
+#include "emulator/fake_driver.h"
 
 namespace jc::emulator {
 namespace {
@@ -171,6 +172,11 @@ void store_shared(void* target, const void* source, std::size_t bytes, Site site
 void load_global(void* target, const void* source, std::size_t bytes, Site site) {
   cluster().grid.global->check_load(source, bytes, site);
   std::memcpy(target, source, bytes);
+}
+
+void prefetch(const void* address, Site site) {
+  cluster().grid.global->check_load(address, 1, site);
+  ++instruments().prefetches;
 }
 
 void store_global(void* target, const void* source, std::size_t bytes, Site site) {

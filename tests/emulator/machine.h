@@ -33,6 +33,7 @@ void load_shared(void* target, const void* source, std::size_t bytes, Site site)
 void store_shared(void* target, const void* source, std::size_t bytes, Site site);
 
 void load_global(void* target, const void* source, std::size_t bytes, Site site);
+void prefetch(const void* address, Site site);
 void store_global(void* target, const void* source, std::size_t bytes, Site site);
 
 // A null source writes zeros.

@@ -12,9 +12,9 @@ from jax_cutlass._src.model.spec import TinySpec
 _CELLS = (3, 4, 5)
 # How far ahead a prefetch helps, for each SM: in blocks, and in bytes of their operands. The larger
 # number of bytes is for blocks that leave memory idle for longer.
-_LEAST_LEAD, _MOST_LEAD = 2, 4
+_USEFUL_LEAD, _MOST_LEAD = 2, 4
 _LEAD_BYTES, _IDLE_LEAD_BYTES = 56 * 1024, 84 * 1024
-_IDLE_USES = 10  # Multiply-adds for each element of the operands.
+_IDLE_USES = 10  # Multiply-adds for each element of one product's operands.
 
 
 def tiny_plans(problem: Problem, card: Card) -> Iterator[TinyPlan]:
@@ -61,16 +61,17 @@ def _is_dense_batch(problem: Problem) -> bool:
 
 
 def _lead(problem: Problem, block_matrices: int, card: Card) -> int:
+    """In matrices. A lead of the whole batch prefetches nothing."""
     m, n, a, b = problem.m, problem.n, problem.a, problem.b
     block_bytes = sum(
         block_matrices * lines * problem.k * ELEMENT_BYTES[operand.dtype]
         for operand, lines in ((a, m), (b, n))
         if any(operand.batch_strides)
     )
-    converts = {a.dtype, b.dtype} != {"float32"}
+    converts = {a.dtype, b.dtype} != {"float32"}  # So it loads through registers, in turns.
     idles = converts or m * n >= _IDLE_USES * (m + n)
     blocks = min(_MOST_LEAD, (_IDLE_LEAD_BYTES if idles else _LEAD_BYTES) // max(block_bytes, 1))
-    return blocks * card.sms * block_matrices if blocks >= _LEAST_LEAD else problem.matrices
+    return blocks * card.sms * block_matrices if blocks >= _USEFUL_LEAD else problem.matrices
 
 
 def _plan(problem: Problem, kernel: TinySpec, block_matrices: int, lead: int) -> TinyPlan:

@@ -27,7 +27,7 @@ void store_global(T* target, const Vector<T, kCount>& value, Site site = Site::c
 }
 
 inline void prefetch_line(const void* address, Site site = Site::caller()) {
-  load_global<1>(static_cast<const char*>(address), site);
+  emulator::prefetch(address, site);
 }
 
 template <int kCount, class T>
