@@ -87,7 +87,7 @@ def check(words):
     match [words[0].removeprefix(".venv/bin/"), *words[1:]]:
         case [setting, *command] if "=" in setting:
             check(command)
-        case ["compute-sanitizer", *rest]:
+        case ["compute-sanitizer" | "ncu", *rest]:
             check(rest[rest.index("python") :])
         case ["python3", "-m", "venv", ".venv"]:
             pass

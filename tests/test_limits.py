@@ -3,6 +3,7 @@
 import functools
 import re
 import time
+import timeit
 
 import jax
 import jax.numpy as jnp
@@ -207,9 +208,11 @@ def test_values_that_a_kernel_hands_to_the_rest_of_an_epilogue():
 
 def test_a_huge_epilogue_is_refused_about_as_soon_as_it_is_traced():
     def seconds(trace):
-        start = time.thread_time()
-        trace(lambda acc: repeated(jax.lax.sin)(acc, 2000))
-        return time.thread_time() - start
+        def once():
+            trace(lambda acc: repeated(jax.lax.sin)(acc, 2000))
+
+        # timeit holds off the garbage collector, whose pauses grow with the tests that ran before.
+        return min(timeit.repeat(once, timer=time.thread_time, repeat=3, number=1))
 
     def refuse(epilogue):
         with pytest.raises(ValueError, match="more than 256 operations"):
