@@ -434,3 +434,15 @@ def test_the_table_stays_short_for_a_deep_model():
     assert total == "Our kernels run 100.0% of the flops."
     assert (len(report.rows), report.rows[-1].layer) == (96, "block_47")
     assert report.rows[0].flops == 2 * 8192 * 768 * 3072
+
+
+def test_a_result_that_is_also_read_transposed_is_not_copied():
+    def orthogonalize(x):
+        for _ in range(2):
+            x = 1.5 * x - 0.5 * (x @ x.mT) @ x
+        return x
+
+    found = rows(forced(orthogonalize), like(2, 64, 256))
+    assert len(found) == 4
+    assert all(row.outcome.endswith("no copies") for row in found)
+    assert_as_accurate(orthogonalize, narrow(2, 16, 24) / 16)

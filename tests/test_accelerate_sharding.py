@@ -88,12 +88,8 @@ def test_a_training_step_moves_and_computes_no_more(name, kind):
         found = rows(forced(program), *args)
     assert_same(gathered(ours(*args)), gathered(theirs(*args)))
     assert " dot(" not in ours.as_text()
-    our_flops, their_flops = sum(map(our_local_flops, found)), local_flops(theirs.as_text())
-    if name == "column":  # XLA runs the whole second product on every device, and we split it.
-        assert our_flops < their_flops
-    else:
-        assert our_flops <= their_flops
-        assert received_bytes(ours.as_text()) <= received_bytes(theirs.as_text())
+    assert sum(map(our_local_flops, found)) <= local_flops(theirs.as_text())
+    assert received_bytes(ours.as_text()) <= received_bytes(theirs.as_text())
     is_split_over_all = set(jax.tree.leaves(tuple(layout.hidden))) == set(mesh.axis_names)
     assert ("abs" in found[0].fused) == (is_split_over_all or kind == EXPLICIT)
 

@@ -165,6 +165,8 @@ class Gemm:
     cotangent_dtype: Any = _static(None)
     # The result is the cotangent of a scaled sum, and nothing else uses it.
     feeds_scaled_sum: bool = _static(False)
+    # No later product reads these of `(lhs, *rhs)`. Only a whole program on a mesh has any.
+    last_reads: tuple[int, ...] = _static(())
     remarks: tuple[str, ...] = _static(())  # `explain` prints these.
 
     @property

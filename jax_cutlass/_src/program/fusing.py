@@ -19,8 +19,8 @@ from jax_cutlass._src.ir.dtypes import NARROW_TYPES, accumulator_dtype
 from jax_cutlass._src.ir.gemm import Elementwise, Gemm, Input, Operand
 from jax_cutlass._src.primitives.gemm import bind
 from jax_cutlass._src.program.growth import Growth
-from jax_cutlass._src.program.products import View
-from jax_cutlass._src.program.uses import Uses, is_exact
+from jax_cutlass._src.program.products import PRODUCTS, View
+from jax_cutlass._src.program.uses import VIEWS, Uses, is_exact
 from jax_cutlass._src.trees import filled
 
 # Beside 16-bit results, one of another type takes a kernel off its fastest epilogue.
@@ -101,15 +101,24 @@ def fusion_of(
         labels = frame.finest(read.labels)
         return Input(None if read.data is None else view(read.data, labels), labels)
 
+    def is_spare(value: int) -> bool:
+        """Only products read this view, and they can as well read what it shows, as others do."""
+        root = region.root(value)
+        is_read = root in uses.outputs or any(x.name not in VIEWS for x in uses.users[root])
+        is_operand = all(x.name in PRODUCTS for x in uses.users[value])
+        return value != root and value not in uses.outputs and is_operand and is_read
+
     # The kernel writes its results as the last step that needs one of them in memory has it.
-    shown = [x for x in region.axes if region.root(x) in results]
+    shown = [x for x in region.axes if region.root(x) in results and not is_spare(x)]
     out = in_order(gemm.out, region.axes[max(shown, key=lambda x: (x in uses.stored, x))])
     sharding = gemm.out_sharding
     if sharding:
         splits = dict(zip(gemm.out, sharding.spec, strict=True))
         sharding = sharding.update(spec=jax.P(*map(splits.get, out)))
     (lhs,), rhs = operands([gemm.lhs]), tuple(operands(gemm.rhs))
-    fused = replace(gemm, lhs=lhs, rhs=rhs, out=out, out_sharding=sharding)
+    readers = (uses.readers[uses.viewed(x.data.value)] for x in (gemm.lhs, *gemm.rhs))
+    last = tuple(i for i, own in enumerate(readers) if partitioned and own[-1] in region.products)
+    fused = replace(gemm, lhs=lhs, rhs=rhs, out=out, out_sharding=sharding, last_reads=last)
     if tuple(results) == accumulators[:1] == accumulators:
         return Fusion(region, results, fused)
     if region.may_gather:  # XLA chooses the cheapest step of the region at which to gather.
@@ -166,4 +175,7 @@ def splice(fusion: Fusion, splicer: Splicer, uses: Uses) -> None:
         return [as_value(made[region.root(value)], value) for value in shown]
 
     splicer.splice(region.products[-1], run, [view.value for view in views], shown)
-    uses.written.update(shown)
+    # A later kernel reads a transposed view as it lies in memory.
+    orders = {value: region.frame.finest(region.axes[value]) for value in shown}
+    direct = (x for x, order in orders.items() if gemm.out[len(gemm.out) - len(order) :] == order)
+    uses.written.update(fusion.results, direct)

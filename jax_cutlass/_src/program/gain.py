@@ -63,7 +63,7 @@ def gain(
     # XLA concatenates anew for each of its products, where kernels share one copy.
     for value in (value for step in region.products for value in step.inputs):
         if (source := graph.producers.get(uses.viewed(value))) and source.name == "concatenate":
-            share = 1 - 1 / uses.readers[source.outputs[0]]
+            share = 1 - 1 / len(uses.readers[source.outputs[0]])
             saved += share * cost.memory_cycles(2 * nbytes(value), gpu)
 
     # XLA updates a loop's carry or a donated array in place, but a kernel's result would take

@@ -1,7 +1,7 @@
 """How a graph's values are used, and so which of them XLA must keep in memory."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import jax
@@ -77,10 +77,13 @@ class Uses:
         return value
 
     @functools.cached_property
-    def readers(self) -> Counter[int]:
-        """Returns how many products read each value or a view of it."""
-        products = (step for step in self.steps if step.name in PRODUCTS)
-        return Counter(self.viewed(value) for step in products for value in step.inputs)
+    def readers(self) -> dict[int, list[Step]]:
+        """Returns the products that read each value or a view of it, in their order."""
+        readers = defaultdict(list)
+        for step in (step for step in self.steps if step.name in PRODUCTS):
+            for value in step.inputs:
+                readers[self.viewed(value)].append(step)
+        return readers
 
     def base(self, value: int, depth: int = 0) -> int | None:
         """Returns the one array of the value's size from which it is cheapest to get the value.

@@ -110,12 +110,11 @@ def place(
     busy = set().union(*fixed.values())
     sizes = {x: size for array in (*matrices, *results) for x, size in array.sizes.items()}
 
-    def options(label: int) -> list[Split]:
+    def options(label: int, as_xla: bool) -> list[Split]:
         if batch_invariant and label in labels.contracting:
             return [fixed[label]]
         found = (start for x in (*results, *arrays) for start in allowed(label, x.along(label)[0]))
-        # A ragged product's weights may dwarf its rows, so its mesh axes may split any label.
-        least = () if ragged and label != ragged.groups else fixed[label]
+        least = fixed[label] if as_xla or (ragged and label == ragged.groups) else ()
         return list(dict.fromkeys(start for start in found if start[: len(least)] == least))
 
     @functools.cache
@@ -125,8 +124,9 @@ def place(
     def move(array: Sharded, by_label: ByLabel, leaving: bool = False) -> Move:
         return move_to(array, tuple(by_label.get(label, ()) for label in array.labels), leaving)
 
-    def placements() -> Iterator[Placement]:
-        for chosen in itertools.product(*map(options, every)):
+    def placements(as_xla: bool) -> Iterator[Placement]:
+        """Yields those that keep XLA's mesh axes busy, and `as_xla`, along the same labels."""
+        for chosen in itertools.product(*(options(label, as_xla) for label in every)):
             if len(used := sum(chosen, ())) == len(set(used)) and busy <= set(used):
                 product: ByLabel = dict(zip(every, chosen, strict=True))
                 summed = sum((product[label] for label in labels.contracting), ())
@@ -136,7 +136,7 @@ def place(
                 leaving = tuple(move(x, result, leaving=True) for x in results)
                 yield Placement(mesh, product, result, summed, tuple(inputs), leaving)
 
-    def cost(placement: Placement) -> tuple[float, int]:
+    def cost(placement: Placement) -> tuple[bool, float, int]:
         pairs = zip(arrays, placement.inputs + placement.results, strict=True)
         moved = sum(math.prod(x.shape) * x.element_bytes * way.fraction for x, way in pairs)
         before, after = (
@@ -151,10 +151,18 @@ def place(
         if ragged:  # Its placements differ in each device's work and memory too.
             terms = math.prod(size for label, size in sizes.items() if label != ragged.groups)
             held = sum(x.block_bytes(mesh, placement.product) for x in matrices) + before
-            moved += held + terms / devices / _TERMS_PER_BYTE
-        return moved, -devices
+            return False, moved + held + terms / devices / _TERMS_PER_BYTE, -devices
+        repeats_work = devices < parts(mesh, *results[0].forms[0])
+        return repeats_work, moved, -devices
 
-    return min(placements(), key=cost)
+    # A ragged product's weights may dwarf its rows, so its mesh axes may split any label.
+    best = min(placements(as_xla=not ragged), key=cost)
+    # XLA gathers an operand once for all its products. Only the last can save that for certain.
+    ways = (way for x, way in zip(arrays, best.inputs, strict=False) if x.role is Role.MATRIX)
+    moves = [i for i, way in enumerate(ways) if way.fraction]
+    if moves and set(moves) <= set(gemm.last_reads):
+        return min(placements(as_xla=False), key=cost)
+    return best
 
 
 def _scattered(mesh: Mesh, product: ByLabel, summed: Split, wanted: Sharded) -> ByLabel:
