@@ -53,7 +53,7 @@ def measure(count: int, seed: int, kind: str) -> dict[str, Any]:
         raise SystemExit(f"nothing to measure: {gpu}")
     shapes = itertools.islice((large_shapes if kind == "large" else random_shapes)(seed), count)
     work = [(shape, _plans(shape, i, kind, gpu)) for i, shape in enumerate(shapes)]
-    sources = {x.source for _, plans in work for plan in plans for x in plan.launches()}
+    sources = {x.source for _, plans in work for plan in plans for x in plan.launches}
     timer, rows = PlanTimer(gpu, sources, _TYPES[kind]), []
     for shape, plans in tqdm(work, mininterval=10):
         ranked = sorted(plans, key=lambda plan: plan.cycles())

@@ -108,7 +108,7 @@ class PlanTimer:
         return addresses
 
     def _capture(self, plan: Plan, calls: int) -> Any:
-        launches = plan.launches()
+        launches = plan.launches
         _checked(
             driver.cuStreamBeginCapture(
                 self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

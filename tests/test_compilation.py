@@ -36,7 +36,7 @@ def kernels(gpu, family, dtype, *k_major, tile=None):
     tensor_cores = family in ("hopper", "mma")
     problem = plain_problem((16, 16, 16, 2), k_major, jnp.dtype(dtype), tensor_cores=tensor_cores)
     plans = (plan for plan in planner.candidates(problem, gpu)[0] if tile in (None, plan.tile))
-    sources = dict.fromkeys(plan.launches()[0].source for plan in plans)
+    sources = dict.fromkeys(plan.launches[0].source for plan in plans)
     return [source for source in sources if source.name.startswith(f"jc_{family}")]
 
 
@@ -79,7 +79,7 @@ def test_kernels_spill_no_register(source, arch):
 def test_parameters_that_differ_from_their_header_do_not_compile(change):
     problem = plain_problem((64, 64, 2**16, 1), (True, False), "float32", tensor_cores=False)
     plan = next(plan for plan in planner.candidates(problem, GPUS[86])[0] if plan.splits > 1)
-    launch = plan.launches()[-1]
+    launch = plan.launches[-1]
     wrong = dataclasses.replace(launch, params=launch.params | change)
     with pytest.raises(RuntimeError, match=r"static assertion|has no member"):
         compiled(wrong.source, "sm_86")

@@ -33,7 +33,7 @@ def test_every_candidate_can_be_launched(shape, numerics, gpu, batch_invariant):
         if isinstance(plan, TiledPlan):
             assert (plan.splits - 1) * plan.split_k < problem.k <= plan.splits * plan.split_k
         assert 4 * sum(x.floats for x in plan.buffers() if isinstance(x, Workspace)) <= 2**25
-        for launch in plan.launches():
+        for launch in plan.launches:
             assert 0 < launch.grid[0] < 2**31
             assert 0 < launch.grid[1] < 2**16
             assert 4 * launch.shared_floats < gpu.shared_bytes
@@ -50,7 +50,7 @@ def test_the_wheel_has_the_kernels_of_plain_products(shape, numerics):
     *_, a_k_major, b_k_major = shape
     assume(min(shape[:3]) > 1 and (a_k_major or not b_k_major or numerics[0] == "float32"))
     for plan in candidates(dense_problem(shape, *numerics), GPUS[90])[0]:
-        assert {launch.source for launch in plan.launches()} <= in_the_wheel()
+        assert {launch.source for launch in plan.launches} <= in_the_wheel()
 
 
 def test_a_gpu_with_more_sms_gets_more_splits():
@@ -58,7 +58,7 @@ def test_a_gpu_with_more_sms_gets_more_splits():
 
     def blocks(sms):
         plans, _ = candidates(problem, dataclasses.replace(GPUS[90], sms=sms))
-        x, y, _ = min(plans, key=lambda plan: plan.cycles()).launches()[0].grid
+        x, y, _ = min(plans, key=lambda plan: plan.cycles()).launches[0].grid
         return x * y
 
     assert 16 <= blocks(16) < blocks(132)

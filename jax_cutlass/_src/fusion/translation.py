@@ -26,6 +26,7 @@ _UNCHANGED = {"copy", "name", "pvary", "stop_gradient"}
 # Where 16-bit values are computed in float32, these err less than the roundings that are skipped.
 _RELAXED = {"float16": ("erfc", "exp", "logistic"), "bfloat16": ("erfc", "exp", "logistic", "tanh")}
 _COMPOSED = {"clamp", "integer_pow", "one_minus_square", "polynomial", "round", "square"}
+_KNOWN = OPERATIONS.keys() | _UNCHANGED | _COMPOSED
 # These may have operands of other types than their result's.
 _MIXED = {"bitcast", "convert", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "pow", "select"}
 # Any other parameter, such as a required accuracy, must be None.
@@ -39,13 +40,13 @@ def is_elementwise(step: Step, graph: Graph) -> bool:
         dtype, bits = graph.avals[step.inputs[0]].dtype, step.params
         own = (jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) if dtype.name in FLOAT_TYPES else None
         return own == (bits["exponent_bits"], bits["mantissa_bits"])
-    if name not in OPERATIONS.keys() | _UNCHANGED | _COMPOSED:
+    if name not in _KNOWN:
         return False
     if any(v is not None for key, v in step.params.items() if key not in _UNDERSTOOD):
         return False
     dtypes = [graph.avals[value].dtype for value in step.inputs + step.outputs]
     read_only = name == "convert" and dtypes[0].name in FP8_TYPES
-    if any(dtype.name not in VALUE_TYPES for dtype in dtypes[read_only:]):
+    if any(dtype.name not in VALUE_TYPES for dtype in {*dtypes[read_only:]}):
         return False
     if name == "bitcast":  # 16-bit floats are held widened.
         narrow = any(dtype.name in NARROW_TYPES for dtype in dtypes)

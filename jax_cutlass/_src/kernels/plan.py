@@ -26,6 +26,7 @@ class Plan(abc.ABC):
     def cycles(self) -> float:
         """Returns the estimated time of its kernels."""
 
+    @property
     @abc.abstractmethod
     def launches(self) -> list[Launch]:
         """Returns its kernels, in the order in which they run."""
@@ -40,7 +41,7 @@ class Plan(abc.ABC):
 
     def buffers(self) -> list[Buffer]:
         """Returns each buffer that its kernels use, once."""
-        return list(dict.fromkeys(x for launch in self.launches() for x in launch.buffers))
+        return list(dict.fromkeys(x for launch in self.launches for x in launch.buffers))
 
     def signature(self, visitor: Visitor, a_k_major: bool, b_k_major: bool) -> str:
         """Returns the part of a kernel's name with its types, and its layouts as in BLAS."""

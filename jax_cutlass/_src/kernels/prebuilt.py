@@ -43,4 +43,4 @@ def usual_kernels(gpu: Gpu) -> list[Source]:
         if a_k_major or not b_k_major or dtype == np.float32
     )
     plans = (plan for problem in problems for plan in planner.candidates(problem, gpu)[0])
-    return list(dict.fromkeys(launch.source for plan in plans for launch in plan.launches()))
+    return list(dict.fromkeys(launch.source for plan in plans for launch in plan.launches))

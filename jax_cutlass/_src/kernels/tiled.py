@@ -120,6 +120,7 @@ class TiledPlan(Plan):
         each = costs.reduce_split + costs.partial_byte * (4 * self._partial_floats / self.gpu.sms)
         return self.kernel_cycles() + float(costs.reduce_launch + self.splits * each)
 
+    @functools.cached_property
     def launches(self) -> list[Launch]:
         before = [self._group_table()] if self.problem.ragged else []
         after = [self._reduce()] if self.splits > 1 else []

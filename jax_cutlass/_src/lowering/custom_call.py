@@ -42,7 +42,7 @@ def custom_call(
     results = {Result(i): aval for i, aval in enumerate(ctx.avals_out)}
     scratch = {x: ShapedArray((x.floats,), np.float32) for x in buffers if isinstance(x, Workspace)}
     sizes = {x: aval.size * aval.dtype.itemsize for x, aval in (inputs | results | scratch).items()}
-    record = launch_record(sizes, plan.launches(), plan.gpu.arch, backend.compile)
+    record = launch_record(sizes, plan.launches, plan.gpu.arch, backend.compile)
     # Layouts go from minor to major. XLA copies an array whose own differs.
     layout = tuple(map(gemm.out.index, reversed(plan.problem.out_order)))
     call = jax.ffi.ffi_lowering(

@@ -162,10 +162,13 @@ def lower_jit(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any
     setting, started = Setting.of(ctx), set[int]()
 
     def start_compiling(plan: Plan) -> None:
-        """Fills the kernel cache. The lowering of a product waits for it, and reports a failure."""
-        if not (setting.partitioned or id(plan) in started):
+        """Fills the kernel cache. The lowering of a product waits for it, and reports a failure.
+
+        On a mesh this is the whole product's kernel, which most often suits its shards too.
+        """
+        if id(plan) not in started:
             started.add(id(plan))
-            for launch in plan.launches():
+            for launch in plan.launches:
                 pool.submit(BACKENDS[setting.platform].compile, launch.source, plan.gpu.arch)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

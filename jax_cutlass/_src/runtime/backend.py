@@ -63,7 +63,7 @@ def _cuda_compile(source: Source, arch: str) -> Binary:
 
 
 def _why_cuda_unavailable(plan: Plan) -> str | None:
-    sources, arch = (launch.source for launch in plan.launches()), plan.gpu.arch
+    sources, arch = (launch.source for launch in plan.launches), plan.gpu.arch
     return handler.register() or cache.why_unavailable(sources, arch, handler.driver_major())
 
 

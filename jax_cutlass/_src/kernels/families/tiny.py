@@ -143,6 +143,7 @@ class TinyPlan(Plan):
     def describe(self) -> str:
         return f"kernel {self.name}, matrices per block {self.block_matrices}"
 
+    @functools.cached_property
     def launches(self) -> list[Launch]:
         problem, (a, b, out) = self.problem, self.regions
 
