@@ -51,7 +51,9 @@ def test_an_activation_and_its_derivative_are_fused(activation):
     assert_as_accurate(step, X, W, V, BIAS)
     found = rows(jc.accelerate(step), *LARGE)
     up, down = (row for row in found if not row.product.startswith("backward"))
-    assert "writes 2 arrays" in up.outcome  # They are the activation and its argument.
+    # It writes the activation and its argument, but a ReLU's derivative needs only the former.
+    assert ("writes 2 arrays" in up.outcome) == (activation is not jax.nn.relu)
+    assert up.fused
     assert "add" in down.fused
     (derivative,) = (row for row in found[1:] if row.product.endswith("[8,1024,3072]"))
     assert derivative.fused
@@ -446,3 +448,34 @@ def test_a_result_that_is_also_read_transposed_is_not_copied():
     assert len(found) == 4
     assert all(row.outcome.endswith("no copies") for row in found)
     assert_as_accurate(orthogonalize, narrow(2, 16, 24) / 16)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        jax.nn.relu,
+        lambda z: jnp.where(z > 1, jnp.maximum(z, 1), -z),
+        lambda z: jnp.where(z > 1, jnp.maximum(z, 2), -z),
+        lambda z: jnp.where(z >= 1, jnp.maximum(z, 1), -z),
+        lambda z: jnp.where(z > 1, 0, 1 + jnp.minimum(z, 1)),
+    ],
+)
+def test_a_threshold_keeps_its_ties_and_nans(activation):
+    x = integers(2, 12, 16, limit=1).astype(jnp.bfloat16)
+    w, v = (integers(*shape, limit=1).astype(jnp.bfloat16) for shape in ((16, 24), (24, 16)))
+    bias = jnp.array([0, 1, jnp.nan, -jnp.inf] * 6, jnp.bfloat16)
+
+    def step(x, w, v, bias):
+        hidden, pull_back = jax.vjp(lambda bias: activation(x @ w + bias), bias)
+        return hidden, pull_back(jnp.sign(x @ v.T))
+
+    assert_same(jax.jit(forced(step))(x, w, v, bias), jax.jit(step)(x, w, v, bias))
+
+
+@pytest.mark.parametrize("activation", [jnp.sin, lambda z: jnp.maximum(z, 0)])
+def test_what_xla_recomputes_in_its_products_is_not_kept(activation):
+    found = rows(
+        jc.accelerate(with_gradients(functools.partial(mlp, activation=activation))), *LARGE
+    )
+    assert not any("writes 2 arrays" in row.outcome for row in found)
+    assert any(row.fused for row in found)

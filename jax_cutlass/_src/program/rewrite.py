@@ -29,6 +29,7 @@ from jax_cutlass._src.program.products import PRODUCTS, Options, product_of
 from jax_cutlass._src.program.scatters import replace_scatters
 from jax_cutlass._src.program.slicing import slice_products
 from jax_cutlass._src.program.sources import traceback_of
+from jax_cutlass._src.program.thresholds import compare_maxima, find_thresholds
 from jax_cutlass._src.program.uses import Uses
 from jax_cutlass._src.runtime.backend import BACKENDS
 
@@ -69,8 +70,11 @@ class Rewriter:
             return jaxpr
         uses = _uses(jaxpr)
         gemms = self._gemms(uses)[0]
+        # A comparison reads a maximum on trial, and stays as it was unless a kernel writes that.
+        maxima = find_thresholds(uses) if gemms else {}
         while True:
             splicer = Splicer(uses.graph)
+            compare_maxima(maxima, splicer)
             if gemms and not self.setting.partitioned:
                 replace_scatters(uses, splicer)
             # A product is sliced on trial, and stays whole unless its parts gain in sum.
@@ -83,9 +87,13 @@ class Rewriter:
             inner = uses if is_same else _uses(splicer.jaxpr(traceback_of), self.stacked)
             parts = {splicer.atoms.get(x.outputs[0]): step for step in sliced for x in sliced[step]}
             result, gains = self._fuse(inner, parts)
-            if not (losers := [step for step in sliced if gains.get(step, 0) <= 0]):
+            losers = [step for step in sliced if gains.get(step, 0) <= 0]
+            written = {inner.graph.producers[x].equation.outvars[0] for x in inner.written}
+            kept = {step: x for step, x in maxima.items() if splicer.atoms.get(x) in written}
+            if not losers and kept == maxima:
                 return result
             gemms = {step: gemm for step, gemm in gemms.items() if step not in losers}
+            maxima = kept
 
     def _gemms(self, uses: Uses) -> tuple[dict[Step, Gemm], dict[Step, str]]:
         """Returns the products that a kernel can take, and the reason for each of the others."""

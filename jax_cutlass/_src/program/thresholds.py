@@ -1,0 +1,34 @@
+"""Has the derivative of a ReLU read its result, so that a kernel need not also write its operand.
+
+`x > c` holds exactly where `max(x, c) > c` does, for NaN too.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jax_cutlass._src.fusion.graph import Graph, Step
+from jax_cutlass._src.fusion.splicing import Splicer
+from jax_cutlass._src.program.uses import Uses
+
+
+def find_thresholds(uses: Uses) -> dict[Step, int]:
+    """Returns each comparison that may read a maximum instead of its operand, and that maximum."""
+    graph, found = uses.graph, {}
+    for step in uses.steps:
+        if step.name == "gt" and (threshold := _number(graph, step.inputs[1])) is not None:
+            operand = step.inputs[0]
+            for user in (user for user in uses.users[operand] if user.name == "max"):
+                others = [_number(graph, x) for x in user.inputs if x != operand]
+                if others == [threshold] and graph.avals[user.outputs[0]] == graph.avals[operand]:
+                    found[step] = user.outputs[0]
+    return found
+
+
+def compare_maxima(maxima: Mapping[Step, int], splicer: Splicer) -> None:
+    for step, maximum in maxima.items():
+        splicer.splice(step, step.bind, (maximum, step.inputs[1]), step.outputs)
+
+
+def _number(graph: Graph, value: int) -> Any:
+    """Returns the value if it is a scalar that is written in the program."""
+    return graph.literals.get(value) if graph.avals[value].shape == () else None
