@@ -38,6 +38,8 @@ def main() -> None:
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
+        # A first process brings the compilers' libraries from the disk into memory.
+        pool.submit(cold_seconds, "program-encoder", 0).result()
         for name in names:
             ours, theirs = pool.map(cold_seconds, [name] * 2, range(2))
             ratios[name] = ours / theirs

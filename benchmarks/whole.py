@@ -12,20 +12,26 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.stages import Compiled
 
 import jax_cutlass as jc
-from benchmarks.programs import PROGRAMS
+from benchmarks import programs as large
 from benchmarks.timeline import record
 from benchmarks.timing import describe_machine
+from benchmarks.varied import VARIED
 
+PROGRAMS: dict[str, Callable[..., large.Program]] = {**large.PROGRAMS, **VARIED}
 FLOORS = {"program-encoder": 1.18, "program-vit": 1.20, "program-gpt2": 1.05}
-# A program draws so much power that the clock settles only after a second.
-_WARM_SECONDS = _SAMPLE_SECONDS = 1.0
+FLOORS |= dict.fromkeys(VARIED, 0.98)  # These may tie, and a short step's time is noisy.
+# Both programs round to bfloat16, but in different places. A near tie may then change an expert.
+_TOLERANCE, _ROUTING_TOLERANCE = 0.05, 0.25
 _SAMPLES = 3
 HEADER = """\
-| Program | Ours, ms | XLA, ms | Speedup | Our temporaries, GB | XLA's, GB |
-|---|--:|--:|--:|--:|--:|"""
+| Program | Ours, ms | XLA, ms | Speedup | Our temporaries, GB | XLA's, GB | Difference |
+|---|--:|--:|--:|--:|--:|--:|"""
 
 
 def contenders(name: str) -> list[Callable[..., Any]]:
@@ -55,12 +61,6 @@ class Runner:
         jax.block_until_ready(results)
         return (time.perf_counter() - start) / steps
 
-    def result(self, program: Compiled) -> Any:
-        """Returns the loss, or else the whole result, and leaves the arguments as they are."""
-        if len(self.arguments) != 3:
-            return program(*self.arguments)
-        return program(*jax.tree.map(jax.numpy.copy, self.arguments))[2]
-
     def kernel_milliseconds(self, program: Compiled) -> dict[str, tuple[int, float]]:
         """Returns how often each kernel runs in a step, and how long that takes in all."""
         times = collections.defaultdict(list)
@@ -69,20 +69,47 @@ class Runner:
         return {name: (len(own) // 2, sum(own) / 2) for name, own in times.items()}
 
 
-def measure(name: str, programs: Sequence[Compiled], *, profiles: bool = False) -> dict[str, Any]:
-    """Returns the figures of each program. The last one is the baseline."""
+def outcome(name: str, program: Compiled) -> list[jax.Array]:
+    """Returns a program's results, or for a training step, its gradients and its loss.
+
+    Adam's first moments are the gradients, whereas its first update has only their signs.
+    """
+    arguments = PROGRAMS[name]()[1]()
+    results = program(*arguments)
+    if len(arguments) == 3:
+        results = optax.tree_utils.tree_get(results[1], "mu"), results[2]
+    return jax.tree.leaves(results)
+
+
+@jax.jit
+def _difference(actual: jax.Array, expected: jax.Array) -> Any:
+    wide = expected.astype("float32").ravel()
+    distance = jnp.linalg.norm(actual.astype("float32").ravel() - wide)
+    return jnp.where(distance == 0, 0, distance / jnp.linalg.norm(wide))
+
+
+def checked_difference(name: str, ours: Compiled, baseline: Compiled) -> float:
+    """Returns the largest difference of any array, relative to its norm."""
+    differences = map(_difference, outcome(name, ours), outcome(name, baseline))
+    worst = float(np.max(list(differences)))
+    if not worst < (_ROUTING_TOLERANCE if name == "program-mixture" else _TOLERANCE):
+        raise RuntimeError(f"{name}: a result differs from the baseline's by {worst:.2g}")
+    return worst
+
+
+def measure(
+    name: str, programs: Sequence[Compiled], seconds: float, *, profiles: bool = False
+) -> dict[str, Any]:
+    """Returns the figures of ours and the baseline, from samples that take so many seconds."""
+    difference = checked_difference(name, *programs)
     runner = Runner(PROGRAMS[name]()[1]())
-    *results, expected = (runner.result(program).astype("float32") for program in programs)
-    for result in results:
-        error = float(jax.numpy.linalg.norm(result - expected) / jax.numpy.linalg.norm(expected))
-        if not error < 0.03:
-            raise RuntimeError(f"{name}: the result differs from the baseline's by {error:.2g}")
-    steps = [math.ceil(_SAMPLE_SECONDS / runner.seconds(program, 2)) for program in programs]
-    runner.seconds(programs[0], math.ceil(steps[0] * _WARM_SECONDS / _SAMPLE_SECONDS))
+    steps = [math.ceil(seconds / runner.seconds(program, 4)) for program in programs]
+    runner.seconds(programs[0], steps[0])  # The clock falls until it has settled under this load.
     samples = [list(map(runner.seconds, programs, steps)) for _ in range(_SAMPLES)]
     memories: list[Any] = [program.memory_analysis() for program in programs]
     return {
         "name": name,
+        "difference": difference,
         "milliseconds": [1e3 * statistics.median(own) for own in zip(*samples, strict=True)],
         "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
         "kernels": list(map(runner.kernel_milliseconds, programs)) if profiles else [],
@@ -96,7 +123,7 @@ def speed(figures: dict[str, Any]) -> float:
 def table_line(figures: dict[str, Any]) -> str:
     times, sizes = figures["milliseconds"], [x / 1e9 for x in figures["temporary_bytes"]]
     cells = (f"{x:.2f}" for x in (times[0], times[-1], speed(figures), sizes[0], sizes[-1]))
-    return f"| {figures['name']} | {' | '.join(cells)} |"
+    return f"| {figures['name']} | {' | '.join(cells)} | {figures['difference']:.1%} |"
 
 
 def main() -> None:
@@ -104,6 +131,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"default: {', '.join(PROGRAMS)}")
     parser.add_argument("--output", type=Path, default=Path("build/programs.json"))
     parser.add_argument("--profile", action="store_true", help="also save each kernel's time")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each sample (default: 1)")
     args = parser.parse_args()
     if unknown := set(args.names) - PROGRAMS.keys():
         parser.error(f"no program is named {min(unknown)!r}")
@@ -120,7 +148,8 @@ def main() -> None:
     print(machine, HEADER, sep="\n")
     rows = []
     for name, own in jobs.items():
-        rows.append(measure(name, [job.result() for job in own], profiles=args.profile))
+        programs = [job.result() for job in own]
+        rows.append(measure(name, programs, args.seconds, profiles=args.profile))
         print(table_line(rows[-1]), flush=True)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_text(json.dumps({"machine": machine, "rows": rows}), encoding="utf-8")

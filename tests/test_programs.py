@@ -2,10 +2,12 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from benchmarks import whole
 from benchmarks.programs import PROGRAMS
+from benchmarks.varied import VARIED, mlp
 from tests.accelerated import rows
 from tests.support import exact, gpu
 
@@ -34,10 +36,31 @@ def test_a_small_program_agrees_with_itself(monkeypatch, name):
 
 def test_a_wrong_result_stops_the_measurement(monkeypatch):
     step, init = PROGRAMS["program-encoder"](small=True)
-    monkeypatch.setitem(PROGRAMS, "small", lambda: (step, init))
-    monkeypatch.setattr(whole, "_SAMPLE_SECONDS", 1e-9)
-    monkeypatch.setattr(whole, "_WARM_SECONDS", 1e-9)
+    monkeypatch.setitem(whole.PROGRAMS, "small", lambda: (step, init))
     right, wrong = (whole.compile_program("small", fn) for fn in (step, lambda *x: 1.1 * step(*x)))
-    assert whole.table_line(whole.measure("small", [right, right])).startswith("| small | ")
+    assert whole.table_line(whole.measure("small", [right, right], 1e-9)).startswith("| small | ")
     with pytest.raises(RuntimeError, match=r"differs from the baseline's by 0\.1"):
-        whole.measure("small", [wrong, right])
+        whole.measure("small", [wrong, right], 1e-9)
+
+
+def test_one_wrong_gradient_stops_the_measurement(monkeypatch):
+    step, init = mlp(8, 16, 2)
+    monkeypatch.setitem(whole.PROGRAMS, "small", lambda: (step, init))
+
+    def with_a_wrong_bias(*arguments):
+        params, state, loss = step(*arguments)
+        optax.tree_utils.tree_get(state, "mu")[0]["b"] *= 1.2
+        return params, state, loss
+
+    right, wrong = (whole.compile_program("small", fn) for fn in (step, with_a_wrong_bias))
+    with pytest.raises(RuntimeError, match=r"differs from the baseline's by 0\.2"):
+        whole.checked_difference("small", wrong, right)
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_a_varied_program_keeps_its_types(name):
+    step, init = VARIED[name]()
+    shapes = jax.eval_shape(init)
+    traced = jax.jit(whole.jc.accelerate(step)).trace(*shapes)
+    assert traced.out_info == jax.eval_shape(step, *shapes)
+    assert sum(row.flops for row in rows(whole.jc.accelerate(step), *shapes)) > 0
