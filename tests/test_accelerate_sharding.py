@@ -6,13 +6,14 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
 from jax_cutlass._src.runtime.handler import TARGET
-from tests.accelerated import forced, rows
+from tests.accelerated import forced, like, rows
 from tests.meshes import (
     AUTO,
     EXPLICIT,
@@ -147,3 +148,26 @@ def test_shard_map(inside):
     assert_same(gathered(jax.jit(ours)(x, up, down)), gathered(jax.jit(stock)(x, up, down)))
     assert jax.jit(ours).lower(x, up, down).as_text().count(f"@{TARGET}") == 5
     assert "abs" in jc.explain(ours, x, up, down).rows[0].fused
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("specs", [(("x",), ("x",)), ((), ("x",))], ids=["rows", "replicated"])
+@pytest.mark.parametrize(("dtype", "large"), [("bfloat16", 256), ("float16", 40000)])
+def test_a_sum_that_xla_need_not_make_loses_no_precision(dtype, large, specs, kind):
+    mesh, w = make_mesh((8,), kind), np.zeros((256, 256))
+    w[:2], w[2], w[-2:] = large, 1, -large
+    x, w = put(mesh, jnp.ones((16, 256), dtype), *specs[0]), put(mesh, w.astype(dtype), *specs[1])
+    with jax.set_mesh(mesh):
+        product = jax.jit(forced(jnp.matmul), out_shardings=x.sharding)
+        assert_same(product(x, w), jnp.ones((16, 256), dtype))
+
+
+def test_a_relu_in_a_shard_map_writes_one_array():
+    def gradient(up, down, x):
+        return jax.grad(lambda w: jnp.sum((jax.nn.relu(x @ w) @ down) ** 2))(up)
+
+    specs = {"in_specs": (P(), P(), P("x")), "out_specs": P()}
+    step = jax.shard_map(gradient, mesh=make_mesh((8,)), **specs)
+    forward = rows(jc.accelerate(step), like(768, 3072), like(3072, 768), like(65536, 768))[0]
+    assert "max" in forward.fused
+    assert "writes" not in forward.outcome

@@ -165,7 +165,7 @@ class Gemm:
     cotangent_dtype: Any = _static(None)
     # The result is the cotangent of a scaled sum, and nothing else uses it.
     feeds_scaled_sum: bool = _static(False)
-    # No later product reads these of `(lhs, *rhs)`. Only a whole program on a mesh has any.
+    # These index the operands in `(lhs, *rhs)` whose gather on a mesh no later product would share.
     last_reads: tuple[int, ...] = _static(())
     remarks: tuple[str, ...] = _static(())  # `explain` prints these.
 

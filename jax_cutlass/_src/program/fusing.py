@@ -102,13 +102,14 @@ def fusion_of(
         return Input(None if read.data is None else view(read.data, labels), labels)
 
     def is_spare(value: int) -> bool:
-        """Only products read this view, and they can as well read what it shows, as others do."""
+        """Returns whether only products read this view, of a value that is needed anyway."""
         root = region.root(value)
         is_read = root in uses.outputs or any(x.name not in VIEWS for x in uses.users[root])
         is_operand = all(x.name in PRODUCTS for x in uses.users[value])
         return value != root and value not in uses.outputs and is_operand and is_read
 
     # The kernel writes its results as the last step that needs one of them in memory has it.
+    # A product reads any layout, so a spare view has no say.
     shown = [x for x in region.axes if region.root(x) in results and not is_spare(x)]
     out = in_order(gemm.out, region.axes[max(shown, key=lambda x: (x in uses.stored, x))])
     sharding = gemm.out_sharding

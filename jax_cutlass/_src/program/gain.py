@@ -31,7 +31,8 @@ _THIN_SLOWDOWN = 0.7  # With a short K or small matrices, XLA may need only this
 # With fewer rows or columns, reading the other operand takes longer than multiplying. XLA then
 # gains by computing that operand inside its product.
 _MEMORY_BOUND_EXTENT = 512
-_SELF_PRODUCTS = ("integer_pow", "square")  # XLA counts their operand twice.
+# XLA writes these as `x * x`, and fuses no step with two large operands into a product.
+_POWERS = ("integer_pow", "square")
 
 
 def gain(
@@ -56,8 +57,6 @@ def gain(
     read = [x.value for x in jax.tree.leaves(fusion.gemm.epilogue) if math.prod(x.shape) == size]
     launch = min(cost.CudaCoreCosts.launch, _LAUNCH_SHARE * theirs)
     saved = launch + cost.memory_cycles(sum(map(nbytes, (*accumulators, *read, *made))), gpu)
-    if reduced := uses.reduced.intersection(made):  # XLA reduces in the same pass, and we cannot.
-        saved -= launch + cost.memory_cycles(sum(map(nbytes, reduced)), gpu)
     if uses.stored.isdisjoint(made):
         saved *= _UNSTORED_SHARE if made and (read or len(accumulators) > 1) else 0
     if is_part:  # XLA launches the whole product once, and copies each slice that is stored.
@@ -117,13 +116,17 @@ def _is_recomputed_by_xla(value: int, fusion: Fusion, uses: Uses) -> bool:
     if len(fusion.results) == 1 or fusion.gemm.kernel_required:
         return False
     readers = uses.readers.get(uses.viewed(value), [])
-    if len(readers) < 2 or value in uses.pinned or any(x.name != "dot_general" for x in readers):
+    if (
+        len(readers) < 2
+        or value in uses.always_stored
+        or any(x.name != "dot_general" for x in readers)
+    ):
         return False
     while (step := graph.producers[value]) not in region.products:
         size, itemsize = graph.avals[value].size, graph.avals[value].dtype.itemsize
         whole = (x for x in step.inputs if graph.avals[x].size == size)
         value, *others = (x for x in whole if x in region.axes or uses.base(x) is not None)
-        if others or step.name in _SELF_PRODUCTS or graph.avals[value].dtype.itemsize > itemsize:
+        if others or step.name in _POWERS or graph.avals[value].dtype.itemsize > itemsize:
             return False
         derived = {value}
         for later in region.steps:

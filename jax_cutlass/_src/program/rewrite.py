@@ -86,12 +86,13 @@ class Rewriter:
             is_same = not (splicer.substitutes or self.stacked)
             inner = uses if is_same else _uses(splicer.jaxpr(traceback_of), self.stacked)
             parts = {splicer.atoms.get(x.outputs[0]): step for step in sliced for x in sliced[step]}
-            result, gains = self._fuse(inner, parts)
+            fused = Splicer(inner.graph)
+            reasons, gains = self._fuse(inner, fused, parts)
             losers = [step for step in sliced if gains.get(step, 0) <= 0]
             written = {inner.graph.producers[x].equation.outvars[0] for x in inner.written}
             kept = {step: x for step, x in maxima.items() if splicer.atoms.get(x) in written}
             if not losers and kept == maxima:
-                return result
+                return self._finish(inner, fused, reasons)
             gemms = {step: gemm for step, gemm in gemms.items() if step not in losers}
             maxima = kept
 
@@ -108,10 +109,12 @@ class Rewriter:
                 gemms[step] = gemm
         return gemms, reasons
 
-    def _fuse(self, uses: Uses, parts: Mapping[Any, Step]) -> tuple[Jaxpr, dict[Step, float]]:
-        """Returns the jaxpr, and what the parts of each sliced product gain together."""
+    def _fuse(
+        self, uses: Uses, splicer: Splicer, parts: Mapping[Any, Step]
+    ) -> tuple[dict[Step, str], dict[Step, float]]:
+        """Returns why each product stays with XLA, and what each sliced one's parts gain in sum."""
         gemms, reasons = self._gemms(uses)
-        splicer, gains = Splicer(uses.graph), dict[Step, float]()
+        gains = dict[Step, float]()
         for region in grow(uses, gemms, partitioned=self.setting.partitioned):
             whole = parts.get(region.products[0].equation.outvars[0])
             best = self._best(region, uses, is_part=whole is not None)
@@ -122,6 +125,10 @@ class Rewriter:
                 self.on_chosen(best[2])
             else:
                 reasons |= dict.fromkeys(region.products, _NO_GAIN)
+        return reasons, gains
+
+    def _finish(self, uses: Uses, splicer: Splicer, reasons: Mapping[Step, str]) -> Jaxpr:
+        """Returns the jaxpr of the accepted trial, with its inner jaxprs rewritten too."""
         for step, reason in reasons.items():
             self._leave(step, reason, splicer)
         for step in uses.steps:
@@ -131,7 +138,7 @@ class Rewriter:
                 inner = replace(self, setting=setting, stacked=stacked, is_loop=is_loop)
                 if (params := compat.with_jaxprs(step.params, inner)) is not step.params:
                     splicer.equations[step] = step.equation.replace(params=params)
-        return splicer.jaxpr(traceback_of), gains
+        return splicer.jaxpr(traceback_of)
 
     def _best(
         self, region: Growth, uses: Uses, *, is_part: bool

@@ -31,4 +31,6 @@ def compare_maxima(maxima: Mapping[Step, int], splicer: Splicer) -> None:
 
 def _number(graph: Graph, value: int) -> Any:
     """Returns the value if it is a scalar that is written in the program."""
+    while (step := graph.producers.get(value)) and step.name == "pvary":
+        value = step.inputs[0]
     return graph.literals.get(value) if graph.avals[value].shape == () else None

@@ -40,8 +40,7 @@ class Uses:
         self.users: dict[int, list[Step]] = defaultdict(list)
         self.outputs = set(graph.outputs)
         self.stored = set(graph.outputs)
-        self.pinned = set(graph.outputs)  # These are stored, and not only for products.
-        self.reduced: set[int] = set()  # A reduction reads these.
+        self.always_stored = set(graph.outputs)  # Something other than a product needs these.
         self.written: set[int] = set()  # Kernels that were chosen so far write these.
         # Two evaluations of these floats must not differ. So each is computed in one place, and
         # rounded to its type before any use.
@@ -53,13 +52,17 @@ class Uses:
             if self._is_sensitive(step):
                 self.sensitive.update(x for x in step.inputs if _is_float(graph.avals[x]))
             if step.name in VIEWS and not is_for_stack(step):
-                for kept in (self.stored, self.pinned):
+                for kept in (self.stored, self.always_stored):
                     kept.update(step.inputs if step.outputs[0] in kept else ())
-            elif step.name.startswith(_REDUCTIONS) and step.name != "reduce_precision":
-                self.reduced.update(step.inputs)
-            elif not (step.name in (*MOVES, "reduce_precision") or is_elementwise(step, graph)):
-                self.stored.update(step.inputs)
-                self.pinned.update(() if step.name in PRODUCTS else step.inputs)
+            elif not (
+                step.name.startswith(_REDUCTIONS)
+                or step.name in MOVES
+                or is_elementwise(step, graph)
+            ):
+                # A scatter computes its indices and its updates as it reads them.
+                needed = step.inputs[:1] if step.name.startswith("scatter") else step.inputs
+                self.stored.update(needed)
+                self.always_stored.update(() if step.name in PRODUCTS else needed)
 
     def _is_sensitive(self, step: Step) -> bool:
         """Returns whether the step needs the very bits of its operands that other steps see."""
@@ -104,7 +107,7 @@ class Uses:
         is_broadcast = step.name in ("broadcast_in_dim", "iota")
         is_kept = value in self.stored or value in self.sensitive
         if step.name in ("max", "min"):  # It has the bits of an operand, wherever it is computed.
-            is_kept = value in self.pinned
+            is_kept = value in self.always_stored
         if not is_broadcast and (is_kept or not is_elementwise(step, graph)):
             return value
         whole = (x for x in step.inputs if graph.avals[x].size == aval.size)
@@ -116,10 +119,11 @@ class Uses:
         return base if is_narrow or self._is_in_memory(base) else value
 
     def _is_in_memory(self, value: int) -> bool:
-        """XLA writes a product's result anyway, and can as well write it with its bias."""
+        """Returns whether a kernel can read the value without making XLA store one more array."""
         step = self.graph.producers.get(value)
         if step is None or value in self.stored or value in self.written:
             return True
+        # XLA stores a product's result anyway, and can as well store it with its bias added.
         sources = filter(None, map(self.graph.producers.get, (value, *step.inputs)))
         return value in self.sensitive and any(x.name in PRODUCTS for x in sources)
 

@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,6 +64,7 @@ class Placement:
     product: ByLabel  # These splits hold while the devices multiply,
     result: ByLabel  # and these after the sum, which may scatter the result along more axes.
     summed: Split  # Devices add their partial results over these axes.
+    adds_a_sum: bool  # XLA may keep K whole along some of them, and so round only once.
     inputs: tuple[Move, ...]
     results: tuple[Move, ...]
 
@@ -72,12 +73,13 @@ def place(
     gemm: Gemm,
     mesh: Mesh,
     arrays: Sequence[Sharded],
-    partial_bytes: int,
+    partial_bytes: Callable[[bool], int],
     units: Mapping[int, int],
     explicit: bool,
 ) -> Placement:
-    """Returns the best placement. `partial_bytes` is the size of one element's partial results.
+    """Returns the best placement.
 
+    `partial_bytes` gives the size of one element's partial results, for a value of `adds_a_sum`.
     A label in `units` is split only into a number of parts that divides its entry.
     """
     labels, ragged, batch_invariant = gemm.contraction, gemm.groups, gemm.batch_invariant
@@ -125,7 +127,7 @@ def place(
         return move_to(array, tuple(by_label.get(label, ()) for label in array.labels), leaving)
 
     def placements(as_xla: bool) -> Iterator[Placement]:
-        """Yields those that keep XLA's mesh axes busy, and `as_xla`, along the same labels."""
+        """Yields those that use all of XLA's mesh axes. With `as_xla`, each keeps its label."""
         for chosen in itertools.product(*(options(label, as_xla) for label in every)):
             if len(used := sum(chosen, ())) == len(set(used)) and busy <= set(used):
                 product: ByLabel = dict(zip(every, chosen, strict=True))
@@ -134,14 +136,15 @@ def place(
                 given = (x for x in arrays if x.role is not Role.RESULT)
                 inputs = (move(x, result if x.role is Role.EPILOGUE else product) for x in given)
                 leaving = tuple(move(x, result, leaving=True) for x in results)
-                yield Placement(mesh, product, result, summed, tuple(inputs), leaving)
+                adds = not {axis for x in labels.contracting for axis in fixed[x]} >= {*summed}
+                yield Placement(mesh, product, result, summed, adds, tuple(inputs), leaving)
 
     def cost(placement: Placement) -> tuple[bool, float, int]:
         pairs = zip(arrays, placement.inputs + placement.results, strict=True)
         moved = sum(math.prod(x.shape) * x.element_bytes * way.fraction for x, way in pairs)
         before, after = (
             math.prod(results[0].shape)
-            * partial_bytes
+            * partial_bytes(placement.adds_a_sum)
             / parts(mesh, *map(splits.__getitem__, labels.out))
             for splits in (placement.product, placement.result)
         )
@@ -157,7 +160,8 @@ def place(
 
     # A ragged product's weights may dwarf its rows, so its mesh axes may split any label.
     best = min(placements(as_xla=not ragged), key=cost)
-    # XLA gathers an operand once for all its products. Only the last can save that for certain.
+    # XLA gathers an operand once for all the products that read it. So avoiding a gather is sure to
+    # save its bytes only if no later product reads that operand.
     ways = (way for x, way in zip(arrays, best.inputs, strict=False) if x.role is Role.MATRIX)
     moves = [i for i, way in enumerate(ways) if way.fraction]
     if moves and set(moves) <= set(gemm.last_reads):

@@ -70,15 +70,19 @@ class Shard:
         grains = zip(gemm.rhs[0].labels[-2:], (down, abs(packing.block[1])), strict=True)
         return {x: 1 if gemm.sizes[x] % grain else gemm.sizes[x] // grain for x, grain in grains}
 
-    @property
-    def partial_dtype(self) -> Any:
-        """Returns the type in which devices add their partial results, as they would in XLA."""
+    def partial_dtype(self, adds_a_sum: bool) -> Any:
+        """Returns the type in which devices add their partial results, as they would in XLA.
+
+        A sum that XLA might not make is in float32 at least, so that it loses no precision.
+        """
         gemm, lhs = self.gemm, self.gemm.lhs.data.dtype
         if (gemm.semiring or gemm.dtype == np.bool_) and gemm.dtype.name in ELEMENT_BYTES:
             return np.dtype(accumulator_dtype(gemm.dtype.name))
         if gemm.algorithm or (lhs != gemm.rhs[0].data.dtype and not gemm.quantization):
             return np.dtype(np.float32)
-        return np.dtype(lhs if gemm.preferred_dtype is None else gemm.preferred_dtype)
+        dtype = np.dtype(lhs if gemm.preferred_dtype is None else gemm.preferred_dtype)
+        is_narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+        return np.dtype(np.float32) if adds_a_sum and is_narrow else dtype
 
     def place(
         self, mesh: Mesh, avals: Sequence[Any], splits: Sequence[Splits], history: History
@@ -93,7 +97,10 @@ class Shard:
             Sharded(*kind, aval.shape, aval.dtype.itemsize, tuple(made))
             for kind, aval, made in zip(kinds, avals, forms, strict=True)
         ]
-        partial_bytes = len(self.gemm.rhs) * self.partial_dtype.itemsize
+
+        def partial_bytes(adds_a_sum: bool) -> int:
+            return int(len(self.gemm.rhs) * self.partial_dtype(adds_a_sum).itemsize)
+
         placement = place(self.gemm, mesh, arrays, partial_bytes, self.units, self.explicit)
         for made, move in zip(forms, placement.inputs, strict=False):
             if move.border not in made:
@@ -120,7 +127,8 @@ class Shard:
         else:
             if gemm.batch_invariant:
                 warn_once("a part of this product: the sum over devices that split K")
-            dtype, reduce = self.partial_dtype, gemm.semiring.reduce if gemm.semiring else "sum"
+            dtype = self.partial_dtype(placement.adds_a_sum)
+            reduce = gemm.semiring.reduce if gemm.semiring else "sum"
             both = Elementwise(identity(2, dtype.name)) if len(gemm.rhs) == 2 else None
             partials = multiply_locally(replace(gemm, dtype=dtype, epilogue=both))
             results = [reduced(x, reduce, gemm.out, placement).astype(gemm.dtype) for x in partials]
