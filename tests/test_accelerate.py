@@ -479,3 +479,21 @@ def test_what_xla_recomputes_in_its_products_is_not_kept(activation):
     )
     assert not any("writes 2 arrays" in row.outcome for row in found)
     assert any(row.fused for row in found)
+
+
+def test_a_kernel_writes_no_more_than_xla_keeps():
+    """The derivative of `softplus` needs the very bits of both its operand and its result."""
+
+    def gated(x, gate, up, down):
+        return (jax.nn.softplus(x @ gate) * (x @ up)) @ down
+
+    x, up, down, _ = LARGE
+    found = rows(jc.accelerate(with_gradients(gated)), x, up, up, down)
+    assert not any("writes 4 arrays" in row.outcome for row in found)
+    assert "writes 4 arrays" in rows(forced(with_gradients(gated)), x, up, up, down)[0].outcome
+
+
+def test_a_derivative_reads_the_sum_with_the_bias_that_xla_keeps():
+    found = rows(jc.accelerate(with_gradients(functools.partial(mlp, activation=jnp.sin))), *LARGE)
+    (derivative,) = (row for row in found if "cos" in row.fused)
+    assert "add" not in derivative.fused

@@ -19,6 +19,7 @@ from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.lowering.routing import Setting, route
 from jax_cutlass._src.program.fusing import Fusion
+from jax_cutlass._src.program.memory import is_stored_for_kernel, takes_more_memory
 from jax_cutlass._src.program.products import View
 from jax_cutlass._src.program.uses import Uses, is_for_stack
 
@@ -31,8 +32,6 @@ _THIN_SLOWDOWN = 0.7  # With a short K or small matrices, XLA may need only this
 # With fewer rows or columns, reading the other operand takes longer than multiplying. XLA then
 # gains by computing that operand inside its product.
 _MEMORY_BOUND_EXTENT = 512
-# XLA writes these as `x * x`, and fuses no step with two large operands into a product.
-_POWERS = ("integer_pow", "square")
 
 
 def gain(
@@ -76,10 +75,10 @@ def gain(
     carried = (x for x in made if x in uses.outputs and not is_for_stack(graph.producers[x]))
     if any(graph.avals[value].dtype in updated for value in carried):
         return -math.inf
-    if any(_is_recomputed_by_xla(value, fusion, uses) for value in made):
+    extra = [x for x in read if is_stored_for_kernel(x, fusion, uses)]
+    if not fusion.gemm.kernel_required and takes_more_memory(fusion, extra, uses):
         return -math.inf
-    copied = _operands_that_xla_computes(fusion.gemm, problem, uses)
-    copied += (x for x in read if _is_stored_for_kernel(x, fusion, uses))
+    copied = _operands_that_xla_computes(fusion.gemm, problem, uses) + extra
     lost = sum(cost.copy_cycles(nbytes(value), gpu) for value in copied)
     return _MARGIN * theirs + saved - lost - planner.total_cycles(plan)
 
@@ -96,44 +95,6 @@ def _slowdown(problem: Problem) -> float:
     lines = (a.alignment(a.stride), b.alignment(b.stride), problem.out.alignment(problem.n))
     is_large = min(problem.m, problem.n) >= _MEMORY_BOUND_EXTENT
     return 2 if a.dtype in NARROW_TYPES and is_large and any(x % 2 for x in lines) else 1
-
-
-def _is_stored_for_kernel(value: int, fusion: Fusion, uses: Uses) -> bool:
-    """Returns whether XLA would compute this input of the epilogue without ever writing it."""
-    step = uses.graph.producers.get(value)
-    if step is None or value in uses.stored or value in uses.written:
-        return False
-    return is_elementwise(step, uses.graph) and set(uses.users[value]) <= set(fusion.region.steps)
-
-
-def _is_recomputed_by_xla(value: int, fusion: Fusion, uses: Uses) -> bool:
-    """Returns whether writing this result too would keep an array in memory that XLA does not keep.
-
-    XLA's products compute a function of one array as they read it. So `sin(z)` takes no memory
-    beside the `z` that its derivative needs, although a weight gradient reads it much later.
-    """
-    graph, region = uses.graph, fusion.region
-    if len(fusion.results) == 1 or fusion.gemm.kernel_required:
-        return False
-    readers = uses.readers.get(uses.viewed(value), [])
-    if (
-        len(readers) < 2
-        or value in uses.always_stored
-        or any(x.name != "dot_general" for x in readers)
-    ):
-        return False
-    while (step := graph.producers[value]) not in region.products:
-        size, itemsize = graph.avals[value].size, graph.avals[value].dtype.itemsize
-        whole = (x for x in step.inputs if graph.avals[x].size == size)
-        value, *others = (x for x in whole if x in region.axes or uses.base(x) is not None)
-        if others or step.name in _POWERS or graph.avals[value].dtype.itemsize > itemsize:
-            return False
-        derived = {value}
-        for later in region.steps:
-            derived.update(() if derived.isdisjoint(later.inputs) else later.outputs)
-        if derived.issuperset(fusion.results):
-            return True
-    return False
 
 
 def _operands_that_xla_computes(gemm: Gemm, problem: Problem, uses: Uses) -> list[int]:

@@ -105,7 +105,7 @@ class Uses:
             return value
         aval = graph.avals[value]
         is_broadcast = step.name in ("broadcast_in_dim", "iota")
-        is_kept = value in self.stored or value in self.sensitive
+        is_kept = value in self.stored or value in self.sensitive or self._adds_a_bias(step)
         if step.name in ("max", "min"):  # It has the bits of an operand, wherever it is computed.
             is_kept = value in self.always_stored
         if not is_broadcast and (is_kept or not is_elementwise(step, graph)):
@@ -116,16 +116,22 @@ class Uses:
             return value if bases else None
         (base,) = bases
         is_narrow = graph.avals[base].dtype.itemsize <= aval.dtype.itemsize
-        return base if is_narrow or self._is_in_memory(base) else value
+        return base if is_narrow or self.is_in_memory(base) else value
 
-    def _is_in_memory(self, value: int) -> bool:
+    def is_in_memory(self, value: int) -> bool:
         """Returns whether a kernel can read the value without making XLA store one more array."""
         step = self.graph.producers.get(value)
-        if step is None or value in self.stored or value in self.written:
-            return True
-        # XLA stores a product's result anyway, and can as well store it with its bias added.
-        sources = filter(None, map(self.graph.producers.get, (value, *step.inputs)))
-        return value in self.sensitive and any(x.name in PRODUCTS for x in sources)
+        is_kept = value in self.stored or value in self.written
+        return step is None or is_kept or step.name in PRODUCTS or self._adds_a_bias(step)
+
+    def _adds_a_bias(self, step: Step) -> bool:
+        """XLA stores such a sum in the place of the product's result."""
+        graph = self.graph
+        if step.name != "add":
+            return False
+        size = graph.avals[step.outputs[0]].size
+        whole = (x for x in step.inputs if graph.avals[x].size == size and len(self.users[x]) == 1)
+        return any(x.name in PRODUCTS for x in filter(None, map(graph.producers.get, whole)))
 
 
 def is_exact(step: Step, graph: Graph) -> bool:
