@@ -164,20 +164,25 @@ class KernelPart:
         return self.builder.converted(node, self.builder.held(dtype))
 
     def _literal(self, value: int) -> Any:
-        """Returns the number that fills the value, if it is written in the program."""
-        graph, chain = self._graph, [value]
-        while (
-            step := graph.producers.get(graph.source(chain[-1]))
-        ) and step.name in _KEEP_A_NUMBER:
-            chain.append(step.inputs[0])
-        literal, dtypes = graph.source(chain[-1]), [graph.avals[x].dtype for x in chain]
-        if literal not in graph.literals or graph.avals[literal].shape != ():
-            return None
-        # NumPy rounds to a float as XLA does, but does not saturate integers.
-        if any(
-            new != old and new.name not in FLOAT_TYPES for new, old in itertools.pairwise(dtypes)
-        ):
-            return None
+        number, chain = literal_of(self._graph, value)
         self.computed.update(chain)
-        with np.errstate(over="ignore"):
-            return functools.reduce(np.asarray, dtypes[::-1], np.asarray(graph.literals[literal]))
+        return number
+
+
+def literal_of(graph: Graph, value: int) -> tuple[Any, list[int]]:
+    """Returns the number in the program that fills the value, and the values that lead to it.
+
+    If there is no such number, it returns None and no values.
+    """
+    chain = [value]
+    while (step := graph.producers.get(graph.source(chain[-1]))) and step.name in _KEEP_A_NUMBER:
+        chain.append(step.inputs[0])
+    literal, dtypes = graph.source(chain[-1]), [graph.avals[x].dtype for x in chain]
+    if literal not in graph.literals or graph.avals[literal].shape != ():
+        return None, []
+    # NumPy rounds to a float as XLA does, but does not saturate integers.
+    if any(new != old and new.name not in FLOAT_TYPES for new, old in itertools.pairwise(dtypes)):
+        return None, []
+    with np.errstate(over="ignore"):
+        number = functools.reduce(np.asarray, dtypes[::-1], np.asarray(graph.literals[literal]))
+    return number, chain

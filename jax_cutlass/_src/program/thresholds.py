@@ -4,9 +4,9 @@
 """
 
 from collections.abc import Mapping
-from typing import Any
 
-from jax_cutlass._src.fusion.graph import Graph, Step
+from jax_cutlass._src.fusion.graph import Step
+from jax_cutlass._src.fusion.kernel_part import literal_of
 from jax_cutlass._src.fusion.splicing import Splicer
 from jax_cutlass._src.program.uses import Uses
 
@@ -15,10 +15,10 @@ def find_thresholds(uses: Uses) -> dict[Step, int]:
     """Returns each comparison that may read a maximum instead of its operand, and that maximum."""
     graph, found = uses.graph, {}
     for step in uses.steps:
-        if step.name == "gt" and (threshold := _number(graph, step.inputs[1])) is not None:
+        if step.name == "gt" and (threshold := literal_of(graph, step.inputs[1])[0]) is not None:
             operand = step.inputs[0]
             for user in (user for user in uses.users[operand] if user.name == "max"):
-                others = [_number(graph, x) for x in user.inputs if x != operand]
+                others = [literal_of(graph, x)[0] for x in user.inputs if x != operand]
                 if others == [threshold] and graph.avals[user.outputs[0]] == graph.avals[operand]:
                     found[step] = user.outputs[0]
     return found
@@ -27,10 +27,3 @@ def find_thresholds(uses: Uses) -> dict[Step, int]:
 def compare_maxima(maxima: Mapping[Step, int], splicer: Splicer) -> None:
     for step, maximum in maxima.items():
         splicer.splice(step, step.bind, (maximum, step.inputs[1]), step.outputs)
-
-
-def _number(graph: Graph, value: int) -> Any:
-    """Returns the value if it is a scalar that is written in the program."""
-    while (step := graph.producers.get(value)) and step.name == "pvary":
-        value = step.inputs[0]
-    return graph.literals.get(value) if graph.avals[value].shape == () else None
