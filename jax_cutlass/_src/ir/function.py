@@ -17,13 +17,16 @@ from jax_cutlass._src.ir.dtypes import PLAIN_TYPES
 _CHEAP = """abs add bit_and bit_not bit_or bit_xor bitcast ceil convert eq floor ge gt is_finite le
 lt max min mul multiply_add ne neg round_away round_even select shift_left shift_right_arithmetic
 shift_right_logical sign sub"""
-_COSTLY = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh div erf erf_inv erfc exp exp2
-expm1 log log1p log2 logistic pow rem rsqrt sin sinh sqrt tan tanh"""
+_COSTLY = """acos acosh asin asinh atan atanh cbrt cosh div erf erf_inv erfc exp exp2 expm1 log
+log1p log2 logistic rsqrt sinh sqrt tanh"""
+# These branch, so a thread cannot overlap its elements, and an epilogue has few warps to switch to.
+_BRANCHING = {"rem": 40, "pow": 120} | dict.fromkeys(("atan2", "cos", "sin", "tan"), 80)
 _RELAXED = dict.fromkeys(("relaxed_erfc", "relaxed_logistic", "relaxed_one_plus_tanh"), 8)
 _RELAXED |= dict.fromkeys(("relaxed_exp", "relaxed_tanh"), 3)
 CHEAP_OPERATIONS = frozenset(_CHEAP.split())
-# Each operation takes about so many instructions.
-OPERATIONS = dict.fromkeys(CHEAP_OPERATIONS, 1) | _RELAXED | dict.fromkeys(_COSTLY.split(), 20)
+# In an epilogue on Hopper, each operation takes about as long as so many multiply-adds.
+OPERATIONS = dict.fromkeys(CHEAP_OPERATIONS, 1) | dict.fromkeys(_COSTLY.split(), 20)
+OPERATIONS |= _RELAXED | _BRANCHING
 
 # These nodes read a value. Their one argument says which accumulator, input or constant.
 ACCUMULATOR, INPUT, CONSTANT = "accumulator", "input", "constant"
