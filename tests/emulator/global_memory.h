@@ -49,6 +49,13 @@ class GlobalMemory {
       if (region.written[i]) fault("second store to one element of global memory", site);
       region.written[i] = true;
     }
+    // An operand that shares the result's buffer loses those elements.
+    for (Region& other : regions_) {
+      if (other.written.empty() && other.origin.data == region.origin.data &&
+          first + bytes <= other.origin.bytes) {
+        std::memset(other.data + first, '\xff', bytes);
+      }
+    }
   }
 
  private:

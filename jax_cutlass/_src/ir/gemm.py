@@ -96,6 +96,7 @@ class Input:
     data: Array
     labels: tuple[int | None, ...] = _static()  # An axis without a label is never split or mapped.
     row_index: "Input | None" = None
+    is_donated: bool = _static(False)  # Nothing reads it later, so a result may overwrite it.
 
 
 @dataclass(frozen=True)

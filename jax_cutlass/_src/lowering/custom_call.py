@@ -11,7 +11,9 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from jax_cutlass._src.kernels.buffers import Argument, Buffer, Result, Workspace
+from jax_cutlass._src.kernels.layout import copies_result
 from jax_cutlass._src.kernels.plan import Plan
+from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.quantized.codes import spread
 from jax_cutlass._src.runtime.backend import Backend
 from jax_cutlass._src.runtime.handler import TARGET
@@ -34,7 +36,19 @@ def custom_call(
     """Returns the results of the plan's kernels. `values` are the primitive's operands."""
     buffers, gemm = plan.buffers(), plan.problem.gemm
     arguments = [x for x in buffers if isinstance(x, Argument)]
-    operands, layouts = zip(*(_prepared(ctx, x, values[x.index]) for x in arguments), strict=True)
+    # Layouts go from minor to major. XLA copies an array whose own differs.
+    layout = tuple(map(gemm.out.index, reversed(plan.problem.out_order)))
+    overwritten = _overwritten(plan.problem)
+
+    def prepared(argument: Argument) -> tuple[Any, Sequence[int]]:
+        if argument not in overwritten:
+            return _prepared(ctx, argument, values[argument.index])
+        aval = ShapedArray(argument.shape, argument.dtype)
+        return emit(ctx, lambda x: [x.reshape(gemm.shape)], [values[argument.index]], [aval])[
+            0
+        ], layout
+
+    operands, layouts = zip(*map(prepared, arguments), strict=True)
     inputs: dict[Buffer, Any] = {
         argument: ShapedArray(tuple(value.type.shape), argument.dtype)
         for argument, value in zip(arguments, operands, strict=True)
@@ -43,16 +57,33 @@ def custom_call(
     scratch = {x: ShapedArray((x.floats,), np.float32) for x in buffers if isinstance(x, Workspace)}
     sizes = {x: aval.size * aval.dtype.itemsize for x, aval in (inputs | results | scratch).items()}
     record = launch_record(sizes, plan.launches, plan.gpu.arch, backend.compile)
-    # Layouts go from minor to major. XLA copies an array whose own differs.
-    layout = tuple(map(gemm.out.index, reversed(plan.problem.out_order)))
     call = jax.ffi.ffi_lowering(
         TARGET,
         operand_layouts=layouts,
         result_layouts=[layout] * len(results) + [(0,)] * len(scratch),
+        operand_output_aliases={arguments.index(x): i for x, i in overwritten.items()},
     )
     inner = ctx.replace(avals_in=[*inputs.values()], avals_out=[*ctx.avals_out, *scratch.values()])
     outputs: Any = call(inner, *operands, record=record)
     return list(outputs[: len(results)])
+
+
+def _overwritten(problem: Problem) -> dict[Argument, int]:
+    """Returns the donated inputs that lie in memory as a result does, each with its own result.
+
+    Every epilogue reads an input's element before it writes the same element of a result.
+    """
+    gemm, found = problem.gemm, dict[Argument, int]()
+    if gemm.epilogue and not copies_result(problem):
+        free = dict(enumerate(gemm.epilogue.function.result_dtypes))
+        wide = [label for label in gemm.out if gemm.sizes[label] > 1]
+        for read in (x for x in gemm.epilogue.inputs if x.is_donated and not x.row_index):
+            own = [x for x, size in zip(read.labels, read.data.shape, strict=True) if size > 1]
+            result = next((i for i, dtype in free.items() if dtype == read.data.dtype.name), None)
+            if own == wide and result is not None:
+                found[read.data] = result
+                del free[result]
+    return found
 
 
 def _prepared(

@@ -22,6 +22,7 @@ from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.lowering.fallback import announce_fallback, mark
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route
+from jax_cutlass._src.program.donation import donate_inputs
 from jax_cutlass._src.program.fusing import Fusion, cheapest_results, fusion_of, splice
 from jax_cutlass._src.program.gain import gain
 from jax_cutlass._src.program.growth import Growth, grow
@@ -138,6 +139,10 @@ class Rewriter:
                 inner = replace(self, setting=setting, stacked=stacked, is_loop=is_loop)
                 if (params := compat.with_jaxprs(step.params, inner)) is not step.params:
                     splicer.equations[step] = step.equation.replace(params=params)
+        if not splicer.substitutes:
+            return splicer.jaxpr(traceback_of)
+        final = _uses(splicer.jaxpr(traceback_of))
+        donate_inputs(final, splicer := Splicer(final.graph))
         return splicer.jaxpr(traceback_of)
 
     def _best(
