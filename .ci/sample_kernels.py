@@ -20,6 +20,7 @@ sources: dict[tuple[str, ...], str] = {}
 
 def keep(source: Source, _: str) -> Binary:
     kind = re.findall(r"using (?:Kernel|Schedule) = (.*);", source.text)
+    kind += re.findall(r"jc::(Reducer|Picker|SlotSelector)<", source.text)
     sources.setdefault(tuple(kind), source.text)
     return Binary.from_cubin(b"")
 
@@ -43,6 +44,16 @@ def experts(x: Any, w: Any) -> Any:
     return jax.value_and_grad(lambda *arrays: layer(*arrays).sum(), (0, 1))(x, w)
 
 
+def reducing(a: Any, b: Any) -> Any:
+    """Its epilogue has every kind of reduction."""
+
+    def epilogue(x: Any) -> Any:
+        picked = jnp.take_along_axis(x, b[:, :1].astype("int32"), 1)
+        return x.sum(0), x.argmin(1), jax.nn.logsumexp(x, 1), jax.lax.top_k(x, 4), picked
+
+    return jc.matmul(a, b, epilogue=epilogue, precision="highest", implementation="cuda")
+
+
 def quantized(a: Any, b: Any, codes: str) -> Any:
     if codes == "uint4":
         return jc.matmul(a, jc.quantize(b, codes, (32, 1)))
@@ -53,6 +64,8 @@ jax.config.update("jax_enable_x64", True)
 BACKENDS["cuda"] = Backend(lambda: GPUS[90], keep)
 square = (2048, 2048)
 lower(gated, "bfloat16", square, square, square)
+lower(reducing, "bfloat16", square, square)
+lower(reducing, "float32", square, square)
 lower(experts, "float32", square, (4, *square))
 lower(partial(quantized, codes="uint4"), "float16", square, square)
 lower(partial(quantized, codes="float8_e4m3fn"), "bfloat16", square, square)

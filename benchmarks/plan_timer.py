@@ -104,7 +104,7 @@ class PlanTimer:
                 addresses[buffer] = results + self._take(plan.problem.array_bytes[2])
             else:
                 addresses[buffer] = workspace
-                workspace += round_up(4 * buffer.floats, 256)
+                workspace += round_up(buffer.nbytes, 256)
         return addresses
 
     def _capture(self, plan: Plan, calls: int) -> Any:

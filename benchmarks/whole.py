@@ -19,12 +19,26 @@ from jax.stages import Compiled
 
 import jax_cutlass as jc
 from benchmarks import programs as large
+from benchmarks.reductions import REDUCTIONS
 from benchmarks.timeline import record
 from benchmarks.timing import describe_machine
 from benchmarks.varied import VARIED
 
-PROGRAMS: dict[str, Callable[..., large.Program]] = {**large.PROGRAMS, **VARIED}
-FLOORS = {"program-encoder": 1.18, "program-vit": 1.20, "program-gpt2": 1.05}
+PROGRAMS: dict[str, Callable[..., large.Program]] = {**large.PROGRAMS, **REDUCTIONS, **VARIED}
+FLOORS = {
+    "program-encoder": 1.25,
+    "program-gpt2": 1.18,
+    "program-kmeans": 2.5,
+    "program-llama": 1.05,
+    "program-llama-scan": 1.08,
+    "program-vit": 1.28,
+    "reduce-argmin": 4.0,
+    "reduce-kernel-sum": 2.4,
+    "reduce-loss-forward": 1.08,
+    "reduce-loss-large": 1.05,
+    "reduce-loss-small": 1.30,
+    "reduce-top-10": 8.0,
+}
 FLOORS |= dict.fromkeys(VARIED, 0.98)  # These may tie, and a short step's time is noisy.
 # Both programs round to bfloat16, but in different places. A near tie may then change an expert.
 _TOLERANCE, _ROUTING_TOLERANCE = 0.05, 0.25
@@ -83,6 +97,8 @@ def outcome(name: str, program: Compiled) -> list[jax.Array]:
 
 @jax.jit
 def _difference(actual: jax.Array, expected: jax.Array) -> Any:
+    if jnp.issubdtype(expected.dtype, jnp.integer):  # These are indices.
+        return jnp.mean(actual != expected)
     wide = expected.astype("float32").ravel()
     distance = jnp.linalg.norm(actual.astype("float32").ravel() - wide)
     return jnp.where(distance == 0, 0, distance / jnp.linalg.norm(wide))

@@ -6,6 +6,7 @@ import pkgutil as _pkgutil
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from jax_cutlass._src.api.accelerate import accelerate
+from jax_cutlass._src.api.cross_entropy import linear_cross_entropy
 from jax_cutlass._src.api.explain import explain
 from jax_cutlass._src.api.policies import dots_saveable, dots_with_no_batch_dims_saveable
 from jax_cutlass._src.api.products import dot_general, matmul, ragged_dot, semiring_matmul
@@ -21,6 +22,7 @@ __all__ = [
     "dots_saveable",
     "dots_with_no_batch_dims_saveable",
     "explain",
+    "linear_cross_entropy",
     "matmul",
     "quantize",
     "ragged_dot",

@@ -497,3 +497,28 @@ def test_a_derivative_reads_the_sum_with_the_bias_that_xla_keeps():
     found = rows(jc.accelerate(with_gradients(functools.partial(mlp, activation=jnp.sin))), *LARGE)
     (derivative,) = (row for row in found if "cos" in row.fused)
     assert "add" not in derivative.fused
+
+
+@pytest.mark.parametrize(("factor", "moves"), [(2, True), (-4, True), (3, False), (0.5, False)])
+def test_a_power_of_two_moves_from_an_operand_to_the_epilogue(factor, moves):
+    def layer(x, w, bias):
+        return abs(bias - factor * x @ w)
+
+    assert ("mul" in rows(forced(layer), X, W, BIAS)[0].fused) == moves
+    assert_as_accurate(layer, X, W, BIAS)
+
+
+def test_only_a_loop_without_the_forward_pass_drops_a_checkpoints_barrier():
+    def scanned(x, w, v, bias):
+        block = jax.checkpoint(lambda x, own: mlp(x, *own, bias))
+        return lax.scan(lambda x, own: (block(x, own), None), x, (w, v))[0]
+
+    def inside(x, w, v, bias):
+        step = with_gradients(jax.checkpoint(mlp))
+        return lax.scan(lambda x, own: step(x, *own, bias), x, (w, v))
+
+    args = X, jnp.stack([W, -W]), jnp.stack([V, V]), BIAS
+    assert "optimization_barrier" in lowered(with_gradients(scanned), *args)
+    assert "optimization_barrier" not in lowered(forced(with_gradients(scanned)), *args)
+    assert "optimization_barrier" in lowered(forced(inside), *args)
+    assert_as_accurate(with_gradients(scanned), *args)

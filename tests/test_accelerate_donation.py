@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 from jax_cutlass._src.runtime.handler import TARGET
-from tests.accelerated import forced
+from tests.accelerated import forced, rows
 from tests.support import assert_same, gpu, hopper, integers, mma, only_plans, tiled, tiny
 
 pytestmark = [
@@ -78,6 +78,19 @@ KEPT = {
 @pytest.mark.parametrize("fn", KEPT.values(), ids=KEPT)
 def test_an_array_that_xla_would_have_to_copy_is_kept(fn):
     assert overwritten(fn, *operands("float32", (24, 24), (24, 24))) == 0
+
+
+def test_an_input_survives_for_the_second_run_of_top_k(monkeypatch):
+    def search(x, w, y, v):
+        scores = x @ w + y @ v
+        best, places = lax.top_k(scores, 2)
+        return best * 2, places + 1, scores @ v.T
+
+    monkeypatch.setattr("jax_cutlass._src.program.gain._TOP_K_CYCLES", 1e6)
+    args = operands("bfloat16", *[(64, 16), (16, 2048)] * 2)
+    with only_plans(hopper()):
+        assert any("reduce_top_k" in row.fused for row in rows(forced(search), *args))
+        assert overwritten(search, *args) == 0
 
 
 def test_an_array_that_xla_merges_with_an_operand_stays_right():

@@ -143,7 +143,7 @@ def test_the_epilogue_sums_slices_and_calls_any_visitor(vectors):
         using StoreVisitor::StoreVisitor;
         JC_DEVICE bool takes_vectors(int) const {{ return {vectors}; }}
         template <int kWidth>
-        JC_DEVICE auto visit(RowCoords, const Vector<float, kWidth> (&accum)[1], Inputs<kWidth>) {{
+        JC_DEVICE auto visit(const Vector<float, kWidth> (&accum)[1], Inputs<kWidth>) const {{
           Outputs<kWidth> doubled;
           for (int v = 0; v < kWidth; ++v) doubled[v] = 2 * accum[0][v];
           return doubled;

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jax_cutlass as jc
+from benchmarks.reductions import REDUCTIONS
 from benchmarks.tables import TABLES
 from benchmarks.timing import with_its_types
 from jax_cutlass._src.ir.gpu import GPUS, gpu_named
@@ -114,6 +116,13 @@ def test_the_benchmarks_kernels_spill_no_register(monkeypatch, row):
         operands = jax.eval_shape(row.store, *row.operands)
         logs = compiled_logs(monkeypatch, "sm_90a", row.ours, *operands)
     for log in logs:
+        assert_runs_at_full_speed(log)
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_the_reducing_benchmarks_kernels_spill_no_register(monkeypatch, name):
+    program, init = REDUCTIONS[name]()
+    for log in compiled_logs(monkeypatch, "sm_90a", jc.accelerate(program), *jax.eval_shape(init)):
         assert_runs_at_full_speed(log)
 
 

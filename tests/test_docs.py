@@ -217,3 +217,17 @@ def test_explain_needs_no_gpu(monkeypatch, capsys, arch, count):
     report = capsys.readouterr().out
     assert "bf16[8192,3072]" in report
     assert len(kernels(report)) == count
+
+
+def test_reductions():
+    reducing, loss = snippets("reductions")
+    x, centres, norms = integers(12, 8), integers(2600, 8, seed=1), integers(2600)
+    made, z = run(reducing, x=x, centres=centres, norms=norms), exact(x) @ exact(centres).T
+    np.testing.assert_array_equal(made["nearest"], (exact(norms) - 2 * z).argmin(1))
+    np.testing.assert_array_equal(made["indices"], np.argsort(-z, stable=True)[:, :5])
+    np.testing.assert_array_equal(made["y"], z + exact(norms))
+    np.testing.assert_array_equal(made["squares"], (z * z).sum(1))
+
+    labels = jnp.arange(12)
+    losses = optax.softmax_cross_entropy_with_integer_labels(x @ centres.T, labels)
+    assert_close(run(loss, hidden=x, table=centres, labels=labels)["loss"], losses[1:].mean())

@@ -299,10 +299,9 @@ def test_explain_names_the_fused_operations():
 @pytest.mark.parametrize(
     ("b", "epilogue", "error", "report"),
     [
-        (B, lambda acc: acc.sum(0), ValueError, r"shape \(21, 36\), but returns \(36,\)"),
-        (B, lambda acc: acc[None], ValueError, r"but returns \(1, 21, 36\)"),
-        (B, lambda acc: (acc, acc), TypeError, "must return one array, not tuple"),
-        (B, lambda acc: None, TypeError, "must return one array, not NoneType"),
+        (B, lambda acc: acc + jnp.ones((2, 1, 1)), ValueError, r"but returns \(2, 21, 36\)"),
+        (B, lambda acc: (acc, "gelu"), TypeError, "must return arrays, not str"),
+        (B, lambda acc: None, TypeError, "must return arrays, not None"),
         (B, "gelu", TypeError, "must be a function of the accumulator, not 'gelu'"),
         ((B, B), None, TypeError, "a pair of weights needs an epilogue"),
         ((B, B), lambda acc: acc, TypeError, "takes 1 positional argument but 2 were given"),

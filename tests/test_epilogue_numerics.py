@@ -190,3 +190,15 @@ def test_random_expressions(tree, last):
     args = (integers(2, 7, 3, limit=2), integers(3, 12, limit=2), arrays)
     ours, theirs = (jax.jit(run, static_argnums=0)(name, *args) for name in ("cuda", "xla"))
     assert_like(ours, theirs, 1e-5)
+
+
+def test_a_cast_mask_stops_infinities_as_in_xla():
+    a, b = jnp.ones((8, 4)), jnp.ones((4, 8))
+    extra, mask = jnp.full((8, 8), -jnp.inf).at[0].set(1), jnp.eye(8, dtype=bool).at[1:].set(False)
+
+    def epilogue(z, mask):
+        return mask.astype(z.dtype) * (z + extra)
+
+    ours = jax.jit(lambda mask: matmul(a, b, epilogue=lambda z: epilogue(z, mask)))(mask)
+    np.testing.assert_array_equal(ours, jax.jit(epilogue)(a @ b, mask))
+    assert ours.sum() == 5

@@ -29,11 +29,33 @@ def output(name, *arguments, tolerance=1e-3):
     return finished.stdout
 
 
-@pytest.mark.parametrize(
-    "name", ["flax_layer", "batched_products", "kernel_ridge", "shortest_paths"]
-)
+@pytest.mark.parametrize("name", ["flax_layer", "batched_products", "shortest_paths"])
 def test_short_examples(name):
     output(name)
+
+
+def test_kernel_ridge_regression_learns():
+    error, spread = re.search(r"error is (\S+), of (\S+)\.\n", output("kernel_ridge")).groups()
+    assert float(error) < float(spread) / 4
+
+
+@pytest.mark.skipif(os.environ.get("PRETRAINED") != "1", reason="needs PRETRAINED=1")
+def test_the_search_finds_a_paragraph_by_its_meaning(tmp_path):
+    (tmp_path / "text").write_text(
+        "Bake the loaf for forty minutes, until its crust is brown and it sounds hollow.\n\n"
+        "The telescope showed four moons that went around the planet night after night."
+    )
+    finished = run("search", "--text", tmp_path / "text", "astronomy", "cooking")
+    assert re.search(
+        r"astronomy\n  \S+  The telescope.*cooking\n  \S+  Bake", finished.stdout, re.DOTALL
+    )
+
+
+def test_the_search_refuses_a_text_without_paragraphs(tmp_path):
+    (tmp_path / "text").write_text("Too short.")
+    finished = run("search", "--text", tmp_path / "text")
+    assert finished.returncode == 2
+    assert "has no paragraph" in finished.stderr
 
 
 def test_the_mixture_of_experts_learns():

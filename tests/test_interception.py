@@ -77,8 +77,8 @@ def test_an_intercepted_product_takes_quantized_operands(epilogue):
 @pytest.mark.parametrize(
     ("rhs", "epilogue", "message"),
     [
-        (full(1, "float32"), lambda acc: acc.sum(0), "must keep the product's shape"),
-        (full(1, "float32"), lambda acc: (acc, acc), "must return one array"),
+        (full(1, "float32"), lambda acc: jnp.stack([acc, acc]), "must keep or reduce"),
+        (full(1, "float32"), lambda acc: None, "must return arrays"),
         (full(1, "float32"), "relu", "must be a function"),
         ((full(1, "float32"), jnp.ones((8, 1))), jnp.add, "needs one shape"),
     ],

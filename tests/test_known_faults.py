@@ -1,5 +1,7 @@
 """Kinds of input that have broken other GEMM libraries. The emulator runs them shrunk."""
 
+import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -135,3 +137,33 @@ def test_a_second_device_loads_its_own_module_once(instruments):
         instruments.device = device
         assert_product(matmul(a, b), a, b)
         assert instruments.module_loads == loads
+
+
+TOP_K = {
+    "of the result": lambda product, x, w: lax.top_k(product(x, w).T, 4)[1],
+    "along its columns": lambda product, x, w: lax.top_k(product(x, w), 4, axis=0)[1],
+    "approximate": lambda product, x, w: lax.approx_max_k(product(x, w).T, 4)[0],
+    "of an operand": lambda product, x, w: (lax.top_k((y := x + 1).T, 4)[1], product(y, w)),
+    "before and after": lambda product, x, w: (
+        lax.top_k((y := x + 1).T, 4)[1],
+        lax.top_k(product(y, w).T, 4)[1],
+    ),
+}
+
+
+@pytest.mark.parametrize("program", TOP_K.values(), ids=TOP_K)
+def test_top_k_of_a_transposed_array_beside_a_kernel(program, monkeypatch):
+    """XLA's GPU kernel for it would take the custom call's layout for a row-major one."""
+    x, w = integers(1024, 8), integers(8, 1024)
+    ours, theirs = (jax.jit(functools.partial(program, own)) for own in (matmul, jnp.matmul))
+    if ON_GPU:
+        assert_same(ours(x, w), theirs(x, w))
+    else:
+        monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90a")
+    texts = [fn.trace(x, w).lower(lowering_platforms=("cuda",)).as_text() for fn in (ours, theirs)]
+    searches = re.findall(r"(?:chlo.top_k|@ApproxTopK)\((%\w+)", texts[0])
+    assert searches
+    assert all(
+        f"{operand} = stablehlo.custom_call @LayoutConstraint" in texts[0] for operand in searches
+    )
+    assert "LayoutConstraint" not in texts[1]

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
 def test_a_small_program_agrees_with_itself(monkeypatch, name):
     # At these sizes the cost model sees no gain, and XLA keeps attention's dot algorithm.
     monkeypatch.setattr(
-        "jax_cutlass._src.program.rewrite.gain",
+        "jax_cutlass._src.program.choice.gain",
         lambda fusion, *_, **__: 1 + bool(fusion.gemm.epilogue),
     )
     step, init = PROGRAMS[name](small=True)

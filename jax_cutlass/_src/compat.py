@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import checkify, compute_on, pjit
+from jax._src.export import _export
+from jax._src.interpreters.mlir import _lowerings, custom_call
 from jax.experimental import jet
 from jax.extend import core, source_info_util
 from jax.interpreters import mlir, partial_eval
@@ -26,6 +28,7 @@ T = TypeVar("T")
 NO_MESH = AbstractMesh((), ())
 
 _HOST = "device_host"
+_LAYOUT_CONSTRAINT = "LayoutConstraint"
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
@@ -85,6 +88,22 @@ mlir.register_lowering(compute_on.compute_on_p, _lower_compute_on)
 
 JIT = pjit.jit_p
 lower_jit: Callable[..., Any] = pjit._pjit_lowering
+
+
+def lowering_rule(primitive: core.Primitive) -> Callable[..., Any]:
+    """Returns JAX's own rule for all platforms."""
+    return _lowerings[primitive].rule
+
+
+def row_major(ctx: mlir.LoweringRuleContext, value: Any) -> Any:
+    """Returns an MLIR value of a static shape with a layout constraint."""
+    if is_exporting(ctx):  # A program that has our kernels is not guaranteed to be stable anyway.
+        _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(_LAYOUT_CONSTRAINT)
+    layouts = [tuple(reversed(range(value.type.rank)))]
+    options: Any = {"operand_layouts": layouts, "result_layouts": layouts, "api_version": 1}
+    return custom_call(
+        _LAYOUT_CONSTRAINT, result_types=[value.type], operands=[value], **options
+    ).result
 
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
@@ -165,6 +184,14 @@ def producer(value: Any) -> tuple[str, Sequence[Any], dict[str, Any]] | None:
     """Returns the primitive's name, operands and parameters, if the jaxpr being traced has them."""
     equation = value.parent if isinstance(value, partial_eval.DynamicJaxprTracer) else None
     return (equation.primitive.name, equation.in_tracers, equation.params) if equation else None
+
+
+def is_transpose(value: Any) -> bool:
+    """Returns whether the jaxpr that is being traced transposes an array to make the value."""
+    while isinstance(value, jax.core.Tracer) and hasattr(value, "primal"):
+        value = value.primal
+    made = producer(value)
+    return made is not None and made[0] == "transpose"
 
 
 def result_aval(
@@ -285,14 +312,17 @@ def is_plain_jit(equation: core.JaxprEqn) -> bool:
     return not (given or any((*params["in_layouts"], *params["out_layouts"])))
 
 
-def can_inline_when_lowering(equation: core.JaxprEqn) -> bool:
-    """Returns whether the call may be inlined once JAX has no more transformations to apply."""
+def can_inline_when_lowering(equation: core.JaxprEqn, *, drops_barrier: bool = False) -> bool:
+    """Returns whether the call may be inlined once JAX has no more transformations to apply.
+
+    The backward pass of a `checkpoint` has a barrier against merging its work with the forward's.
+    """
     name, params = equation.primitive.name, equation.params
     called = called_jaxpr(name, params)
     if called is None or called[0].constvars or equation.effects or is_annotated(equation):
         return False
     is_barrier = name == "remat2" and params["differentiated"] and params["prevent_cse"]
-    return is_plain_jit(equation) if name == "jit" else not is_barrier
+    return is_plain_jit(equation) if name == "jit" else drops_barrier or not is_barrier
 
 
 def stacked(equation: core.JaxprEqn) -> int:

@@ -1,6 +1,7 @@
 // A call's buffers, moved to where every access to them can be checked.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -12,7 +13,8 @@ namespace jc::emulator {
 
 class GlobalMemory {
  public:
-  // Each buffer starts `misalignment` bytes past an aligned address. Results start out as NaN.
+  // Each buffer starts `misalignment` bytes past an aligned address. Results start out as NaN,
+  // unless they overwrite an operand.
   GlobalMemory(const std::vector<runtime::Buffer>& buffers, std::size_t operands,
                std::size_t misalignment) {
     for (const runtime::Buffer& buffer : buffers) {
@@ -22,7 +24,10 @@ class GlobalMemory {
       region.storage.assign(kGuardBytes + misalignment + buffer.bytes + kGuardBytes, '\xff');
       region.data = region.storage.data() + kGuardBytes + misalignment;
       region.written.resize(result ? buffer.bytes : 0);
-      if (!result) std::memcpy(region.data, buffer.data, buffer.bytes);
+      const auto is_same = [&](const runtime::Buffer& other) { return other.data == buffer.data; };
+      const auto last_operand = buffers.begin() + static_cast<std::ptrdiff_t>(operands);
+      if (std::any_of(buffers.begin(), last_operand, is_same))
+        std::memcpy(region.data, buffer.data, buffer.bytes);
     }
   }
 

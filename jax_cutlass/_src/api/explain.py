@@ -123,7 +123,9 @@ def _rows_of(steps: Sequence[Step], graph: Graph, outer: _Scope) -> Iterator[Row
         if options := options_of(step.params):
             rewriter = Rewriter(options, scope.setting, explains=True)
             body = rewriter(next(compat.inner_jaxprs(equation)))
-            yield from _rows(body, replace(scope, is_accelerated=True))
+            yield from _rows(
+                body, replace(scope, is_accelerated=not options.is_epilogue or scope.is_accelerated)
+            )
         elif step.body is not None:
             yield from _rows_of(step.body, graph, replace(scope, names=outer.names))
         else:
@@ -158,8 +160,12 @@ def _our_row(step: Step, graph: Graph, scope: _Scope) -> Row:
     kind = (
         "ragged " if gemm.groups else f"{gemm.semiring.reduce} semiring " if gemm.semiring else ""
     )
-    product = f"{kind}{_short(gemm.lhs)} x {rhs} -> {_short(graph.avals[step.outputs[0]])}"
+    is_stored = gemm.epilogue is None or gemm.epilogue.function.results
+    result = graph.avals[step.outputs[0]] if is_stored else gemm
+    product = f"{kind}{_short(gemm.lhs)} x {rhs} -> {_short(result)}"
     terms = gemm.size([x for x in gemm.sizes if not (gemm.groups and x == gemm.groups.groups)])
+    if gemm.epilogue and gemm.epilogue.rerun and gemm.epilogue.rerun.previous is not None:
+        return _row(step, scope, product, 0, "kernel that runs again only if a logit is extreme")
     row = functools.partial(_row, step, scope, product, 2 * len(weights) * terms)
 
     plan = route(gemm, scope.setting)
@@ -167,7 +173,8 @@ def _our_row(step: Step, graph: Graph, scope: _Scope) -> Row:
         raises = gemm.kernel_required and plan != EMPTY
         return row(f"{'an error' if raises else 'XLA'}, because {plan}", reason=plan)
     function = plan.problem.visitor.function
-    fused = tuple(dict.fromkeys(function.operations())) if gemm.epilogue else ()
+    operations = (*function.operations(), *(f"reduce_{x.kind}" for x in gemm.reductions))
+    fused = tuple(dict.fromkeys(operations)) if gemm.epilogue else ()
     remarks = gemm.remarks if step.equation.primitive is gemm_p else ()
     if scope.setting.partitioned and not scope.survey().is_on_one_device:
         placed = scope.survey().of(step.equation, gemm)
@@ -179,6 +186,7 @@ def _our_row(step: Step, graph: Graph, scope: _Scope) -> Row:
     if gemm.epilogue:
         facts.append(f"fuses {' '.join(fused) or 'nothing'}")
         facts += [f"writes {len(function.results)} arrays"] if len(function.results) > 1 else []
+        facts += [] if is_stored else ["never stores the product"]
     facts += dict.fromkeys(_copies(gemm, plan, graph, jax.tree.leaves(values))) or ["no copies"]
     facts += ["for each member of the batch in turn"] if gemm.groups and gemm.groups.mapped else []
     return row("; ".join([", ".join(facts), *remarks]), kernel=plan.name, fused=fused)

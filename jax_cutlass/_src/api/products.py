@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import jax
 import numpy as np
@@ -24,28 +24,35 @@ from jax_cutlass._src.quantized.array import QuantizedArray
 
 Operand = ArrayLike | QuantizedArray
 Weights = Operand | tuple[Operand, Operand]
+if TYPE_CHECKING:  # Python has defaults for type variables only from 3.13 on.
+    from typing_extensions import TypeVar
+
+    Result = TypeVar("Result", default=jax.Array)  # It is whatever an epilogue returns.
+else:
+    Result = Any
 
 
 def matmul(
     a: Operand,
     b: Weights,
     *,
-    epilogue: Callable[..., ArrayLike] | None = None,
+    epilogue: Callable[..., Result] | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     batch_invariant: bool = False,
     implementation: Implementation = None,
     **jax_keywords: Any,
-) -> jax.Array:
+) -> Result:
     """Returns `jax.numpy.matmul`, computed by jax_cutlass's kernels.
 
     Args:
         a, b, precision, preferred_element_type, out_sharding: As for `jax.numpy.matmul`. `a` and
             `b` may be `QuantizedArray`s.
         epilogue: A JAX function of the accumulator, which has the result's shape and at least 32
-            bits. Its elementwise part runs in the kernel, and its result is cast once to the
-            result's dtype. If `b` is a pair of arrays, it takes an accumulator for each.
+            bits. Its elementwise work and its reductions run in the kernel. It returns a pytree, in
+            which arrays like the accumulator are cast once to the result's dtype. If `b` is a pair
+            of arrays, it takes an accumulator for each.
         batch_invariant: Keep a row's bits independent of how many rows or batches come with it.
         implementation: None runs our kernel where that pays and XLA elsewhere, "xla" always runs
             JAX's own function, and "cuda" runs our kernel or raises ValueError with the reason.
@@ -53,7 +60,7 @@ def matmul(
     """
     options = (precision, preferred_element_type, batch_invariant, implementation)
     call = Call.checked(None, *options, out_sharding=out_sharding, **jax_keywords)
-    return _product(a, b, call, epilogue)
+    return cast(Result, _product(a, b, call, epilogue))
 
 
 def dot_general(
@@ -63,12 +70,12 @@ def dot_general(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    epilogue: Callable[..., ArrayLike] | None = None,
+    epilogue: Callable[..., Result] | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     batch_invariant: bool = False,
     implementation: Implementation = None,
     **jax_keywords: Any,
-) -> jax.Array:
+) -> Result:
     """Returns `jax.lax.dot_general`, computed by jax_cutlass's kernels.
 
     Other arguments are as in `matmul`.
@@ -78,7 +85,7 @@ def dot_general(
     numbers = ((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))
     options = (precision, preferred_element_type, batch_invariant, implementation)
     call = Call.checked(numbers, *options, out_sharding=out_sharding, **jax_keywords)
-    return _product(lhs, rhs, call, epilogue)
+    return cast(Result, _product(lhs, rhs, call, epilogue))
 
 
 def ragged_dot(
@@ -90,10 +97,10 @@ def ragged_dot(
     group_offset: ArrayLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     *,
-    epilogue: Callable[..., ArrayLike] | None = None,
+    epilogue: Callable[..., Result] | None = None,
     implementation: Implementation = None,
     **jax_keywords: Any,
-) -> jax.Array:
+) -> Result:
     """Returns `jax.lax.ragged_dot`, computed by our kernels. Other arguments are as in `matmul`.
 
     Args:
@@ -109,7 +116,7 @@ def ragged_dot(
     options = (precision, preferred_element_type, False, implementation)
     call = RaggedCall.checked(None, *options, out_sharding=out_sharding, **jax_keywords)
     call = dataclasses.replace(call, group_sizes=group_sizes, group_offset=group_offset)
-    return _product(lhs, rhs, call, epilogue)
+    return cast(Result, _product(lhs, rhs, call, epilogue))
 
 
 def semiring_matmul(
@@ -118,9 +125,9 @@ def semiring_matmul(
     *,
     multiply: Callable[[jax.Array, jax.Array], ArrayLike],
     reduce: Literal["sum", "min", "max"],
-    epilogue: Callable[..., ArrayLike] | None = None,
+    epilogue: Callable[..., Result] | None = None,
     implementation: Implementation = None,
-) -> jax.Array:
+) -> Result:
     """Returns the sum, minimum or maximum over k of `multiply(a[..., i, k], b[..., k, j])`.
 
     Args:
@@ -132,10 +139,10 @@ def semiring_matmul(
     if has_quantized(a, b):
         raise TypeError("semiring_matmul takes no QuantizedArray; pass its dequantize()")
     call = SemiringCall.checked(None, None, None, False, implementation)
-    return _product(a, b, call.with_semiring(multiply, reduce), epilogue)
+    return cast(Result, _product(a, b, call.with_semiring(multiply, reduce), epilogue))
 
 
-def _product(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None) -> jax.Array:
+def _product(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None) -> Any:
     if epilogue is None and isinstance(rhs, tuple) and all(hasattr(x, "ndim") for x in rhs):
         raise TypeError("a pair of weights needs an epilogue that combines the two accumulators")
     if is_intercepted(call.stands_for):
@@ -144,7 +151,7 @@ def _product(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None
             return intercepted_dot(lhs, rhs, call, epilogue)
     if epilogue is not None:
         fused = with_quantized if has_quantized(lhs, rhs) else with_epilogue
-        return cast(jax.Array, fused(lhs, rhs, call, epilogue))
+        return fused(lhs, rhs, call, epilogue)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((lhs, rhs)))
     plain = _plain if is_traced or isinstance(call, RaggedCall | SemiringCall) else _jitted_plain
     return plain(lhs, rhs, call)

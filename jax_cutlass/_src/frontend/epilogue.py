@@ -10,15 +10,56 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import Call
+from jax_cutlass._src.fusion.views import without_transposes
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.lowering.fallback import warn_once
-from jax_cutlass._src.primitives.gemm import Finish, fuse, fuse_with_second_apart
+from jax_cutlass._src.primitives.gemm import Fused, fuse, fuse_with_second_apart, multiply
+from jax_cutlass._src.trees import filled
+
+# program/rewrite.py fuses the body of a `jit` with this name, once JAX has transformed it.
+REDUCING_CALL = "jax_cutlass_epilogue"
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedEpilogue:
+    """A user's function with its checks and casts."""
+
+    function: Callable[..., Any]
+    shape: tuple[int, ...]  # This is the product's, and so is the next.
+    dtype: np.dtype[Any]
+    seen: np.dtype[Any]  # The function receives its accumulators in this type.
+
+    def __call__(self, *accumulators: jax.Array) -> Any:
+        given = (x if x.dtype == self.seen else x.astype(self.seen) for x in accumulators)
+        results = self.function(*given)
+        leaves, tree = jax.tree.flatten(results)
+        if not leaves:
+            raise TypeError(f"epilogue must return arrays, not {results!r}")
+        is_alone = jax.tree_util.treedef_is_leaf(tree)
+
+        def cast(result: jax.Array) -> jax.Array:
+            is_like_product = result.shape == self.shape and (is_alone or result.dtype == self.seen)
+            return result.astype(self.dtype) if is_like_product else result
+
+        return jax.tree.unflatten(tree, (cast(self._checked(leaf)) for leaf in leaves))
+
+    def _checked(self, result: Any) -> jax.Array:
+        if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(f"epilogue must return arrays, not {type(result).__name__}")
+        sizes = math.prod(jnp.shape(result)), math.prod(self.shape)
+        if all(isinstance(size, int) for size in sizes) and sizes[0] > sizes[1] > 0:
+            raise ValueError(
+                f"epilogue must keep or reduce the product's shape {self.shape}, but returns "
+                f"{jnp.shape(result)}; check how its arrays broadcast"
+            )
+        return jnp.asarray(result)
 
 
 def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) -> Any:
     weights: Sequence[Any] = weights_of(rhs)
-    finish, call, dtype = read_epilogue(lhs, weights, call, epilogue)
+    checked, call = read_epilogue(lhs, weights, call, epilogue)
     if call.sums_integers_as_floats([lhs, *weights]):
         lhs, *weights = (
             jnp.asarray(x).astype(call.preferred_element_type) for x in (lhs, *weights)
@@ -27,14 +68,14 @@ def with_epilogue(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any]) 
             call = dataclasses.replace(call, precision=lax.Precision.HIGHEST)
     gemm = call.resolve(lhs, weights)
     if isinstance(gemm, str):
-        return finish(*call.fall_back(gemm, lhs, weights))[0]
-    return run_fused(gemm, finish, dtype)
+        return checked(*call.fall_back(gemm, lhs, weights))
+    return run_fused(gemm, checked, checked.dtype)
 
 
 def read_epilogue(
     lhs: Any, weights: Sequence[Any], call: Call, epilogue: Callable[..., Any]
-) -> tuple[Finish, Call, np.dtype[Any]]:
-    """Returns the epilogue with its checks and cast, the accumulators' call, and the dtype."""
+) -> tuple[CheckedEpilogue, Call]:
+    """Returns the epilogue with its checks and casts, and the accumulators' call."""
     plain = [jax.eval_shape(call.as_traced, lhs, weight) for weight in weights]
     check_epilogue(weights, epilogue)
     shape, dtype = plain[0].shape, jnp.result_type(*(result.dtype for result in plain))
@@ -44,16 +85,19 @@ def read_epilogue(
     # Bytes keep their faster int32 accumulators if those cannot overflow, and are converted after.
     if wide != seen and not _fits_int32(dtypes, call.k(lhs, weights[0])):
         wide = seen
+    checked = CheckedEpilogue(epilogue, shape, dtype, seen)
+    return checked, dataclasses.replace(call, preferred_element_type=wide)
+
+
+def run_fused(gemm: Gemm, epilogue: Callable[..., Any], result: np.dtype[Any]) -> Any:
+    """Returns the epilogue's results, or refuses what a required kernel cannot fuse."""
+    trees = []
 
     def finish(*accumulators: jax.Array) -> list[jax.Array]:
-        given = accumulators if wide == seen else (x.astype(seen) for x in accumulators)
-        return [checked_result(epilogue(*given), shape).astype(dtype)]
+        leaves, tree = jax.tree.flatten(epilogue(*accumulators))
+        trees.append(tree)
+        return leaves
 
-    return finish, dataclasses.replace(call, preferred_element_type=wide), dtype
-
-
-def run_fused(gemm: Gemm, finish: Finish, result: np.dtype[Any]) -> Any:
-    """Returns the product's one result, or refuses what a required kernel cannot fuse."""
     # A cotangent is no narrower than an operand, whose gradient it makes, or than the result's own.
     matrices = (gemm.lhs,) if gemm.quantization else (gemm.lhs, *gemm.rhs)
     is_narrow = {x.dtype for x in matrices} == {result.name} and not gemm.semiring
@@ -61,6 +105,9 @@ def run_fused(gemm: Gemm, finish: Finish, result: np.dtype[Any]) -> Any:
     fused = (fuse if gemm.rhs[0].dtype == gemm.rhs[-1].dtype else fuse_with_second_apart)(
         gemm, finish
     )
+    graph = fused.region.graph
+    if any(graph.avals[value].shape != graph.avals[0].shape for value in graph.outputs):
+        return jax.tree.unflatten(trees[0], _reducing(fused))
     if (gemm.kernel_required or gemm.batch_invariant) and fused.region.obstacle:
         reason = f"epilogue uses {fused.region.obstacle}"
         if gemm.kernel_required:
@@ -69,7 +116,26 @@ def run_fused(gemm: Gemm, finish: Finish, result: np.dtype[Any]) -> Any:
                 "XLA run it"
             )
         warn_once(f"a part of this product: its {reason}")
-    return fused.bind()[0]
+    return jax.tree.unflatten(trees[0], fused.bind())
+
+
+def _reducing(fused: Fused) -> Any:
+    """Returns the results of plain products and ordinary JAX, which lowering then fuses."""
+    gemm, graph = without_transposes(fused.gemm), fused.region.graph
+    if gemm.batch_invariant:
+        warn_once("a part of this product: the reductions of its epilogue")
+
+    def body(leaves: Sequence[Any], captured: dict[int, Any]) -> list[Any]:
+        accumulators = map(multiply, filled(gemm, leaves).products())
+        effects = [step for step in graph.steps if step.equation.effects]
+        return graph.evaluate(captured | dict(enumerate(accumulators)), graph.outputs, effects)
+
+    def outer(*arrays: Any) -> Any:
+        """An eager call needs this `jit` too, since JAX lowers the outermost in another way."""
+        return jax.jit(body)(*arrays)
+
+    body.__name__ = body.__qualname__ = REDUCING_CALL
+    return jax.jit(outer, inline=compat.INLINE_WHILE_TRACING)(jax.tree.leaves(gemm), graph.consts)
 
 
 def weights_of(rhs: Any) -> tuple[Any, ...]:
@@ -116,14 +182,3 @@ def _fits_int32(operands: Sequence[np.dtype[Any]], k: Any) -> bool:
         return False
     lhs, *weights = (max(-int(limits.min), int(limits.max)) for limits in map(jnp.iinfo, operands))
     return isinstance(k, int) and math.prod((k, lhs, max(weights))) < 2**31
-
-
-def checked_result(result: Any, shape: tuple[int, ...]) -> jax.Array:
-    if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float | complex):
-        raise TypeError(f"epilogue must return one array, not {type(result).__name__}")
-    if jnp.shape(result) != shape:
-        raise ValueError(
-            f"epilogue must keep the product's shape {shape}, but returns {jnp.shape(result)}; "
-            "check how its arrays broadcast, and reduce or reshape the result instead"
-        )
-    return jnp.asarray(result)

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._src.frontend.call import Call
 from jax_cutlass._src.frontend.epilogue import (
+    CheckedEpilogue,
     check_epilogue,
-    checked_result,
     epilogue_dtype,
     weights_of,
 )
@@ -45,9 +44,7 @@ def handed_over(call: Call) -> Call:
     return replace(call, keywords=keywords, implementation="xla")
 
 
-def intercepted_dot(
-    lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None
-) -> jax.Array:
+def intercepted_dot(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None) -> Any:
     """Returns a dense product. Tracing it would call the library, so the types come from rules."""
     weights = weights_of(rhs)
     if epilogue is not None:
@@ -68,5 +65,6 @@ def intercepted_dot(
         lhs, *others = map(values_of, (lhs, *weights))
     call = replace(call, preferred_element_type=wide)
     accumulators = [call.as_traced(lhs, x).astype(wide) for x in others]
-    result = accumulators[0] if epilogue is None else epilogue(*accumulators)
-    return checked_result(result, accumulators[0].shape).astype(dtype)
+    return CheckedEpilogue(epilogue or (lambda x: x), accumulators[0].shape, dtype, wide)(
+        *accumulators
+    )

@@ -44,11 +44,12 @@ def with_quantized(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] 
     if not has_quantized(None, weights):
         return with_epilogue(values_of(lhs), rhs, call, epilogue or _unchanged)
     call = _OfValues(**vars(call))
-    finish, wide, dtype = read_epilogue(lhs, weights, call, epilogue or _unchanged)
+    finish, wide = read_epilogue(lhs, weights, call, epilogue or _unchanged)
+    dtype = finish.dtype
     if len(weights) == 2 and not _are_stored_alike(*weights):
         second = with_quantized(lhs, weights[1], wide, _unchanged)
         first = replace(call, preferred_element_type=dtype)
-        return with_quantized(lhs, weights[0], first, lambda own: finish(own, second)[0])
+        return with_quantized(lhs, weights[0], first, lambda own: finish(own, second))
 
     both = _multiplies_codes(lhs, weights[0], call)
     lhs, plain = lhs if both else values_of(lhs), epilogue is None and not both
@@ -58,7 +59,7 @@ def with_quantized(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] 
         if both and isinstance(wide.read(lhs, others[0])[1], tuple):
             wide = replace(wide, precision=lax.Precision.HIGHEST)  # TF32 would round the values.
         results = (call if plain else wide).fall_back(gemm, lhs, others)
-        return results[0] if plain else finish(*results)[0]
+        return results[0] if plain else finish(*results)
     if both:
         return run_fused(*_of_codes(gemm, lhs, weights, finish), dtype)
     gemm = _weight_only(gemm, weights[0])

@@ -14,7 +14,7 @@ from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.fusion.picking import picks_rows
 from jax_cutlass._src.fusion.translation import Builder, is_cheap, is_elementwise
 from jax_cutlass._src.fusion.views import Axes, viewed_axes, wide_axes
-from jax_cutlass._src.ir.dtypes import FLOAT_TYPES
+from jax_cutlass._src.ir.dtypes import FLOAT_TYPES, accumulator_dtype
 from jax_cutlass._src.ir.function import ACCUMULATOR, CHEAP_OPERATIONS, INPUT, OPERATIONS, Function
 from jax_cutlass._src.ir.gemm import Input
 
@@ -43,7 +43,15 @@ class Rules(NamedTuple):
 class KernelPart:
     """A function under construction, and its `inputs`, whose arrays are values of the graph."""
 
-    def __init__(self, graph: Graph, accumulators: Sequence[int], axes: Axes, rules: Rules) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        accumulators: Sequence[int],
+        axes: Axes,
+        rules: Rules,
+        factor: Any = None,
+    ) -> None:
+        """The accumulators are first multiplied by `factor`, if there is one."""
         self.builder = builder = Builder(widens=rules.widens)
         self.inputs: list[Input] = []
         # The kernel makes these values itself, although they do not follow from the accumulators.
@@ -55,6 +63,9 @@ class KernelPart:
             builder.add(ACCUMULATOR, builder.held(graph.avals[value].dtype.name), number)
             for number, value in enumerate(accumulators)
         ]
+        if factor is not None:
+            held = builder.nodes[0].dtype
+            nodes = [builder.add("mul", held, x, builder.constant(factor, held)) for x in nodes]
         self._fused = dict(zip(accumulators, map(self._rounded, accumulators, nodes), strict=True))
 
     def add(self, step: Step, axes: Axes) -> None:
@@ -65,13 +76,19 @@ class KernelPart:
         else:  # It is a view.
             self._fused[step.outputs[0]] = self._fused[self._graph.source(step.inputs[0])]
 
-    def function(self, results: Sequence[int]) -> Function:
+    def widened(self, value: int) -> int:
+        """Returns the node of a value in a type that a reduction can work in."""
+        dtype = accumulator_dtype(self._graph.avals[value].dtype.name)
+        return self.builder.converted(self._fused[self._graph.source(value)], dtype)
+
+    def function(self, results: Sequence[int], reduced: Sequence[int] = ()) -> Function:
+        """Returns the function that stores these values, and reduces those nodes."""
         graph = self._graph
         nodes = tuple(
             self.builder.converted(self._fused[graph.source(value)], graph.avals[value].dtype.name)
             for value in results
         )
-        return Function(self._accumulators, tuple(self.builder.nodes), nodes)
+        return Function(self._accumulators, tuple(self.builder.nodes), nodes, tuple(reduced))
 
     @property
     def constants(self) -> tuple[bytes, ...]:
@@ -110,12 +127,28 @@ class KernelPart:
             return self._read(value, wide_axes(axes, graph.avals[value].shape), depth + 1)
 
         dtype = graph.avals[step.outputs[0]].dtype.name
+        for mask, other in itertools.permutations(step.inputs) if step.name == "mul" else ():
+            if (predicate := self._predicate(mask, step)) is not None:  # XLA selects here too.
+                zero = builder.constant(0, dtype)
+                return builder.add(
+                    "select", builder.held(dtype), read(predicate), zero, read(other)
+                )
         divisor = self._literal(step.inputs[-1]) if step.name == "div" else None
         if divisor is not None and (held := builder.held(dtype)) in ("float32", "float64"):
             with np.errstate(all="ignore"):  # XLA multiplies by the reciprocal too.
                 factor = builder.constant(np.ones((), held) / divisor.astype(held), held)
             return builder.add("mul", held, read(step.inputs[0]), factor)
         return builder.translate(step, dtype, list(map(read, step.inputs)))
+
+    def _predicate(self, value: int, step: Step) -> int | None:
+        """Returns the bools that were cast to this operand, unless the step broadcasts it."""
+        graph, cast = self._graph, self._graph.producers.get(self._graph.source(value))
+        if cast is None or cast.name != "convert_element_type":
+            return None
+        is_whole = graph.avals[value].shape == graph.avals[step.outputs[0]].shape
+        return (
+            cast.inputs[0] if is_whole and graph.avals[cast.inputs[0]].dtype == np.bool_ else None
+        )
 
     def _read(self, value: int, axes: Axes, depth: int) -> int:
         key = self._graph.source(value), axes

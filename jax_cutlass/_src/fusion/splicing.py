@@ -27,16 +27,23 @@ class Splicer:
         self, like: Step, fn: Callable[..., Any], inputs: Sequence[int], outputs: Sequence[int]
     ) -> list[Step]:
         """Has `fn` make these outputs, and returns its steps, which stand where `like` does."""
+        steps, made = self.add(like, fn, inputs)
+        self.substitutes.update(zip(outputs, made, strict=True))
+        return steps
+
+    def add(
+        self, like: Step, fn: Callable[..., Any], inputs: Sequence[int]
+    ) -> tuple[list[Step], list[int]]:
+        """Returns the steps and the outputs of `fn`, which count only if something reads them."""
         graph, steps = self.graph, list[Step]()
         with (
             source_info_util.user_context(like.equation.source_info.traceback),
             like.equation.ctx.manager,
+            jax.numpy_dtype_promotion("standard"),
         ):
             closed = jax.make_jaxpr(fn)(*(graph.avals[value] for value in inputs))
         scope = Scope(like.scope.name_stack, (*like.scope.calls, like.equation))
-        made = graph.add(closed.jaxpr, closed.consts, inputs, scope, steps)
-        self.substitutes.update(zip(outputs, made, strict=True))
-        return steps
+        return steps, graph.add(closed.jaxpr, closed.consts, inputs, scope, steps)
 
     def jaxpr(self, traceback: Callable[[Step], Any]) -> Jaxpr:
         """Returns the changed jaxpr without dead code. `traceback` gives each step's."""

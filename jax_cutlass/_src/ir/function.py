@@ -6,8 +6,7 @@ A semiring's multiplication is such a function too, whose two accumulators are t
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass._src.ir.dtypes import PLAIN_TYPES
@@ -45,6 +44,7 @@ class Function:
     accumulators: int
     nodes: tuple[Node, ...]  # The accumulators come first.
     results: tuple[int, ...]
+    reduced: tuple[int, ...] = ()  # These nodes go into reductions, and are not stored.
 
     def dtypes(self, operation: str) -> list[str]:
         return [node.dtype for node in self.nodes if node.operation == operation]
@@ -53,9 +53,13 @@ class Function:
     def result_dtypes(self) -> list[str]:
         return [self.nodes[result].dtype for result in self.results]
 
-    def _live(self, results: Sequence[int]) -> list[int]:
-        """Returns the accumulators, and the nodes that these results depend on, in order."""
-        live = {*range(self.accumulators), *results}
+    @property
+    def reduced_dtypes(self) -> list[str]:
+        return [self.nodes[node].dtype for node in self.reduced]
+
+    def _live(self) -> list[int]:
+        """Returns the accumulators, and the nodes that the results depend on, in order."""
+        live = {*range(self.accumulators), *self.results, *self.reduced}
         for index in reversed(range(len(self.nodes))):
             if index in live and self.nodes[index].operation in OPERATIONS:
                 live.update(self.nodes[index].arguments)
@@ -63,7 +67,7 @@ class Function:
 
     def operations(self) -> list[str]:
         """Returns the operations that a result depends on, in order."""
-        names = (self.nodes[index].operation for index in self._live(self.results))
+        names = (self.nodes[index].operation for index in self._live())
         return [name for name in names if name in OPERATIONS]
 
     @functools.cached_property
@@ -71,9 +75,9 @@ class Function:
         """Returns an estimate of the GPU instructions that one element takes."""
         return sum(map(OPERATIONS.__getitem__, self.operations()))
 
-    def with_results(self, results: Sequence[int]) -> tuple["Function", dict[str, list[int]]]:
-        """Returns the part that computes these nodes, and the inputs and constants it reads."""
-        numbers = {old: new for new, old in enumerate(self._live(results))}
+    def pruned(self) -> tuple["Function", dict[str, list[int]]]:
+        """Returns the part that its results need, and the inputs and constants that this reads."""
+        numbers = {old: new for new, old in enumerate(self._live())}
         read: dict[str, list[int]] = {ACCUMULATOR: [], INPUT: [], CONSTANT: []}
         nodes = []
         for operation, dtype, arguments in map(self.nodes.__getitem__, numbers):
@@ -82,13 +86,16 @@ class Function:
                 read[operation] += arguments
             else:
                 nodes.append(Node(operation, dtype, tuple(map(numbers.__getitem__, arguments))))
-        return Function(self.accumulators, tuple(nodes), tuple(numbers[x] for x in results)), read
+        results, reduced = (
+            tuple(map(numbers.__getitem__, x)) for x in (self.results, self.reduced)
+        )
+        return Function(self.accumulators, tuple(nodes), results, reduced), read
 
     def contracted(self) -> "Function":
         """Returns it with each float32 product that only one sum uses in a fused multiply-add."""
-        nodes, live = list(self.nodes), self._live(self.results)
+        nodes, live = list(self.nodes), self._live()
         reads = (self.nodes[i].arguments for i in live if self.nodes[i].operation in OPERATIONS)
-        uses = Counter(itertools.chain(self.results, *reads))
+        uses = Counter(itertools.chain(self.results, self.reduced, *reads))
         for index in live:
             if nodes[index][:2] == ("add", "float32"):
                 for product, other in itertools.permutations(nodes[index].arguments):
@@ -96,7 +103,7 @@ class Function:
                         nodes[index] = Node(
                             "multiply_add", "float32", (*nodes[product].arguments, other)
                         )
-        return Function(self.accumulators, tuple(nodes), self.results)
+        return replace(self, nodes=tuple(nodes))
 
     def swapped(self) -> "Function":
         """Returns the function that takes its two accumulators the other way round."""
@@ -106,13 +113,14 @@ class Function:
             else node
             for node in self.nodes
         )
-        return Function(self.accumulators, tuple(nodes), self.results)
+        return replace(self, nodes=tuple(nodes))
 
     def stored_dtype(self) -> str | None:
         """Returns the result's dtype if it does no more than round one accumulator, else None."""
         rounds = all(node.dtype in PLAIN_TYPES for node in self.nodes)
         plain = [node.operation for node in self.nodes[1:]] in ([], ["convert"] * rounds)
-        return self.nodes[-1].dtype if plain and self.results == (len(self.nodes) - 1,) else None
+        is_last = self.results == (len(self.nodes) - 1,) and not self.reduced
+        return self.nodes[-1].dtype if plain and is_last else None
 
 
 def identity(accumulators: int, dtype: str) -> Function:

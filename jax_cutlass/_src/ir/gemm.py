@@ -9,14 +9,15 @@ labels.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple, Self
 
 from jax_cutlass._src.ir.contraction import Contraction, Labels, without
 from jax_cutlass._src.ir.function import CONSTANT, INPUT, Function
 from jax_cutlass._src.ir.packing import Packing
+from jax_cutlass._src.ir.reduction import Reduction
 
 Array = Any
 
@@ -111,6 +112,17 @@ class Definition:
 
 
 @dataclass(frozen=True)
+class Rerun:
+    """Lets the device skip a product with one stored result, which then stays `previous`.
+
+    The results of a skipped product's reductions are undefined.
+    """
+
+    needed: Array  # This is a bool.
+    previous: Array = None
+
+
+@dataclass(frozen=True)
 class Elementwise:
     """An epilogue or a semiring's multiplication. Lowering drops its definition."""
 
@@ -120,16 +132,26 @@ class Elementwise:
     definition: Definition | None = None
     # These are the abstract values of the results, if they say more than a shape and a dtype.
     out_avals: tuple[Any, ...] = _static(())
+    # There is one for each of the function's reduced nodes. Their results follow the stored ones.
+    # Only the rewrite of a whole program makes them, when JAX's transformations are over.
+    reductions: tuple[Reduction, ...] = _static(())
+    picks: tuple[Input, ...] = ()  # Each `pick` has its indices, which have its result's labels.
+    rerun: Rerun | None = None  # Only one that reduces on one device may have it.
+
+    def reductions_with_picks(self) -> Iterator[tuple[Reduction, Input | None]]:
+        picks = iter(self.picks)
+        return ((x, next(picks) if x.kind == "pick" else None) for x in self.reductions)
 
     def pruned(self, used: Sequence[bool]) -> Self:
-        """Returns it with those results alone, and without what they do not need."""
-        function, read = self.function.with_results([*compress(self.function.results, used)])
+        """Returns it without the stored results that are not used, and what only they need."""
+        results = tuple(compress(self.function.results, used))
+        function, read = replace(self.function, results=results).pruned()
         return replace(
             self,
             function=function,
             constants=tuple(self.constants[i] for i in read[CONSTANT]),
             inputs=tuple(self.inputs[i] for i in read[INPUT]),
-            out_avals=tuple(compress(self.out_avals, used)),
+            out_avals=tuple(compress(self.out_avals, chain(used, repeat(True)))),
         )
 
 
@@ -141,6 +163,12 @@ class Semiring:
     reduce: str = _static()
     # If there is a reason that no kernel can run `multiply`, only its definition counts.
     obstacle: str | None = _static(None)
+
+
+class ResultType(NamedTuple):
+    labels: tuple[int | None, ...]  # The last axis of top_k's results has None.
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -189,8 +217,27 @@ class Gemm:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Returns the shape of each result."""
+        """Returns the shape of the accumulators, and of each stored result."""
         return tuple(self.sizes[label] for label in self.out)
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        return self.epilogue.reductions if self.epilogue else ()
+
+    def result_types(self) -> list[ResultType]:
+        if self.epilogue is None:
+            return [ResultType(self.out, self.shape, self.dtype.name)]
+        function = self.epilogue.function
+        types = [ResultType(self.out, self.shape, dtype) for dtype in function.result_dtypes]
+        for reduction, dtype in zip(self.reductions, function.reduced_dtypes, strict=True):
+            kept = without(self.out, reduction.labels)
+            last = (min(reduction.k, self.size(reduction.labels)),) if reduction.k else ()
+            labels, shape = (
+                (*kept, *[None] * len(last)),
+                (*map(self.sizes.__getitem__, kept), *last),
+            )
+            types += (ResultType(labels, shape, x) for x in reduction.result_dtypes(dtype))
+        return types
 
     @property
     def algorithm(self) -> str | None:
@@ -237,4 +284,4 @@ def allows_tf32(precision: Any) -> bool:
     return isinstance(precision, tuple) and all(x.name != "HIGHEST" for x in precision)
 
 
-PYTREES = (Operand, Groups, Input, Definition, Elementwise, Semiring, Gemm)
+PYTREES = (Operand, Groups, Input, Definition, Rerun, Elementwise, Semiring, Gemm)

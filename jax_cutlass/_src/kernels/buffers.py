@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
+
 
 class Repacking(NamedTuple):
     """XLA views an array as (-1, line, inner), moves `line` last, and pads it to `pitch`."""
@@ -51,5 +53,23 @@ class Workspace:
     floats: int
     remark: str | None = None  # If it holds a copy of an operand, `explain` prints this.
 
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.floats
 
-Buffer = Argument | Result | Workspace
+
+@dataclass(frozen=True)
+class Partials:
+    """A further result of the call, with one member of a reducer's states."""
+
+    reducer: int
+    member: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+
+
+Buffer = Argument | Result | Workspace | Partials

@@ -13,6 +13,7 @@ from jax_cutlass._src.kernels.buffers import Result
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import BATCH_AXES
 from jax_cutlass._src.kernels.problem import Problem
+from jax_cutlass._src.kernels.reducer import Coordinates
 from jax_cutlass._src.kernels.visitor import visitor_of
 
 
@@ -24,14 +25,17 @@ class _Axis(NamedTuple):
     b: int = 0
     out: int = 0
     labels: Labels = ()  # The innermost comes first.
+    is_reduced: tuple[bool, ...] = ()  # It has an entry for each reduction.
 
 
 def problems(gemm: Gemm, tensor_cores: bool) -> Iterator[Problem]:
-    """Yields at least one view, and those that have XLA copy the fewest arrays first."""
-    if gemm.quantization:
-        yield _packed(gemm)
-    elif gemm.groups:
-        yield _ragged(gemm, tensor_cores)
+    """Yields the views that have XLA copy the fewest arrays first.
+
+    There is at least one, unless no kernel can run its reductions.
+    """
+    if gemm.quantization or gemm.groups:
+        if problem := _packed(gemm) if gemm.quantization else _ragged(gemm, tensor_cores):
+            yield problem
     else:
         choices = sorted(itertools.product((False, True), repeat=3), key=sum)
         orders = [_after_copies(gemm.contraction, *copies) for copies in choices]
@@ -43,7 +47,8 @@ def problems(gemm: Gemm, tensor_cores: bool) -> Iterator[Problem]:
 
 def copies_result(problem: Problem) -> bool:
     """Returns whether XLA must transpose the results after the kernel."""
-    return _wide(problem.gemm, problem.out_order) != _wide(problem.gemm, problem.gemm.out)
+    gemm = problem.gemm
+    return bool(problem.out.buffers) and _wide(gemm, problem.out_order) != _wide(gemm, gemm.out)
 
 
 def _wide(gemm: Gemm, labels: Labels) -> Labels:
@@ -92,7 +97,7 @@ def _dense(gemm: Gemm, order: Contraction, tensor_cores: bool) -> Problem | None
     return _problem(gemm, order, (m, n, k), batch, tensor_cores=tensor_cores, swapped=swapped)
 
 
-def _packed(gemm: Gemm) -> Problem:
+def _packed(gemm: Gemm) -> Problem | None:
     """Returns the view for packed weights. Their batch strides count the padding of K."""
     assert gemm.quantization is not None
     labels, run = gemm.contraction, gemm.quantization.packing.run
@@ -109,7 +114,7 @@ def _packed(gemm: Gemm) -> Problem:
     return _problem(gemm, labels, matrix, [x for x in outer if x is not m], tensor_cores=True)
 
 
-def _ragged(gemm: Gemm, tensor_cores: bool) -> Problem:
+def _ragged(gemm: Gemm, tensor_cores: bool) -> Problem | None:
     """A group may start at any row, so neither the rows nor the groups may be contiguous."""
     assert gemm.groups is not None
     outer, outer_first = (gemm.groups.groups, gemm.groups.rows), gemm.groups.outer_first
@@ -132,7 +137,7 @@ def _problem(
     batch: Sequence[_Axis],
     k_major: tuple[bool, bool] | None = None,
     **options: Any,
-) -> Problem:
+) -> Problem | None:
     """Returns the problem whose M, N and K are `matrix`, with the arrays' axes in `order`."""
     m, n, k = matrix
 
@@ -143,9 +148,14 @@ def _problem(
         buffers = tuple(_in_order(gemm, x, labels) for x in given)
         return Matrices(buffers, given[0].dtype, outer if major else along_k, strides, major)
 
-    visitor = visitor_of(gemm, (sum((axis.labels for axis in batch), ()), m.labels, n.labels))
+    coordinates = Coordinates(sum((axis.labels for axis in batch), ()), m.labels, n.labels)
+    if (visitor := visitor_of(gemm, coordinates)) is None:
+        return None
+    if gemm.groups and not all(x.keeps_rows and options["ragged"] == "m" for x in visitor.reducers):
+        return None
     dtypes = visitor.function.result_dtypes
-    dtype = dtypes[0] if not visitor.is_fused or {*dtypes} <= {*NARROW_TYPES} else gemm.dtype.name
+    is_own = dtypes and (not visitor.is_fused or {*dtypes} <= {*NARROW_TYPES})
+    dtype = dtypes[0] if is_own else gemm.dtype.name
     return Problem(
         gemm,
         m.size,
@@ -156,6 +166,7 @@ def _problem(
         operand(1, n.b, k.b, tuple(axis.b for axis in batch)),
         Matrices(tuple(map(Result, range(len(dtypes)))), dtype, m.out, tuple(x.out for x in batch)),
         order.out,
+        coordinates,
         visitor,
         **options,
     )
@@ -170,7 +181,8 @@ def _in_order(gemm: Gemm, operand: Operand, order: Labels) -> Any:
 
 def _axis(gemm: Gemm, order: Contraction, label: int) -> _Axis:
     a, b, out = (stride(labels, gemm.sizes, label) for labels in order)
-    return _Axis(gemm.sizes[label], a, b, out, (label,))
+    is_reduced = tuple(label in reduction.labels for reduction in gemm.reductions)
+    return _Axis(gemm.sizes[label], a, b, out, (label,), is_reduced)
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
@@ -178,7 +190,8 @@ def _merged(axes: list[_Axis]) -> list[_Axis]:
     merged = axes[:1]
     for axis in axes[1:]:
         inner = merged[-1]
-        if axis[1:4] == tuple(step * inner.size for step in inner[1:4]):
+        continues = axis[1:4] == tuple(step * inner.size for step in inner[1:4])
+        if continues and axis.is_reduced == inner.is_reduced:
             labels = inner.labels + axis.labels
             merged[-1] = inner._replace(size=inner.size * axis.size, labels=labels)
         else:

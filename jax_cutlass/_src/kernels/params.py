@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from jax_cutlass._src.kernels.buffers import Argument, Buffer, Result, Workspace
+from jax_cutlass._src.kernels.buffers import Argument, Buffer, Partials, Result, Workspace
 
 BATCH_AXES = 4  # kBatchAxes in tile/tensor_ref.h
 
@@ -67,7 +67,7 @@ class Packed:
                 return struct.pack("<I", member)
             case Int64(value):
                 return struct.pack("<q", value)
-            case Argument() | Result() | Workspace():
+            case Argument() | Result() | Workspace() | Partials():
                 self.pointers.append((offset, member))
                 return bytes(8)
             case TensorMap():

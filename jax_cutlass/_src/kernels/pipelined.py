@@ -101,7 +101,7 @@ class PipelinedPlan(TiledPlan):
             name=self.name,
             template=template,
             headers=[header],
-            definitions=[*self.visitor.definitions(), *definitions],
+            definitions=[*self.visitor.definitions(self.slots), *definitions],
             config={
                 "ElementA": CXX_TYPES[problem.a.dtype],
                 "ElementB": CXX_TYPES[problem.b.dtype],
@@ -124,7 +124,7 @@ class PipelinedPlan(TiledPlan):
                 "cache_b": is_cached(problem.b, problem.n, down),
                 "split_batch_step": padded(problem.batch, 1)[-1],
                 "schedule": schedule_params,
-                "visitor": self.visitor.params(self.out),
+                "visitor": self.visitor.params(self.out, self.slots),
                 "warp": warp,
             },
             grid=(self.tiles, self.splits, 1),

@@ -1,12 +1,14 @@
 """A plan is one way to run a problem. Each kernel family has a subclass."""
 
 import abc
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels.buffers import Buffer
 from jax_cutlass._src.kernels.problem import Problem
+from jax_cutlass._src.kernels.reducer import Slots
 from jax_cutlass._src.kernels.source import SHORT_TYPES, Launch, type_names
 from jax_cutlass._src.kernels.visitor import Visitor
 
@@ -34,6 +36,21 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def describe(self) -> str:
         """Returns the name and the shape of its main kernel, for `explain`."""
+
+    @property
+    def slot_shape(self) -> tuple[int, int] | None:
+        """Returns the rows and the columns that one partial result covers, if it can reduce."""
+        return None
+
+    @functools.cached_property
+    def slots(self) -> list[Slots]:
+        """Returns those of each reducer."""
+        problem, (height, width) = self.problem, self.slot_shape or (1, 1)
+        matrices, m, n = 1 if problem.ragged else problem.matrices, problem.m, problem.n
+        return [
+            Slots(matrices, m, n, width) if reducer.keeps_rows else Slots(matrices, n, m, height)
+            for reducer in problem.visitor.reducers
+        ]
 
     def copy_cycles(self) -> float:
         """Returns the estimated time of the copies of operands that this plan alone needs."""

@@ -30,6 +30,7 @@ class Family(Protocol):
 FAMILIES: tuple[Family, ...] = (dequantizing, fp8, three_pass, hopper, tiny, mma, simt)
 
 _TOO_LARGE = f"it has more than {MAX_EXTENT} rows, columns, values of K or tiles"
+_CANNOT_REDUCE = "no kernel can run its reductions"
 # A copy also takes memory, and XLA's may be slow, so it must promise a clear gain.
 _COPY_MARGIN = 2.0
 # Up to this K, float32 multiply-adds err no more than three passes in TF32 do.
@@ -46,7 +47,7 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
         return gemm.semiring.obstacle
     if gemm.groups and gemm.sizes[gemm.groups.groups] > MAX_GROUPS:
         return f"it has more than {MAX_GROUPS} groups"
-    best: Plan | str = _TOO_LARGE
+    best: Plan | str = _CANNOT_REDUCE
     least = float("inf")
     for problem in layout.problems(gemm, may_use_tensor_cores(gemm, gpu)):
         copying = sum(cost.copy_cycles(size, gpu) for size in _copied_bytes(problem))
@@ -56,7 +57,7 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
         plans, reason = candidates(problem, gpu)
         best = reason if isinstance(best, str) else best
         for plan in plans:
-            if (cycles := margin * (copying + (plan.cycles() + plan.copy_cycles()))) < least:
+            if (cycles := margin * (copying + _own_cycles(plan))) < least:
                 best, least = plan, cycles
     insists = gemm.kernel_required or gemm.batch_invariant
     return (
@@ -67,7 +68,21 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
 def total_cycles(plan: Plan) -> float:
     """Returns the estimated time of a plan, with all the copies that XLA makes for it."""
     copying = sum(cost.copy_cycles(size, plan.gpu) for size in _copied_bytes(plan.problem))
-    return copying + plan.cycles() + plan.copy_cycles()
+    return copying + _own_cycles(plan)
+
+
+def _own_cycles(plan: Plan) -> float:
+    """XLA merges the partial results of reducers, and top_k runs the kernel again."""
+    cycles, reducers = plan.cycles(), plan.problem.visitor.reducers
+    runs = 1 + sum(reducer.is_top_k for reducer in reducers)
+    merges = (x.state_bytes(y) for x, y in zip(reducers, plan.slots, strict=True) if not x.indices)
+    return runs * cycles + plan.copy_cycles() + sum(cost.copy_cycles(x, plan.gpu) for x in merges)
+
+
+def _can_reduce(plan: Plan) -> bool:
+    """top_k picks k slots, which spares nothing unless there are many more."""
+    reducers = zip(plan.problem.visitor.reducers, plan.slots, strict=True)
+    return plan.slot_shape is not None and all(2 * x.reduction.k <= y.count for x, y in reducers)
 
 
 def candidates(problem: Problem, gpu: Gpu) -> tuple[list[Plan], str]:
@@ -79,6 +94,8 @@ def candidates(problem: Problem, gpu: Gpu) -> tuple[list[Plan], str]:
             plans += family.plans(problem, gpu)
         if family.is_exclusive(problem, gpu):
             break
+    if plans and problem.visitor.reducers:
+        return list(filter(_can_reduce, plans)), _CANNOT_REDUCE
     return plans, reason or _TOO_LARGE
 
 

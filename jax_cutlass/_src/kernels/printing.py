@@ -9,31 +9,37 @@ from jax_cutlass._src.kernels.source import CXX_TYPES
 # epilogue/visitor.h states the protocol.
 _VISITOR = """\
 #include "jax_cutlass/epilogue/elementwise.h"
+#include "jax_cutlass/epilogue/reducer.h"
 #include "jax_cutlass/epilogue/visitor_inputs.h"
 struct FusedVisitor : jc::VisitorBase {{
   using Accumulator = {accumulator};
   static constexpr int kAccumulators = {accumulators};
   static constexpr int kOutputs = {output_count};
   static constexpr int kMatrixInputs = {matrix_inputs};
+  static constexpr int kRowStateWords = {state_words[0]};
+  static constexpr int kColumnStateWords = {state_words[1]};
   static constexpr int kPrefetchRows = {prefetch_rows};
   {aliases}
   struct Params {{ {params} }};
+  {is_skipped}
   // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it lives in registers.
   template <int kWidth> struct Inputs {{ {inputs} }};
   template <int kWidth> struct Outputs {{ {outputs} }};
+  template <int kCount> struct States {{ {states} }};
   const Params& params;
   {members}
   JC_DEVICE FusedVisitor(const Params& given, const jc::BatchCoord& batch)
       : params(given), {initializers} {{}}
-  JC_DEVICE bool takes_vectors(int columns) const {{ return {takes_vectors}; }}
+  JC_DEVICE bool takes_vectors([[maybe_unused]] int columns) const {{ return {takes_vectors}; }}
   template <class F, class... Structs>
   JC_DEVICE void for_each_input(F f, Structs&... structs) const {{ {each_input} }}
   template <class F, class... Structs>
   JC_DEVICE void for_each_output(F f, Structs&... structs) const {{ {each_output} }}
-  template <class Coords, int kWidth>
-  JC_DEVICE Outputs<kWidth> visit(const Coords& /*coords*/,
-                                  const jc::Vector<Accumulator, kWidth> (&accum)[kAccumulators],
-                                  const Inputs<kWidth>& inputs) const {{
+  template <class F, class... Structs>
+  JC_DEVICE void for_each_reducer(F f, Structs&... structs) const {{ {each_reducer} }}
+  template <int kWidth>
+  JC_DEVICE Outputs<kWidth> visit(const jc::Vector<Accumulator, kWidth> (&accum)[kAccumulators],
+                                  [[maybe_unused]] const Inputs<kWidth>& inputs) const {{
     {held}
     JC_UNROLL
     for (int i = 0; i < kWidth; ++i) {{
@@ -42,6 +48,11 @@ struct FusedVisitor : jc::VisitorBase {{
     return {{{narrowed}}};
   }}
 }};"""
+
+_IS_SKIPPED = """\
+static JC_DEVICE bool is_skipped(const Params& given) {
+    return !jc::load_global<1>(given.needed)[0];
+  }"""
 
 # mainloop/semiring_warp_op.h calls it.
 _TERM = """\
@@ -60,35 +71,50 @@ struct SemiringTerm {{
 
 
 def visitor_source(
-    function: Function, input_types: Sequence[str], matrix_inputs: int, prefetch_rows: int
+    function: Function,
+    input_types: Sequence[str],
+    reducer_types: Sequence[str],
+    *,
+    matrix_inputs: int,
+    prefetch_rows: int,
+    may_skip: bool,
+    state_words: tuple[int, int],
 ) -> str:
-    """Returns the definition of `FusedVisitor`. `input_types` are the C++ types of its inputs."""
+    """Returns the definition of `FusedVisitor`, given its inputs' and its reducers' C++ types."""
     ins = {f"in{i}": spelling for i, spelling in enumerate(input_types)}
+    reducers = {f"reducer{i}": spelling for i, spelling in enumerate(reducer_types)}
     outs = {f"out{i}": CXX_TYPES[dtype] for i, dtype in enumerate(function.result_dtypes)}
-    types = {name: f"jc::OutputMatrix<{dtype}>" for name, dtype in outs.items()} | ins
+    arrays = {name: f"jc::OutputMatrix<{dtype}>" for name, dtype in outs.items()} | ins
+    types = arrays | reducers
+    made = outs | dict(zip(reducers, map(CXX_TYPES.get, function.reduced_dtypes), strict=True))
     body, held = _statements(function, "accum[{}][i]", "inputs.in{}[i]"), []
-    for name, result in zip(outs, function.results, strict=True):
+    for name, result in zip(made, function.results + function.reduced, strict=True):
         value, dtype = _before_rounding(function, result)
         held.append(f"jc::Vector<{CXX_TYPES[dtype]}, kWidth> {name}_values;")
         body.append(f"{name}_values[i] = v{value};")
+    params = [*(f"{name}_t::Params {name};" for name in types), *_constants(function)]
     return _VISITOR.format(
         accumulators=function.accumulators,
         accumulator=CXX_TYPES[accumulator_dtype(function.nodes[0].dtype)],
         output_count=len(outs),
         matrix_inputs=matrix_inputs,
         prefetch_rows=prefetch_rows,
+        state_words=state_words,
+        states=" ".join(f"{name}_t::State {name}[kCount];" for name in reducers),
         aliases="\n  ".join(f"using {name}_t = {text};" for name, text in types.items()),
-        params=" ".join([*(f"{name}_t::Params {name};" for name in types), *_constants(function)]),
+        params=" ".join(params + ["const bool* needed;"] * may_skip),
+        is_skipped=_IS_SKIPPED * may_skip,
         inputs=" ".join(f"{name}_t::Values<kWidth> {name};" for name in ins),
         members=" ".join(f"{name}_t {name};" for name in types),
         initializers=", ".join(f"{name}(given.{name}, batch)" for name in types),
-        takes_vectors=" && ".join(f"{name}.takes_vectors(columns)" for name in types),
-        outputs=" ".join(f"jc::Vector<{t}, kWidth> {name};" for name, t in outs.items()),
+        takes_vectors=" && ".join(f"{name}.takes_vectors(columns)" for name in arrays) or "true",
+        outputs=" ".join(f"jc::Vector<{t}, kWidth> {name};" for name, t in made.items()),
         held=" ".join(held),
         body="\n      ".join(body),
-        narrowed=", ".join(f"jc::narrowed<{t}>({name}_values)" for name, t in outs.items()),
+        narrowed=", ".join(f"jc::narrowed<{t}>({name}_values)" for name, t in made.items()),
         each_input=" ".join(f"f({name}, structs.{name}...);" for name in ins),
         each_output=" ".join(f"f({name}, structs.{name}...);" for name in outs),
+        each_reducer=" ".join(f"f({name}, structs.{name}...);" for name in reducers),
     )
 
 

@@ -9,6 +9,7 @@ from jax_cutlass._src.ir.contraction import Labels
 from jax_cutlass._src.ir.dtypes import registers
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.kernels.matrices import Matrices
+from jax_cutlass._src.kernels.reducer import Coordinates
 from jax_cutlass._src.kernels.visitor import Visitor
 
 _L2_BYTES = 50 * 2**20  # An H100 has this much.
@@ -27,6 +28,7 @@ class Problem:
     b: Matrices
     out: Matrices  # Its dtype is the accumulators' unless the visitor only stores 16-bit values.
     out_order: Labels  # The kernel writes the results' axes in this order, from major to minor.
+    coordinates: Coordinates
     visitor: Visitor
     tensor_cores: bool  # Whether its types and its precision allow them.
     swapped: bool = False  # Whether A is the right operand.
@@ -70,4 +72,4 @@ class Problem:
     @property
     def exceeds_l2(self) -> bool:
         """Returns whether a result is too large to stay in L2."""
-        return self.array_bytes[2] > _L2_BYTES
+        return bool(self.out.buffers) and self.array_bytes[2] > _L2_BYTES

@@ -7,6 +7,7 @@ times. That keeps the error under half a unit in the last place of a float16.
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.function import CONSTANT, OPERATIONS, Function, Node
@@ -37,12 +38,12 @@ def relaxed(function: Function, constants: Sequence[bytes]) -> Function:
         if node.dtype == "float32" and factors[index] <= budget and (swapped := cheaper(node)):
             nodes[index] = swapped
             budget -= factors[index]
-    return Function(function.accumulators, tuple(nodes), function.results)
+    return replace(function, nodes=tuple(nodes))
 
 
 def _factor_counts(function: Function) -> list[int]:
     """Returns how often each node is a factor of a 16-bit result. Other uses count as too many."""
-    counts = [0] * len(function.nodes)
+    counts = [_NEVER * (index in function.reduced) for index in range(len(function.nodes))]
     for result, dtype in zip(function.results, function.result_dtypes, strict=True):
         counts[result] += 1 if dtype in NARROW_TYPES else _NEVER
     for index, node in reversed(list(enumerate(function.nodes))):

@@ -95,7 +95,7 @@ class TiledPlan(Plan):
     def with_splits(self, counts: Iterable[int], tile_k: int) -> Iterator[Self]:
         """Yields the plans whose numbers of splits come nearest to these."""
         problem = self.problem
-        if problem.ragged or problem.gemm.batch_invariant:
+        if problem.ragged or problem.gemm.batch_invariant or problem.visitor.reducers:
             return
         most = _MAX_WORKSPACE_FLOATS // self._partial_floats
         allowed = {min(count, most) for count in counts}
@@ -124,6 +124,12 @@ class TiledPlan(Plan):
     def launches(self) -> list[Launch]:
         before = [self._group_table()] if self.problem.ragged else []
         after = [self._reduce()] if self.splits > 1 else []
+        for reducer, slots in zip(self.visitor.reducers, self.slots, strict=True):
+            if reducer.is_top_k:
+                out, visitor = replace(self.out, buffers=()), self.visitor.selecting(reducer)
+                again = replace(self, problem=replace(self.problem, out=out, visitor=visitor))
+                after.append(reducer.top_k_launch(slots, chooses_slots=True))
+                after += again.launch(), reducer.top_k_launch(slots, chooses_slots=False)
         return [*before, *self.prologue(), self.launch(), *after]
 
     def prologue(self) -> list[Launch]:

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jax_cutlass._src.ir.contraction import Labels, stride
 from jax_cutlass._src.ir.dtypes import accumulator_dtype
-from jax_cutlass._src.ir.function import INPUT, Function, identity
+from jax_cutlass._src.ir.function import CONSTANT, INPUT, Function, identity
 from jax_cutlass._src.ir.gemm import Gemm, Input
 from jax_cutlass._src.kernels.buffers import Buffer
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import Int64, Struct, divisor
 from jax_cutlass._src.kernels.printing import visitor_source
+from jax_cutlass._src.kernels.reducer import Coordinates, Reducer, Slots, reducer_of
 from jax_cutlass._src.kernels.relaxation import relaxed
 from jax_cutlass._src.kernels.source import CXX_TYPES, SHORT_TYPES
 
@@ -69,6 +70,8 @@ class Visitor:
     function: Function
     inputs: tuple[VisitorInput, ...] = ()
     constants: tuple[bytes, ...] = ()
+    reducers: tuple[Reducer, ...] = ()
+    needed: Buffer | None = None  # If this bool is false, the kernel returns at once.
 
     @functools.cached_property
     def stored_dtype(self) -> str | None:
@@ -85,7 +88,19 @@ class Visitor:
     @property
     def instructions(self) -> int:
         """Returns an estimate of the instructions for one element, beyond storing it."""
-        return self.function.instructions + len(self.inputs) if self.is_fused else 0
+        reducing = sum(reducer.instructions for reducer in self.reducers)
+        return self.function.instructions + len(self.inputs) + reducing if self.is_fused else 0
+
+    def state_words(self, *, keeps_rows: bool) -> int:
+        return sum(x.state_words for x in self.reducers if x.keeps_rows == keeps_rows)
+
+    def selecting(self, reducer: Reducer) -> "Visitor":
+        """Returns the visitor for top_k's second run, which computes the same bits again."""
+        reduced = (self.function.reduced[reducer.index],)
+        function, read = replace(self.function, results=(), reduced=reduced).pruned()
+        inputs = tuple(self.inputs[i] for i in read[INPUT])
+        constants = tuple(self.constants[i] for i in read[CONSTANT])
+        return Visitor(function, inputs, constants, (replace(reducer, selects=True),))
 
     @functools.cached_property
     def matrix_inputs(self) -> list[VisitorInput]:
@@ -95,7 +110,13 @@ class Visitor:
     @property
     def name(self) -> str:
         """Returns its part of a kernel's name."""
-        return SHORT_TYPES[self.stored_dtype] if self.stored_dtype else "fused"
+        return (
+            SHORT_TYPES[self.stored_dtype]
+            if self.stored_dtype
+            else "reducing"
+            if self.reducers
+            else "fused"
+        )
 
     @property
     def cxx(self) -> str:
@@ -105,29 +126,39 @@ class Visitor:
             f"jc::StoreVisitor<{CXX_TYPES[self.stored_dtype]}, {CXX_TYPES[self.accumulator_dtype]}>"
         )
 
-    def definitions(self) -> list[str]:
-        """Returns the C++ that `cxx` needs."""
+    def definitions(self, slots: Sequence[Slots] = ()) -> list[str]:
+        """Returns the C++ that `cxx` needs, given each reducer's slots."""
         if not self.is_fused:
             return []
         # Loading more rows ahead hides their latency, and costs registers and code.
         by_row = sum(bool(x.buffer and x.rows.runs) for x in self.inputs)
         is_long = len(self.inputs) > 4 or len(self.function.nodes) > 48
         prefetch_rows = 1 if by_row == 0 or is_long else 4 if by_row <= 2 else 2
-        types = [x.cxx for x in self.inputs]
-        return [visitor_source(self.function, types, len(self.matrix_inputs), prefetch_rows)]
+        source = visitor_source(
+            self.function,
+            [x.cxx for x in self.inputs],
+            list(map(Reducer.cxx, self.reducers, slots)),
+            matrix_inputs=len(self.matrix_inputs),
+            prefetch_rows=prefetch_rows,
+            may_skip=self.needed is not None,
+            state_words=(self.state_words(keeps_rows=True), self.state_words(keeps_rows=False)),
+        )
+        return [source]
 
-    def params(self, out: Matrices) -> Struct:
+    def params(self, out: Matrices, slots: Sequence[Slots] = ()) -> Struct:
         if not self.is_fused:
             return out.tensor_refs()[0]
         return {
             **{f"out{i}": ref for i, ref in enumerate(out.tensor_refs())},
             **{f"in{i}": x.params() for i, x in enumerate(self.inputs)},
+            **{f"reducer{i}": x.params(slots[i]) for i, x in enumerate(self.reducers)},
             **{f"constant{i}": value for i, value in enumerate(self.constants)},
+            **({"needed": self.needed} if self.needed else {}),
         }
 
 
-def visitor_of(gemm: Gemm, coordinates: Sequence[Labels]) -> Visitor:
-    """Returns the visitor for a kernel whose batch index, rows and columns have these labels.
+def visitor_of(gemm: Gemm, coordinates: Coordinates) -> Visitor | None:
+    """Returns the visitor for a kernel with these coordinates, unless that cannot reduce as asked.
 
     Each input has its own maps, so inputs put no constraint on how the product's axes are merged.
     """
@@ -146,7 +177,15 @@ def visitor_of(gemm: Gemm, coordinates: Sequence[Labels]) -> Visitor:
         return VisitorInput(read.data, dtype, batch, rows, columns)
 
     inputs = map(visitor_input, epilogue.inputs, function.dtypes(INPUT))
-    return Visitor(function, tuple(inputs), epilogue.constants)
+    reductions = enumerate(epilogue.reductions_with_picks())
+    reducers = [
+        reducer_of(i, own, function.reduced_dtypes[i], pick, coordinates)
+        for i, (own, pick) in reductions
+    ]
+    if None in reducers:
+        return None
+    needed = epilogue.rerun.needed if epilogue.rerun else None
+    return Visitor(function, tuple(inputs), epilogue.constants, (*filter(None, reducers),), needed)
 
 
 def _strides(read: Input, label_sizes: Mapping[Any, int]) -> dict[int | None, int]:

@@ -23,9 +23,10 @@ from jax_cutlass._src.kernels.source import CXX_TYPES, Config, Launch
 from jax_cutlass._src.kernels.tiled import TiledPlan
 
 _SHARED_FLOATS = 227 * 256  # One block may have this many.
-_WARP_TILE_ROWS = 16  # epilogue/warp_tile.h
+_WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
 _MAX_WARP_TILES = 4
 _MIN_STAGES = 3
+_MAX_UNROLLED_INSTRUCTIONS = 20
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
 # not fitted, because short timings do not show the power that multicast saves.
 _MULTICAST = 0.5
@@ -69,6 +70,7 @@ class HopperCosts(cost.TensorCoreCosts):
     scalar_store = 0.0971
     burst = 0.06  # This is for moving one value while all SMs finish their tiles together.
     lone_warpgroup = 1.15  # An epilogue that has one warpgroup is slower by this factor.
+    lone_reduction = 1.25  # One that reduces is slower by this factor again.
     exposed_stores = 0.815  # These are the shares of a hidden epilogue that still show.
     exposed_function = 0.3
     lone_fragment = 0.5  # A result waits this long if the visitor takes one fragment at a time.
@@ -149,12 +151,22 @@ class WarpSpecializedPlan(TiledPlan):
 
     @functools.cached_property
     def warp_tiles(self) -> int:
-        """Returns how many epilogue/register_epilogue.h needs, or zero if that cannot serve."""
+        """Returns how many the arrays of the result's shape need, or zero unless all fit one."""
         results, matrices = self.visitor.function.result_dtypes, self.visitor.matrix_inputs
         narrow = {*results, *(x.dtype for x in matrices)} <= {*NARROW_TYPES}
         count = max(len(results), len(matrices))
         fits = count <= _MAX_WARP_TILES and all(x.columns.is_contiguous for x in matrices)
         return count if narrow and fits and not self.swap_ab else 0
+
+    @property
+    def visits_registers(self) -> bool:
+        """Returns whether it has epilogue/register_epilogue.h, which alone reduces."""
+        return bool(self.warp_tiles or (self.visitor.reducers and not self.swap_ab))
+
+    @property
+    def slot_shape(self) -> tuple[int, int] | None:
+        width, rest = divmod(self.tile.n // self.problem.accumulators, _WARP_TILE_COLUMNS)
+        return None if self.swap_ab or rest else (_WARP_TILE_ROWS, width * _WARP_TILE_COLUMNS)
 
     @property
     def subtile_m(self) -> int:
@@ -168,12 +180,20 @@ class WarpSpecializedPlan(TiledPlan):
         return next((count for count in wanted if self._stages_beside(count) >= 4), 1)
 
     @property
+    def is_unrolled(self) -> bool:
+        """Returns whether the visitor is short enough to be repeated for every fragment."""
+        visitor = self.visitor
+        is_short = visitor.instructions <= _MAX_UNROLLED_INSTRUCTIONS and not visitor.matrix_inputs
+        return not visitor.is_fused or (bool(visitor.reducers) and is_short)
+
+    @property
     def epilogue_fragments(self) -> int:
         """Returns how many fragments the visitor takes at once, which the registers limit."""
         tile, visitor = self.tile, self.visitor
         if tile.m * tile.n // (1 if tile.ping_pong else tile.consumers) > 128 * 128:
-            return 1
-        short = not visitor.is_fused or (visitor.instructions <= 32 and self.warp_tiles == 1)
+            return 2 if visitor.reducers and self.is_unrolled else 1
+        has_few_arrays = self.warp_tiles == 1 or not self.problem.full_arrays
+        short = not visitor.is_fused or (visitor.instructions <= 32 and has_few_arrays)
         return 4 if short and tile.consumers == 2 else 2
 
     @functools.cached_property
@@ -184,20 +204,22 @@ class WarpSpecializedPlan(TiledPlan):
         """Returns the shared memory of the consumer warps' slices, and of two barriers."""
         staged = self.subtile_m * 20 if self.swap_ab else 8 * (math.gcd(self.tile.n, 128) + 8)
         tiles = buffers * self.warp_tiles * _WARP_TILE_ROWS * tma.LINE_BYTES // 4
-        return 4 * self.tile.consumers * (tiles or staged) + 4
+        return 4 * self.tile.consumers * (tiles if self.visits_registers else staged) + 4
 
     def _stages_beside(self, buffers: int) -> int:
         """Returns how many stages fit, each with its two barriers."""
         return (_SHARED_FLOATS - self._epilogue_floats(buffers)) // (self.stage_bytes // 4 + 4)
 
     def _epilogue_params(self) -> Struct:
-        if not self.warp_tiles:
+        if not self.visits_registers:
             return {}
         problem, out = self.problem, self.problem.out
-        uses_tma = tma.can_address(out, problem.n)
-        maps = tma.tensor_maps(out, problem.batch, (problem.n, problem.m), _WARP_TILE_ROWS)
+        uses_tma = bool(self.warp_tiles and out.buffers) and tma.can_address(out, problem.n)
+        maps = [TensorMap()] * max(len(out.buffers), 1)
+        if uses_tma:
+            maps = tma.tensor_maps(out, problem.batch, (problem.n, problem.m), _WARP_TILE_ROWS)
         return {
-            "maps": [recipe if uses_tma else TensorMap() for recipe in maps],
+            "maps": [*maps],
             "uses_tma": int(uses_tma),
             # Evicting results first keeps the operands in L2. A ragged K measured slower with it.
             "evict_first": int(problem.exceeds_l2 and problem.ragged != "k"),
@@ -220,13 +242,13 @@ class WarpSpecializedPlan(TiledPlan):
     def launch(self) -> Launch:
         tile, (schedule, schedule_params) = self.tile, self.schedule()
         first, second = (self.b, self.a) if self.swap_ab else (self.a, self.b)
-        epilogue = "RegisterEpilogue" if self.warp_tiles else "WarpEpilogue"
+        epilogue = "RegisterEpilogue" if self.visits_registers else "WarpEpilogue"
         stage_floats = self.stages * (self.stage_bytes // 4 + 4)
         return Launch(
             name=self.name,
             template=f"HopperGemm<Config, jc::{self.mainloop}, jc::{epilogue}>",
             headers=["kernel/hopper_gemm.h", self.header],
-            definitions=self.visitor.definitions(),
+            definitions=self.visitor.definitions(self.slots),
             config={
                 "Element": CXX_TYPES[self.a.dtype],
                 "Visitor": self.visitor.cxx,
@@ -234,9 +256,10 @@ class WarpSpecializedPlan(TiledPlan):
                 "kTileM": tile.m,
                 "kTileN": tile.n,
                 "kStages": self.stages,
+                "kWarpTiles": self.warp_tiles,
                 "kEpilogueBuffers": self.epilogue_buffers,
                 "kEpilogueFragments": self.epilogue_fragments,
-                "kUnrolled": not self.visitor.is_fused,
+                "kUnrolled": self.is_unrolled,
                 "kRaggedM": self.problem.ragged == "m",
                 "kCluster": tile.cluster,
                 "kPingPong": tile.ping_pong,
@@ -253,7 +276,7 @@ class WarpSpecializedPlan(TiledPlan):
                 "clusters": self.clusters,
                 "split_items": divisor(self.tiles),
                 "schedule": schedule_params,
-                "visitor": self.visitor.params(self.out),
+                "visitor": self.visitor.params(self.out, self.slots),
                 "epilogue": self._epilogue_params(),
             },
             grid=(self.clusters * tile.cluster, 1, 1),
@@ -276,8 +299,8 @@ class WarpSpecializedPlan(TiledPlan):
         rows, columns = min(tile.m, m), min(tile.n, n)
         mainloop = ceil_div(self.split_k, self.tile_k) * self.step_cycles(waves)
 
-        if self.warp_tiles:
-            each, aligned = 0.0, tma.can_address(problem.out, problem.n)
+        if self.warp_tiles or not problem.full_arrays:
+            each, aligned = 0.0, not problem.out.buffers or tma.can_address(problem.out, problem.n)
         else:
             each = costs.staged * problem.accumulators
             aligned = problem.out.alignment(problem.n) % 4 == 0
@@ -286,12 +309,14 @@ class WarpSpecializedPlan(TiledPlan):
         stores = costs.tile + results * (each + (0 if aligned else costs.scalar_store))
         function = results * costs.instruction * self.visitor.instructions
         if tile.ping_pong:
-            waits = self.visitor.is_fused and self.warp_tiles > 0 and self.epilogue_fragments == 1
+            waits = self.visitor.is_fused and self.visits_registers and self.epilogue_fragments == 1
             exposed = costs.exposed_stores * stores + costs.exposed_function * function
             epilogue = (
                 costs.lone_warpgroup * (stores + function) + results * costs.lone_fragment * waits
             )
             period = max(mainloop + costs.lone_warpgroup * exposed, (mainloop + epilogue) / 2)
+            if self.visitor.reducers:  # One consumer's reduction leaves the other's no free units.
+                period = max(period, costs.lone_reduction * epilogue)
         else:
             burst = costs.burst * rows * columns * problem.full_arrays / problem.accumulators
             epilogue = stores + function + burst

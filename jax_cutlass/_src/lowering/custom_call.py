@@ -1,5 +1,6 @@
 """Emits the custom call that runs a plan, and the copies that its arguments need."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jax_cutlass._src.kernels.buffers import Argument, Buffer, Result, Workspace
+from jax_cutlass._src.kernels.buffers import Argument, Buffer, Partials, Workspace
 from jax_cutlass._src.kernels.layout import copies_result
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.problem import Problem
+from jax_cutlass._src.lowering.partials import merged
+from jax_cutlass._src.lowering.top_k_layouts import note_product
 from jax_cutlass._src.quantized.codes import spread
 from jax_cutlass._src.runtime.backend import Backend
 from jax_cutlass._src.runtime.handler import TARGET
@@ -30,15 +33,31 @@ def emit(
     return list(mlir.lower_fun(fn, multiple_results=True)(ctx.replace(avals_in=avals), *values))
 
 
-def custom_call(
+def run_plan(
     ctx: mlir.LoweringRuleContext, backend: Backend, plan: Plan, values: Sequence[Any]
 ) -> list[Any]:
-    """Returns the results of the plan's kernels. `values` are the primitive's operands."""
+    """Returns the product's results. `values` are the primitive's operands."""
+    note_product(ctx)
+    made, problem = _custom_call(ctx, backend, plan, values), plan.problem
+    results = [made[x] for x in problem.out.buffers]
+    for reducer, slots in zip(problem.visitor.reducers, plan.slots, strict=True):
+        parts, merge = reducer.results(slots), functools.partial(merged, problem, reducer)
+        avals = [ShapedArray(x.shape, np.dtype(x.dtype)) for x in parts]
+        own = ctx.replace(avals_out=ctx.avals_out[len(results) : len(results) + len(parts)])
+        with jax.enable_x64():  # Every type is explicit, and the caller's setting may have ended.
+            results += emit(own, merge, [made[x] for x in parts], avals)
+    return results
+
+
+def _custom_call(
+    ctx: mlir.LoweringRuleContext, backend: Backend, plan: Plan, values: Sequence[Any]
+) -> dict[Buffer, Any]:
+    """Returns what the plan's kernels write, other than scratch memory."""
     buffers, gemm = plan.buffers(), plan.problem.gemm
-    arguments = [x for x in buffers if isinstance(x, Argument)]
+    overwritten = _overwritten(plan.problem)
+    arguments = [x for x in dict.fromkeys([*buffers, *overwritten]) if isinstance(x, Argument)]
     # Layouts go from minor to major. XLA copies an array whose own differs.
     layout = tuple(map(gemm.out.index, reversed(plan.problem.out_order)))
-    overwritten = _overwritten(plan.problem)
 
     def prepared(argument: Argument) -> tuple[Any, Sequence[int]]:
         if argument not in overwritten:
@@ -53,28 +72,37 @@ def custom_call(
         argument: ShapedArray(tuple(value.type.shape), argument.dtype)
         for argument, value in zip(arguments, operands, strict=True)
     }
-    results = {Result(i): aval for i, aval in enumerate(ctx.avals_out)}
+    stored: dict[Buffer, Any] = dict(zip(plan.problem.out.buffers, ctx.avals_out, strict=False))
+    results = stored | {
+        x: ShapedArray(x.shape, np.dtype(x.dtype)) for x in buffers if isinstance(x, Partials)
+    }
     scratch = {x: ShapedArray((x.floats,), np.float32) for x in buffers if isinstance(x, Workspace)}
     sizes = {x: aval.size * aval.dtype.itemsize for x, aval in (inputs | results | scratch).items()}
     record = launch_record(sizes, plan.launches, plan.gpu.arch, backend.compile)
     call = jax.ffi.ffi_lowering(
         TARGET,
         operand_layouts=layouts,
-        result_layouts=[layout] * len(results) + [(0,)] * len(scratch),
+        result_layouts=[layout if x in stored else None for x in (*results, *scratch)],
         operand_output_aliases={arguments.index(x): i for x, i in overwritten.items()},
     )
-    inner = ctx.replace(avals_in=[*inputs.values()], avals_out=[*ctx.avals_out, *scratch.values()])
+    inner = ctx.replace(
+        avals_in=[*inputs.values()], avals_out=[*results.values(), *scratch.values()]
+    )
     outputs: Any = call(inner, *operands, record=record)
-    return list(outputs[: len(results)])
+    return dict(zip(results, outputs, strict=False))
 
 
 def _overwritten(problem: Problem) -> dict[Argument, int]:
     """Returns the donated inputs that lie in memory as a result does, each with its own result.
 
-    Every epilogue reads an input's element before it writes the same element of a result.
+    Every epilogue reads an input's element before it writes the same element of a result. But
+    top_k's second run reads the inputs again.
     """
     gemm, found = problem.gemm, dict[Argument, int]()
-    if gemm.epilogue and not copies_result(problem):
+    if gemm.epilogue and gemm.epilogue.rerun and gemm.epilogue.rerun.previous:
+        return {gemm.epilogue.rerun.previous: 0}
+    runs_twice = any(reducer.is_top_k for reducer in problem.visitor.reducers)
+    if gemm.epilogue and problem.out.buffers and not (runs_twice or copies_result(problem)):
         free = dict(enumerate(gemm.epilogue.function.result_dtypes))
         wide = [label for label in gemm.out if gemm.sizes[label] > 1]
         for read in (x for x in gemm.epilogue.inputs if x.is_donated and not x.row_index):

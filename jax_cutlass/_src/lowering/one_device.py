@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cutlass._src.ir.gemm import Gemm
-from jax_cutlass._src.lowering.custom_call import custom_call, emit
+from jax_cutlass._src.lowering.custom_call import emit, run_plan
 from jax_cutlass._src.lowering.fallback import announce_fallback
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route
 from jax_cutlass._src.reference.product import dequantized, for_each_member, reference
@@ -31,7 +32,7 @@ def lower_on_one_device(ctx: mlir.LoweringRuleContext, *values: Any, gemm: Gemm)
         return rewrite(lambda own: multiply_locally(own.with_operands(dequantized)))
     if gemm.groups and gemm.groups.mapped:
         return rewrite(lambda own: [for_each_member(_member, own, in_turn=True)])
-    return custom_call(ctx, BACKENDS[setting.platform], plan, values)
+    return run_plan(ctx, BACKENDS[setting.platform], plan, values)
 
 
 def fall_back(
@@ -56,8 +57,7 @@ mlir.register_lowering(local_p, lower_on_one_device, cacheable=False)
 
 @local_p.def_abstract_eval
 def _local_avals(*avals: Any, gemm: Gemm) -> list[ShapedArray]:
-    dtypes = gemm.epilogue.function.result_dtypes if gemm.epilogue else [gemm.dtype]
-    return [ShapedArray(filled(gemm, avals).shape, jax.numpy.dtype(dtype)) for dtype in dtypes]
+    return [ShapedArray(x.shape, jnp.dtype(x.dtype)) for x in filled(gemm, avals).result_types()]
 
 
 def multiply_locally(gemm: Gemm) -> list[jax.Array]:

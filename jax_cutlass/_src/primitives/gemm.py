@@ -123,7 +123,7 @@ def _run_eagerly(*leaves: Any, gemm: Gemm) -> Any:
 
 def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     """Drops the unused results of an epilogue, and what only they need."""
-    if all(used) or not any(used):
+    if all(used) or not any(used) or equation.params["gemm"].reductions:
         return [any(used)] * len(equation.invars), equation if any(used) else None
 
     def prune(gemm: Gemm) -> Gemm:

@@ -12,7 +12,7 @@ from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.fusion.views import MOVES
 from jax_cutlass._src.ir.gemm import Input
 from jax_cutlass._src.primitives.gemm import gemm_p
-from jax_cutlass._src.program.products import PRODUCTS
+from jax_cutlass._src.program.products import ALL_PRODUCTS
 from jax_cutlass._src.program.uses import VIEWS, Uses
 from jax_cutlass._src.trees import filled, template_of
 
@@ -46,7 +46,7 @@ def donate_inputs(uses: Uses, splicer: Splicer) -> None:
         source = graph.producers.get(value := uses.viewed(read.data))
         if source is None or source.name in MOVES:  # Its array may be a part of an argument.
             return False
-        is_made = source.name in (gemm_p.name, *PRODUCTS) or is_elementwise(source, graph)
+        is_made = source.name in ALL_PRODUCTS or is_elementwise(source, graph)
         is_read_once = list(map(uses.viewed, kernel.inputs)).count(value) == 1
         return is_made and is_read_once and is_last_reader(kernel, value)
 

@@ -13,6 +13,7 @@ from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.fusion.views import why_copied
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm
+from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import cost, planner
 from jax_cutlass._src.kernels.families.simt import SimtPlan
 from jax_cutlass._src.kernels.plan import Plan
@@ -20,7 +21,7 @@ from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.lowering.routing import Setting, route
 from jax_cutlass._src.program.fusing import Fusion
 from jax_cutlass._src.program.memory import is_stored_for_kernel, takes_more_memory
-from jax_cutlass._src.program.products import View
+from jax_cutlass._src.program.products import PRODUCTS, View
 from jax_cutlass._src.program.uses import Uses, is_for_stack
 
 _MARGIN = 0.97  # The estimates are no better than this.
@@ -32,6 +33,10 @@ _THIN_SLOWDOWN = 0.7  # With a short K or small matrices, XLA may need only this
 # With fewer rows or columns, reading the other operand takes longer than multiplying. XLA then
 # gains by computing that operand inside its product.
 _MEMORY_BOUND_EXTENT = 512
+# Beside its kernels, a loss without a pass over its logits takes so many more launches, and so many
+# more passes over the activations.
+_LOSS_LAUNCHES, _LOSS_PASSES = 8, 7
+_TOP_K_CYCLES = 1.0  # XLA's top_k takes at least this long for each value.
 
 
 def gain(
@@ -42,10 +47,14 @@ def gain(
     The product may be in the body of a loop, and it may be a part of one that was sliced.
     """
     region, graph, gpu, problem = fusion.region, uses.graph, plan.gpu, plan.problem
-    if isinstance(plan, SimtPlan) and problem.tensor_cores and not problem.ragged:
+    is_ours = region.products[0].name not in PRODUCTS  # Without the fusion, it has a plain kernel.
+    if isinstance(plan, SimtPlan) and problem.tensor_cores and not (problem.ragged or is_ours):
         return -math.inf  # XLA has tensor cores for so thin a product, and fuses its epilogue too.
-    plain = (route(replace(x, kernel_required=True), setting) for x in region.gemm.products())
-    theirs = sum(x.cycles() * _slowdown(x.problem) for x in plain if isinstance(x, Plan))
+    routed = (route(replace(x, kernel_required=True), setting) for x in region.gemm.products())
+    plain = [x for x in routed if isinstance(x, Plan)]
+    theirs = sum(
+        planner.total_cycles(x) if is_ours else x.cycles() * _slowdown(x.problem) for x in plain
+    )
     size = math.prod(fusion.gemm.shape)
 
     def nbytes(value: int) -> int:
@@ -58,6 +67,7 @@ def gain(
     saved = launch + cost.memory_cycles(sum(map(nbytes, (*accumulators, *read, *made))), gpu)
     if uses.stored.isdisjoint(made):
         saved *= _UNSTORED_SHARE if made and (read or len(accumulators) > 1) else 0
+    saved += _reduction_cycles(fusion, uses, gpu) - shared_pass(fusion, uses, gpu)
     if is_part:  # XLA launches the whole product once, and copies each slice that is stored.
         theirs -= cost.CudaCoreCosts.launch
         saved += sum(cost.copy_cycles(nbytes(x), gpu) for x in accumulators if x in uses.stored)
@@ -78,9 +88,45 @@ def gain(
     extra = [x for x in read if is_stored_for_kernel(x, fusion, uses)]
     if not fusion.gemm.kernel_required and takes_more_memory(fusion, extra, uses):
         return -math.inf
-    copied = _operands_that_xla_computes(fusion.gemm, problem, uses) + extra
+    copied = extra + ([] if is_ours else _operands_that_xla_computes(fusion.gemm, problem, uses))
     lost = sum(cost.copy_cycles(nbytes(value), gpu) for value in copied)
     return _MARGIN * theirs + saved - lost - planner.total_cycles(plan)
+
+
+def loss_gain(fusion: Fusion, plan: Plan, uses: Uses, setting: Setting) -> float:
+    """Returns the cycles saved by the plan that stores a loss's exponentials. See losses.py."""
+    problem, gpu = plan.problem, plan.gpu
+    small = problem.array_bytes[0]
+    extra = _LOSS_LAUNCHES * cost.CudaCoreCosts.launch + cost.memory_cycles(
+        _LOSS_PASSES * small, gpu
+    )
+    saved = cost.memory_cycles(2 * problem.array_bytes[2], gpu)
+    return gain(fusion, plan, uses, setting, is_loop=False, is_part=False) + saved - extra
+
+
+def shared_pass(fusion: Fusion, uses: Uses, gpu: Gpu) -> float:
+    """Returns the time of the reductions that XLA has for free in its own elementwise pass.
+
+    After a kernel that only writes that pass's results, they take a pass of their own.
+    """
+    made = set(fusion.results) - set(fusion.region.accumulators)
+    is_shared = any(x.reduction.kind != "top_k" and not x.path for x in fusion.reductions)
+    return _pass_cycles(fusion, uses, gpu) if is_shared and made & uses.stored else 0
+
+
+def _reduction_cycles(fusion: Fusion, uses: Uses, gpu: Gpu) -> float:
+    """Returns XLA's time for the reductions. Those that need no other's result share a pass."""
+    reductions = [x for x in fusion.reductions if not x.is_optional]
+    passes = len({bool(x.path) for x in reductions if x.reduction.kind != "top_k"})
+    sorted_values = math.prod(fusion.gemm.shape) * sum(bool(x.reduction.k) for x in reductions)
+    return passes * _pass_cycles(fusion, uses, gpu) + _TOP_K_CYCLES * sorted_values / gpu.sms
+
+
+def _pass_cycles(fusion: Fusion, uses: Uses, gpu: Gpu) -> float:
+    """Returns the time of reading the product once."""
+    avals = (uses.graph.avals[value] for value in fusion.region.accumulators)
+    size = sum(aval.size * aval.dtype.itemsize for aval in avals)
+    return cost.CudaCoreCosts.launch + cost.memory_cycles(size, gpu)
 
 
 def _slowdown(problem: Problem) -> float:

@@ -7,7 +7,7 @@ for itself.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,6 +79,8 @@ class Growth:
     constraint: Step | None = None  # A sharding constraint in the region moves to its results.
     may_gather: bool = False  # A constraint has one of its values replicated over a mesh axis.
     sibling: "Growth | None" = None  # The product before it has the same left operand.
+    # It returns whether a value follows from earlier products alone.
+    precedes: Callable[[int], bool] = lambda _: False
 
     @property
     def position(self) -> int:
@@ -128,6 +130,8 @@ def grow(uses: Uses, gemms: Mapping[Step, Gemm], *, partitioned: bool) -> list[G
             ):
                 regions[sibling.position] = _merged(sibling, region)
         latest.update(dict.fromkeys(step.outputs, position))
+    for own in regions.values():
+        own.precedes = lambda value, position=own.position: last([value]) < position  # type: ignore[misc]
     return list(dict.fromkeys(regions.values()))
 
 
@@ -185,7 +189,7 @@ def _join(region: Growth, step: Step, uses: Uses, partitioned: bool) -> bool:
         found = tuple(axes[axis] for axis in step.params["permutation"])
     elif step.name in ("reshape", "squeeze", "broadcast_in_dim"):
         # A ragged product has just three axes, and splitting a sharded one may move data.
-        may_regroup = not (gemm.groups or partitioned or gemm.out_sharding)
+        may_regroup = not (gemm.groups or gemm.quantization or partitioned or gemm.out_sharding)
         if before.size == after.size and not (step.name == "reshape" and step.params["dimensions"]):
             found = region.frame.reshaped(axes, after.shape, may_regroup=may_regroup)
     elif step.name == "sharding_constraint" and partitioned:

@@ -1,4 +1,4 @@
-"""Reads JAX's own products in a graph as `Gemm`s."""
+"""Reads the products in a graph as `Gemm`s."""
 
 import math
 from dataclasses import dataclass
@@ -17,8 +17,11 @@ from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.ir.contraction import Contraction, without
 from jax_cutlass._src.ir.dtypes import FP8_TYPES, PLAIN_TYPES, accumulator_dtype
 from jax_cutlass._src.ir.gemm import Gemm, Groups, Operand
+from jax_cutlass._src.primitives.gemm import gemm_p
+from jax_cutlass._src.trees import filled
 
-PRODUCTS = ("dot_general", "ragged_dot_general")
+PRODUCTS = ("dot_general", "ragged_dot_general")  # These are JAX's own.
+ALL_PRODUCTS = (*PRODUCTS, gemm_p.name)
 _PARAMETERS = ("precision", "preferred_element_type", "out_sharding")
 
 
@@ -27,6 +30,8 @@ class Options(NamedTuple):
 
     batch_invariant: bool = False
     implementation: Implementation = None
+    # The function is our own call with an epilogue that reduces, so JAX's products stay.
+    is_epilogue: bool = False
 
     @property
     def needs_kernels(self) -> bool:
@@ -41,6 +46,15 @@ class View:
     value: int
     shape: tuple[int, ...]
     dtype: Any
+
+
+def own_product(step: Step, graph: Graph) -> Gemm | None:
+    """Returns a call of ours with `View`s as its leaves, if it could take an epilogue."""
+    views = (View(x, graph.avals[x].shape, graph.avals[x].dtype) for x in step.inputs)
+    gemm: Gemm = filled(step.params["gemm"], views).without_definitions()
+    avals = [graph.avals[value] for value in step.inputs]
+    is_placed = compat.is_annotated(step.equation) or compat.runs_on_host(step.equation.ctx, avals)
+    return None if is_placed or gemm.epilogue or (gemm.groups and gemm.groups.mapped) else gemm
 
 
 def product_of(step: Step, graph: Graph, options: Options) -> Gemm | str:

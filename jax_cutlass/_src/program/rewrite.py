@@ -5,6 +5,7 @@ So derivatives, custom rules and checkpoint policies all see the user's own prog
 is lowered they have done their work, the backward pass is there to fuse, and the platform is known.
 """
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,22 +17,30 @@ from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import ASKED
+from jax_cutlass._src.frontend.epilogue import REDUCING_CALL
 from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.fusion.splicing import Splicer
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.lowering.fallback import announce_fallback, mark
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route
+from jax_cutlass._src.program.choice import best_way, try_loss
 from jax_cutlass._src.program.donation import donate_inputs
-from jax_cutlass._src.program.fusing import Fusion, cheapest_results, fusion_of, splice
-from jax_cutlass._src.program.gain import gain
-from jax_cutlass._src.program.growth import Growth, grow
-from jax_cutlass._src.program.products import PRODUCTS, Options, product_of
+from jax_cutlass._src.program.fusing import splice
+from jax_cutlass._src.program.growth import grow
+from jax_cutlass._src.program.losses import may_have_loss
+from jax_cutlass._src.program.products import (
+    ALL_PRODUCTS,
+    PRODUCTS,
+    Options,
+    own_product,
+    product_of,
+)
 from jax_cutlass._src.program.scatters import replace_scatters
 from jax_cutlass._src.program.slicing import slice_products
 from jax_cutlass._src.program.sources import traceback_of
 from jax_cutlass._src.program.thresholds import compare_maxima, find_thresholds
-from jax_cutlass._src.program.uses import Uses
+from jax_cutlass._src.program.uses import VIEWS, Uses
 from jax_cutlass._src.runtime.backend import BACKENDS
 
 _NAMES = {
@@ -39,7 +48,7 @@ _NAMES = {
     for invariant in (False, True)
     for chosen in (None, "cuda", "xla")
     for options in [Options(invariant, chosen)]
-}
+} | {REDUCING_CALL: Options(is_epilogue=True)}
 # The pass enters the jaxprs of these primitives, and leaves those of all others alone.
 _CONTAINERS = """closed_call compute_on cond custom_jvp_call custom_linear_solve custom_vjp_call
 custom_vmap_call jit linear_call remat2 scan shard_map while""".split()  # noqa: SIM905
@@ -67,9 +76,10 @@ class Rewriter:
 
     def __call__(self, jaxpr: Jaxpr) -> Jaxpr:
         """Returns an equivalent jaxpr, which is the same object if nothing gains."""
-        if not any(x.primitive.name in PRODUCTS for x in compat.all_equations(jaxpr)):
+        if not any(x.primitive.name in ALL_PRODUCTS for x in compat.all_equations(jaxpr)):
             return jaxpr
-        uses = _uses(jaxpr)
+        read = functools.partial(_uses, drops_barrier=self.is_loop and _is_one_checkpoint(jaxpr))
+        uses = read(jaxpr)
         gemms = self._gemms(uses)[0]
         # A comparison reads a maximum on trial, and stays as it was unless a kernel writes that.
         maxima = find_thresholds(uses) if gemms else {}
@@ -81,11 +91,14 @@ class Rewriter:
             # A product is sliced on trial, and stays whole unless its parts gain in sum.
             may_slice = not (self.setting.partitioned or self.options.batch_invariant)
             whole = {
-                step: gemm for step, gemm in gemms.items() if may_slice and not gemm.out_sharding
+                step: gemm
+                for step, gemm in gemms.items()
+                if may_slice and step.name in PRODUCTS and not gemm.out_sharding
             }
             sliced = slice_products(uses, whole, splicer)
             is_same = not (splicer.substitutes or self.stacked)
-            inner = uses if is_same else _uses(splicer.jaxpr(traceback_of), self.stacked)
+            inner = uses if is_same else read(splicer.jaxpr(traceback_of), self.stacked)
+            inner = self._with_losses(inner)
             parts = {splicer.atoms.get(x.outputs[0]): step for step in sliced for x in sliced[step]}
             fused = Splicer(inner.graph)
             reasons, gains = self._fuse(inner, fused, parts)
@@ -100,8 +113,15 @@ class Rewriter:
     def _gemms(self, uses: Uses) -> tuple[dict[Step, Gemm], dict[Step, str]]:
         """Returns the products that a kernel can take, and the reason for each of the others."""
         gemms, reasons = {}, {}
-        for step in (step for step in uses.steps if step.name in PRODUCTS):
-            asked = self.options.implementation == "xla"
+        asked = self.options.implementation == "xla"
+        for step in (step for step in uses.steps if step.name in ALL_PRODUCTS):
+            if step.name not in PRODUCTS:
+                own = None if asked else own_product(step, uses.graph)
+                if own and not isinstance(route(own, self.setting), str):
+                    gemms[step] = own
+                continue
+            if self.options.is_epilogue:
+                continue
             gemm = ASKED if asked else product_of(step, uses.graph, self.options)
             found = gemm if isinstance(gemm, str) else route(gemm, self.setting)
             if isinstance(found, str):
@@ -109,6 +129,16 @@ class Rewriter:
             elif isinstance(gemm, Gemm):
                 gemms[step] = gemm
         return gemms, reasons
+
+    def _with_losses(self, uses: Uses) -> Uses:
+        """Returns the graph with its cross-entropies' gradients rewritten, where that gains."""
+        if self.setting.partitioned or not may_have_loss(uses):
+            return uses
+        splicer, taken = Splicer(uses.graph), set[Step]()
+        for region in grow(uses, self._gemms(uses)[0], partitioned=False):
+            for plan in try_loss(region, uses, splicer, self.setting, taken):
+                self.on_chosen(plan)
+        return _uses(splicer.jaxpr(traceback_of)) if taken else uses
 
     def _fuse(
         self, uses: Uses, splicer: Splicer, parts: Mapping[Any, Step]
@@ -118,13 +148,23 @@ class Rewriter:
         gains = dict[Step, float]()
         for region in grow(uses, gemms, partitioned=self.setting.partitioned):
             whole = parts.get(region.products[0].equation.outvars[0])
-            best = self._best(region, uses, is_part=whole is not None)
+            best = best_way(
+                region,
+                uses,
+                splicer,
+                self.setting,
+                is_epilogue=self.options.is_epilogue,
+                is_loop=self.is_loop,
+                is_part=bool(whole),
+            )
             if whole:
-                gains[whole] = gains.get(whole, 0) + (best[0] if best else -float("inf"))
-            if best and (best[0] > 0 or whole or self.options.needs_kernels):
-                splice(best[1], splicer, uses)
-                self.on_chosen(best[2])
-            else:
+                gains[whole] = gains.get(whole, 0) + (best.gain if best else -float("inf"))
+            is_ours = region.products[0].name not in PRODUCTS
+            insists = self.options.is_epilogue if is_ours else whole or self.options.needs_kernels
+            if best and (best.gain > 0 or insists):
+                splice(best.fusion, splicer, uses)
+                self.on_chosen(best.plan)
+            elif not is_ours:
                 reasons |= dict.fromkeys(region.products, _NO_GAIN)
         return reasons, gains
 
@@ -145,32 +185,29 @@ class Rewriter:
         donate_inputs(final, splicer := Splicer(final.graph))
         return splicer.jaxpr(traceback_of)
 
-    def _best(
-        self, region: Growth, uses: Uses, *, is_part: bool
-    ) -> tuple[float, Fusion, Plan] | None:
-        """Returns the way to run the region that gains most, with its gain and its plan."""
-        found = []
-        for results in dict.fromkeys([tuple(cheapest_results(region, uses)), region.accumulators]):
-            fusion = fusion_of(region, results, uses, self.setting.partitioned)
-            plan = fusion if isinstance(fusion, str) else route(fusion.gemm, self.setting)
-            if isinstance(fusion, Fusion) and isinstance(plan, Plan):
-                cycles = gain(
-                    fusion, plan, uses, self.setting, is_loop=self.is_loop, is_part=is_part
-                )
-                found.append((cycles, fusion, plan))
-        return max(found, key=lambda own: own[0], default=None)
-
     def _leave(self, step: Step, reason: str, splicer: Splicer) -> None:
         if self.explains:
             splicer.renames[step] = mark(reason)
         elif reason not in (EMPTY, ASKED):
-            invariant, chosen = self.options
+            invariant, chosen, _ = self.options
             announce_fallback(reason, kernel_required=chosen == "cuda", batch_invariant=invariant)
 
 
-def _uses(jaxpr: Jaxpr, stacked: int = 0) -> Uses:
+def _is_one_checkpoint(body: Jaxpr) -> bool:
+    """Returns whether a loop's body does nothing but the backward pass of one `checkpoint`.
+
+    Its forward pass then lies outside the loop, so XLA cannot merge the two even without the
+    barrier. The barrier would have XLA copy each layer's saved arrays out of their stacks.
+    """
+    names = [equation.primitive.name for equation in compat.all_equations(body)]
+    outside = [x.primitive.name for x in body.eqns if x.primitive.name not in (*VIEWS, "add_any")]
+    return outside == ["remat2"] and names.count("remat2") == 1 and "device_put" not in names
+
+
+def _uses(jaxpr: Jaxpr, stacked: int = 0, *, drops_barrier: bool = False) -> Uses:
     def inlines(equation: JaxprEqn) -> bool:
-        return compat.can_inline_when_lowering(equation) and not options_of(equation.params)
+        is_free = compat.can_inline_when_lowering(equation, drops_barrier=drops_barrier)
+        return is_free and not options_of(equation.params)
 
     return Uses(Graph(jaxpr, inlines=inlines, opens=False), stacked)
 

@@ -53,7 +53,8 @@ def _selected(
 
     def spread(array: jax.Array) -> jax.Array:
         order = own + [x for x in range(array.ndim) if x not in own]
-        rows = lax.reshape(lax.transpose(array, order), [shape[x] for x in kept])
+        array = array if own == sorted(own) else lax.transpose(array, order)
+        rows = lax.reshape(array, [shape[x] for x in kept])
         return lax.broadcast_in_dim(rows, shape, kept)
 
     updates = lax.squeeze(updates, numbers.update_window_dims)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_cutlass._src.fusion.graph import Step
-from jax_cutlass._src.program.products import PRODUCTS
+from jax_cutlass._src.program.products import ALL_PRODUCTS
 
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -28,7 +28,7 @@ def traceback_of(step: Step) -> Any:
     JAX traces a library's function once, so its own traceback may be that of an earlier call.
     """
     own = step.equation.source_info.traceback
-    if step.name not in (*PRODUCTS, "jax_cutlass_gemm"):
+    if step.name not in ALL_PRODUCTS:
         return own
     outer = (call.source_info.traceback for call in reversed(step.scope.calls))
     return next(filter(source_line, (own, *outer)), own)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_cutlass._src.fusion.graph import Graph, Step
+from jax_cutlass._src.fusion.kernel_part import literal_of
 from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.fusion.views import IDENTITIES, MOVES
-from jax_cutlass._src.program.products import PRODUCTS
+from jax_cutlass._src.program.products import ALL_PRODUCTS, PRODUCTS
 
 VIEWS = (*IDENTITIES, "reshape", "squeeze", "transpose")
 # A value with this name is a copy for a stack. XLA has a kernel write that in place, but only if
@@ -21,9 +22,10 @@ _REDUCTIONS = ("reduce_", "argmax", "argmin")
 # These turn a difference in the last bit of an operand into another result. The derivative of
 # `max`, for one, tests whether an operand equals the result.
 _DISCONTINUOUS = """argmax argmin ceil clamp eq floor ge gt is_finite le lt max min ne reduce_max
-reduce_min rem round sign""".split()  # noqa: SIM905
+reduce_min rem round sign top_k""".split()  # noqa: SIM905
 # A kernel recomputes no longer chain than this.
 _MAX_DEPTH = 24
+_MAX_CAP = 128
 
 
 class Uses:
@@ -45,11 +47,16 @@ class Uses:
         # Two evaluations of these floats must not differ. So each is computed in one place, and
         # rounded to its type before any use.
         self.sensitive: set[int] = set()
+        self._capped: set[int] = set()  # These lead to a softmax only through a soft cap.
         self._bases: dict[int, int | None] = {}
         for step in reversed(self.steps):
             for value in step.inputs:
                 self.users[value].append(step)
-            if self._is_sensitive(step):
+            if self._is_capped(step):
+                self.sensitive.difference_update(step.outputs)
+                self._capped.update(step.inputs)
+                self.sensitive.update(x for x in step.inputs if _is_narrow(graph.avals[x]))
+            elif self._is_sensitive(step):
                 self.sensitive.update(x for x in step.inputs if _is_float(graph.avals[x]))
             if step.name in VIEWS and not is_for_stack(step):
                 for kept in (self.stored, self.always_stored):
@@ -71,9 +78,28 @@ class Uses:
         if step.name == "sub":  # A softmax overflows unless this cancels exactly.
             return any(user.name == "exp" for user in self.users[step.outputs[0]])
         moves = step.name in (*VIEWS, *MOVES) and step.name != "convert_element_type"
-        if moves or is_exact(step, self.graph):
+        if moves or is_repeatable(step, self.graph):
             return not self.sensitive.isdisjoint(step.outputs)
         return step.name in _DISCONTINUOUS
+
+    def _is_capped(self, step: Step) -> bool:
+        """Returns whether it is a float32 step of `cap * tanh(z / cap)` before a softmax.
+
+        Such values are so small that a softmax does not mind their last bits. The 16-bit values
+        that they start from must still be the same in each evaluation.
+        """
+        graph, output = self.graph, next(iter(step.outputs), 0)
+        if not (output in self._capped or (step.name == "mul" and output in self.sensitive)):
+            return False
+        if not is_elementwise(step, graph) or graph.avals[output].dtype != jnp.float32:
+            return False
+        if output in self._capped:
+            return output not in self.sensitive
+        caps = (literal_of(graph, x)[0] for x in step.inputs)
+        sources = (x.name for x in map(graph.producers.get, step.inputs) if x)
+        users = {x.name for x in self.users[output] if self._is_sensitive(x)}
+        is_small = any(cap is not None and abs(cap) <= _MAX_CAP for cap in caps)
+        return is_small and "tanh" in sources and users <= {"reduce_max", "sub"}
 
     def viewed(self, value: int) -> int:
         """Returns the value of which this one is a view, or else the value itself."""
@@ -85,7 +111,7 @@ class Uses:
     def readers(self) -> dict[int, list[Step]]:
         """Returns the products that read each value or a view of it, in their order."""
         readers = defaultdict(list)
-        for step in (step for step in self.steps if step.name in PRODUCTS):
+        for step in (step for step in self.steps if step.name in ALL_PRODUCTS):
             for value in step.inputs:
                 readers[self.viewed(value)].append(step)
         return readers
@@ -122,7 +148,7 @@ class Uses:
         """Returns whether a kernel can read the value without making XLA store one more array."""
         step = self.graph.producers.get(value)
         is_kept = value in self.stored or value in self.written
-        return step is None or is_kept or step.name in PRODUCTS or self._adds_a_bias(step)
+        return step is None or is_kept or step.name in ALL_PRODUCTS or self._adds_a_bias(step)
 
     def _adds_a_bias(self, step: Step) -> bool:
         """XLA stores such a sum in the place of the product's result."""
@@ -140,6 +166,15 @@ def is_exact(step: Step, graph: Graph) -> bool:
         before, after = (graph.avals[x[0]].dtype for x in (step.inputs, step.outputs))
         return bool(before.itemsize < after.itemsize or before == after)
     return step.name in ("name", "reduce_precision") and is_elementwise(step, graph)
+
+
+def is_repeatable(step: Step, graph: Graph) -> bool:
+    """Returns whether an elementwise step gives the same bits wherever it runs."""
+    return is_exact(step, graph) or step.name == "select_n"
+
+
+def _is_narrow(aval: Any) -> bool:
+    return _is_float(aval) and aval.dtype.itemsize < 4
 
 
 def _is_float(aval: Any) -> bool:

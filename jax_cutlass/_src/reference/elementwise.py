@@ -12,6 +12,7 @@ from jax import lax
 from jax_cutlass._src.ir.contraction import Labels
 from jax_cutlass._src.ir.function import ACCUMULATOR, CONSTANT, INPUT
 from jax_cutlass._src.ir.gemm import Elementwise, Input
+from jax_cutlass._src.reference.reduction import reduce_array
 
 _CASTS = {"bitcast": lax.bitcast_convert_type, "convert": lax.convert_element_type}
 # Each other operation is the function of its name in `jax.lax`.
@@ -48,7 +49,17 @@ def evaluate(
                 )
                 value = spelled(*(values[argument] for argument in (first, *others)))
             values.append(value)
-    return [values[result] for result in elementwise.function.results]
+        results = [values[result] for result in elementwise.function.results]
+        if (rerun := elementwise.rerun) and rerun.previous is not None:
+            results = [lax.select(rerun.needed, results[0], rerun.previous)]
+        reduced = map(values.__getitem__, elementwise.function.reduced)
+        for (reduction, pick), own in zip(
+            elementwise.reductions_with_picks(), reduced, strict=True
+        ):
+            results += reduce_array(
+                reduction, own, labels, pick and _broadcast(pick, labels, shape)
+            )
+    return results
 
 
 def index_array(shape: Sequence[int]) -> jax.Array:

@@ -56,7 +56,7 @@ def run_automatically(
     whole = partitioning.custom_partitioning(
         lambda *_: [jax.lax.empty(aval.shape, aval.dtype) for aval in results]
     )
-    rule = _rule(shard, [array.shape for array in inputs], results)
+    rule = _rule(shard, [array.shape for array in inputs])
     whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     # JAX's compilation cache cannot see into `partition`, so the program must show what that uses.
     identity = repr((shard, target, toolchain(driver_major()), package_digest()))
@@ -64,7 +64,7 @@ def run_automatically(
         return list(whole(*inputs))
 
 
-def _rule(shard: Shard, shapes: Sequence[Sequence[int]], results: Sequence[Any]) -> Any:
+def _rule(shard: Shard, shapes: Sequence[Sequence[int]]) -> Any:
     """Returns Shardy's rule for inputs of these shapes."""
     labels, units = shard.gemm.contraction, shard.units
     summed, whole, sizes = [], set(), dict[str, Any]()
@@ -90,7 +90,7 @@ def _rule(shard: Shard, shapes: Sequence[Sequence[int]], results: Sequence[Any])
         return partitioning.ArrayMapping(*(factor(array, axis, *pair) for axis, pair in pairs))
 
     inputs = tuple(map(mapping, range(len(shapes)), (own for _, own in shard.inputs()), shapes))
-    outputs = (mapping(len(shapes), labels.out, results[0].shape),) * len(results)
+    outputs = tuple(mapping(len(shapes), x.labels, x.shape) for x in shard.gemm.result_types())
     return partitioning.SdyShardingRule(
         inputs,
         outputs,

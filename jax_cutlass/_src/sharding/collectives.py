@@ -1,12 +1,14 @@
 """What devices do together, inside the code that each runs on its own blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
 from jax import lax
 
 from jax_cutlass._src.ir.contraction import Labels
+from jax_cutlass._src.ir.reduction import Reduction
+from jax_cutlass._src.reference.reduction import merge, shift_for
 from jax_cutlass._src.sharding.moves import Split, Step
 from jax_cutlass._src.sharding.placement import Placement
 
@@ -45,6 +47,31 @@ def reduced(partial: jax.Array, reduce: str, labels: Labels, placement: Placemen
             partial = lax.psum_scatter(partial, scatter, scatter_dimension=axis, tiled=True)
             left = tuple(name for name in left if name not in scatter)
     return lax.psum(partial, left) if left else partial
+
+
+def merged(
+    reduction: Reduction, own: Sequence[jax.Array], sizes: Mapping[int, int], placement: Placement
+) -> list[jax.Array]:
+    """Returns a reduction's results, given those over the device's own block."""
+    axes = sum((placement.result[label] for label in reduction.labels), ())
+    if not axes:
+        return list(own)
+    if reduction.kind == "sum":
+        return [lax.psum(own[0], axes)]
+    if reduction.has_indices:  # On a mesh, a region has no reshapes that merge labels.
+        (label,) = reduction.labels
+        own = own[0], own[1] + lax.axis_index(axes) * np.int32(sizes[label] // lax.axis_size(axes))
+    if reduction.kind == "top_k":
+        gathered = [lax.all_gather(x, axes, axis=x.ndim - 1, tiled=True) for x in own]
+        return merge(reduction, gathered, [own[0].ndim - 1])
+    best = _extremum(own[0], "min" if "min" in reduction.kind else "max", axes)
+    if reduction.kind == "sum_exp":
+        return [best, lax.psum(own[1] * lax.exp(own[0] - shift_for(best)), axes)]
+    if reduction.has_indices:
+        wins = lax.eq(own[0], best) | lax.ne(own[0], own[0])
+        last = lax.full_like(own[1], np.iinfo(np.int32).max)
+        return [best, lax.pmin(lax.select(wins, own[1], last), axes)]
+    return [best]
 
 
 def _extremum(partial: jax.Array, reduce: str, axes: Split) -> jax.Array:

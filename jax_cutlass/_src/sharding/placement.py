@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,6 +84,7 @@ def place(
     """
     labels, ragged, batch_invariant = gemm.contraction, gemm.groups, gemm.batch_invariant
     matrices, results = ([x for x in arrays if x.role is y] for y in (Role.MATRIX, Role.RESULT))
+    whole = _accumulators(gemm, matrices, results[0])
     paired = {label: common(*(x.along(label)[0] for x in matrices)) for label in labels.batch}
     taken = {axis for x in matrices for label in labels.contracting for axis in x.along(label)[0]}
     taken.update(*paired.values())
@@ -93,7 +94,7 @@ def place(
         if label in labels.contracting:
             forms = (x.along(label)[: 1 if batch_invariant else None] for x in matrices)
             return common(*itertools.chain(*forms))
-        wanted = results[0].along(label)[0]
+        wanted = whole.along(label)[0]
         if paired.get(label):
             return common(paired[label], wanted)
         free = next(start for start in starts(wanted) if taken.isdisjoint(start))
@@ -107,15 +108,17 @@ def place(
     fixed = {label: allowed(label, customary(label))[0] for label in every}
     if ragged:
         # Experts stay where they are: all of them together may not fit into one device's memory.
-        holder = next(x for x in (*matrices, *results) if ragged.groups in x.labels)
+        holder = next(x for x in (*matrices, whole) if ragged.groups in x.labels)
         fixed[ragged.groups] = holder.along(ragged.groups)[0]
     busy = set().union(*fixed.values())
-    sizes = {x: size for array in (*matrices, *results) for x, size in array.sizes.items()}
+    sizes = {x: size for array in (*matrices, whole) for x, size in array.sizes.items()}
 
     def options(label: int, as_xla: bool) -> list[Split]:
         if batch_invariant and label in labels.contracting:
             return [fixed[label]]
-        found = (start for x in (*results, *arrays) for start in allowed(label, x.along(label)[0]))
+        found = (
+            start for x in (whole, *results, *arrays) for start in allowed(label, x.along(label)[0])
+        )
         least = fixed[label] if as_xla or (ragged and label == ragged.groups) else ()
         return list(dict.fromkeys(start for start in found if start[: len(least)] == least))
 
@@ -132,7 +135,7 @@ def place(
             if len(used := sum(chosen, ())) == len(set(used)) and busy <= set(used):
                 product: ByLabel = dict(zip(every, chosen, strict=True))
                 summed = sum((product[label] for label in labels.contracting), ())
-                result = _scattered(mesh, product, summed, results[0])
+                result = _scattered(mesh, product, summed, whole)
                 given = (x for x in arrays if x.role is not Role.RESULT)
                 inputs = (move(x, result if x.role is Role.EPILOGUE else product) for x in given)
                 leaving = tuple(move(x, result, leaving=True) for x in results)
@@ -143,7 +146,7 @@ def place(
         pairs = zip(arrays, placement.inputs + placement.results, strict=True)
         moved = sum(math.prod(x.shape) * x.element_bytes * way.fraction for x, way in pairs)
         before, after = (
-            math.prod(results[0].shape)
+            math.prod(whole.shape)
             * partial_bytes(placement.adds_a_sum)
             / parts(mesh, *map(splits.__getitem__, labels.out))
             for splits in (placement.product, placement.result)
@@ -155,7 +158,7 @@ def place(
             terms = math.prod(size for label, size in sizes.items() if label != ragged.groups)
             held = sum(x.block_bytes(mesh, placement.product) for x in matrices) + before
             return False, moved + held + terms / devices / _TERMS_PER_BYTE, -devices
-        repeats_work = devices < parts(mesh, *results[0].forms[0])
+        repeats_work = devices < parts(mesh, *whole.forms[0])
         return repeats_work, moved, -devices
 
     # A ragged product's weights may dwarf its rows, so its mesh axes may split any label.
@@ -167,6 +170,20 @@ def place(
     if moves and set(moves) <= set(gemm.last_reads):
         return min(placements(as_xla=False), key=cost)
     return best
+
+
+def _accumulators(gemm: Gemm, matrices: Sequence[Sharded], first: Sharded) -> Sharded:
+    """Returns how the product is wanted. If it is only reduced, that follows from its operands."""
+    if first.labels == gemm.out:
+        return first
+    used, splits = set[Hashable](), {}
+    for label in sorted(gemm.out, key=lambda label: label not in first.labels):
+        found = (start for x in (*matrices, first) for start in starts(x.along(label)[0]))
+        splits[label] = max((start for start in found if used.isdisjoint(start)), key=len)
+        used.update(splits[label])
+    return Sharded(
+        Role.RESULT, gemm.out, gemm.shape, 0, (tuple(map(splits.__getitem__, gemm.out)),)
+    )
 
 
 def _scattered(mesh: Mesh, product: ByLabel, summed: Split, wanted: Sharded) -> ByLabel:

@@ -14,6 +14,7 @@ from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.lowering.custom_call import emit
 from jax_cutlass._src.lowering.one_device import fall_back, lower_on_one_device
 from jax_cutlass._src.lowering.routing import Setting, is_explicit, route
+from jax_cutlass._src.lowering.top_k_layouts import note_product
 from jax_cutlass._src.reference.elementwise import index_array
 from jax_cutlass._src.sharding.automatic import run_automatically
 from jax_cutlass._src.sharding.explicit import run_explicitly
@@ -29,6 +30,7 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, gemm: Gemm) -> list[Any
     plan = route(filled(gemm, ctx.avals_in), setting)
     if isinstance(plan, str):
         return fall_back(ctx, values, gemm, plan)
+    note_product(ctx)  # On an automatic mesh, its kernel is lowered into another module.
     return lower_shards(ctx, values, gemm, Shard.run, repr(plan.gpu))
 
 

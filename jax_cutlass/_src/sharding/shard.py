@@ -1,5 +1,6 @@
 """What each device does: it multiplies its blocks, adds up with the others, and then finishes."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,8 @@ from jax_cutlass._src.lowering.one_device import multiply_locally
 from jax_cutlass._src.lowering.routing import is_explicit
 from jax_cutlass._src.reference.elementwise import evaluate
 from jax_cutlass._src.reference.ragged import group_bounds, sizes_with_offset
-from jax_cutlass._src.sharding.collectives import moved, reduced, without_padding
+from jax_cutlass._src.reference.reduction import extreme
+from jax_cutlass._src.sharding.collectives import merged, moved, reduced, without_padding
 from jax_cutlass._src.sharding.moves import Mesh, Splits, parts
 from jax_cutlass._src.sharding.placement import Placement, Role, Sharded, place
 from jax_cutlass._src.trees import filled
@@ -56,19 +58,25 @@ class Shard:
             yield Role.MAINLOOP, (None,) * scalar.ndim
         for read in gemm.epilogue.inputs if gemm.epilogue else ():
             yield from ((Role.EPILOGUE, x.labels) for x in (read, read.row_index) if x)
+        for pick in gemm.epilogue.picks if gemm.epilogue else ():
+            yield Role.EPILOGUE, pick.labels
 
     @property
     def units(self) -> dict[int, int]:
         """Returns the most parts that each label may have, unless it can be cut anywhere."""
         gemm = self.gemm
-        if gemm.semiring:  # No padding is neutral.
-            return {label: gemm.sizes[label] for label in gemm.contraction.contracting}
+        # No padding is neutral for a semiring or for a reduction.
+        whole = [label for reduction in gemm.reductions for label in reduction.labels]
+        whole += gemm.contraction.contracting if gemm.semiring else ()
+        units = {label: gemm.sizes[label] for label in whole}
         if gemm.quantization is None:
-            return {}
+            return units
         packing, lhs = gemm.quantization.packing, gemm.lhs.quantization
         down = math.lcm(packing.run, packing.block[0], lhs.packing.block[1] if lhs else 1)
         grains = zip(gemm.rhs[0].labels[-2:], (down, abs(packing.block[1])), strict=True)
-        return {x: 1 if gemm.sizes[x] % grain else gemm.sizes[x] // grain for x, grain in grains}
+        return units | {
+            x: 1 if gemm.sizes[x] % grain else gemm.sizes[x] // grain for x, grain in grains
+        }
 
     def partial_dtype(self, adds_a_sum: bool) -> Any:
         """Returns the type in which devices add their partial results, as they would in XLA.
@@ -92,7 +100,7 @@ class Shard:
         for i, ((role, _), earlier) in enumerate(zip(kinds, history, strict=False)):
             if role is Role.MATRIX:
                 forms[i] = earlier.setdefault((*mesh.items(), splits[i]), forms[i])
-        kinds += [(Role.RESULT, self.gemm.out)] * (len(avals) - len(kinds))
+        kinds += [(Role.RESULT, result.labels) for result in self.gemm.result_types()]
         arrays = [
             Sharded(*kind, aval.shape, aval.dtype.itemsize, tuple(made))
             for kind, aval, made in zip(kinds, avals, forms, strict=True)
@@ -122,6 +130,7 @@ class Shard:
         blocks = (moved(x, way.steps) for x, way in zip(given, placement.inputs, strict=True))
         gemm = filled(self.gemm, blocks).with_operands(unpadded)
         gemm = replace(gemm, groups=gemm.groups and self._own_groups(gemm.groups, placement))
+        gemm = self._with_own_picks(gemm, placement)
         if parts(placement.mesh, placement.summed) == 1:
             results = multiply_locally(gemm)
         else:
@@ -133,7 +142,29 @@ class Shard:
             partials = multiply_locally(replace(gemm, dtype=dtype, epilogue=both))
             results = [reduced(x, reduce, gemm.out, placement).astype(gemm.dtype) for x in partials]
             results = evaluate(gemm.epilogue, results, gemm.out) if gemm.epilogue else results
+        count = len(results) - sum(reduction.result_count for reduction in gemm.reductions)
+        results, partial = results[:count], iter(results[count:])
+        for reduction, pick in gemm.epilogue.reductions_with_picks() if gemm.epilogue else ():
+            own = list(itertools.islice(partial, reduction.result_count))
+            if pick:
+                least = extreme(own[0].dtype, greatest=False)
+                order = [pick.labels.index(x) for x in gemm.out if x in pick.labels]
+                own = [jnp.where(lax.transpose(pick.data, order) >= 0, own[0], least)]
+            results += merged(reduction, own, self.gemm.sizes, placement)
         return [moved(x, way.steps) for x, way in zip(results, placement.results, strict=True)]
+
+    def _with_own_picks(self, gemm: Gemm, placement: Placement) -> Gemm:
+        """Makes each pick's indices count within the device's block, or -1 outside it."""
+        if gemm.epilogue is None:
+            return gemm
+        picks = []
+        for reduction, pick in gemm.epilogue.reductions_with_picks():
+            if pick:
+                split = placement.result[reduction.labels[0]]
+                count = np.int32(self.gemm.size(reduction.labels) // parts(placement.mesh, split))
+                own = pick.data - lax.axis_index(split) * count if split else pick.data
+                picks.append(replace(pick, data=jnp.where((own >= 0) & (own < count), own, -1)))
+        return replace(gemm, epilogue=replace(gemm.epilogue, picks=tuple(picks)))
 
     def _own_groups(self, groups: Groups, placement: Placement) -> Groups:
         """Returns the device's groups, within its rows."""

@@ -162,6 +162,11 @@ class HopperPlan(WarpSpecializedPlan):
             (tile.ping_pong and self.a_in_registers)
             or (tile.ping_pong and tile.cluster > 1 and self.a.dtype == "int8")
             or (self.epilogue_fragments == 1 and self.warp_tiles > 1)
+            or (
+                self.epilogue_fragments == 1
+                and self.visitor.reducers
+                and self.visitor.matrix_inputs
+            )
         )
         if tile.n % self.chunk_n == 0 and not lacks_registers:
             yield from super().variants(may_split=may_split)

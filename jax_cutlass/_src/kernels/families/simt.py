@@ -72,6 +72,7 @@ _VECTOR = 4
 _MIN_PAIR_N = 64  # Half of a narrower row does not cover the banks of shared memory.
 # A thread's unrolled copies of a semiring's function must fit the instruction cache.
 _MAX_LOOP_INSTRUCTIONS = 1024
+_MAX_UNROLLED_INSTRUCTIONS = 48  # A longer visitor that reduces takes one row at a time.
 # A term of each type costs so many float32 multiply-adds.
 _TERM_COSTS = {"float32": 1, "int32": 2, "uint32": 2, "float64": 2, "complex64": 4}
 _OTHER_TERM_COST = 8
@@ -129,6 +130,13 @@ class SimtPlan(PipelinedPlan):
         return min(self.gpu.max_blocks, (blocks + 1) // 2 if halved else blocks)
 
     @property
+    def slot_shape(self) -> tuple[int, int] | None:
+        """A thread must hold whole sums, and the same columns of each weight."""
+        tile, parts = self.tile, self.problem.accumulators
+        fits = tile.slices == 1 and tile.thread_n >= _VECTOR * parts
+        return (tile.m, tile.n // parts) if fits else None
+
+    @property
     def shared_floats(self) -> int:
         tile, a, b = self.tile, self.problem.a, self.problem.b
 
@@ -139,6 +147,13 @@ class SimtPlan(PipelinedPlan):
 
         stage = registers(a.dtype) * elements(tile.m, a.k_major)
         stage += registers(b.dtype) * elements(tile.n, b.k_major)
+        if self.visitor.reducers:
+            rows, columns = (self.visitor.state_words(keeps_rows=x) for x in (True, False))
+            tables = rows * (tile.n // tile.thread_n) * (tile.m + 1)
+            tables += (
+                columns * (tile.m // tile.thread_m) * (tile.n // self.problem.accumulators + 1)
+            )
+            return max(self.stages * stage, tables)
         epilogue = tile.slices * (tile.m * _VECTOR // tile.thread_m) * (tile.n + _VECTOR)
         return max(self.stages * stage, registers(self.problem.accumulator_dtype) * epilogue)
 
@@ -163,6 +178,7 @@ class SimtPlan(PipelinedPlan):
             "kLanesM": tile.lanes_m,
             "kKMajorShared": tile.k_major,
             "kAsync": self.uses_cp_async,
+            "kUnrolled": self.visitor.instructions <= _MAX_UNROLLED_INSTRUCTIONS,
         }
         if problem.gemm.semiring is None:
             return self.pipelined_launch("SimtGemm<Config, jc::SimtWarpOp>", header, config, {}, [])

@@ -90,6 +90,10 @@ class ThreePassPlan(hopper.HopperPlan):
         return 0
 
     @property
+    def slot_shape(self) -> None:
+        """Its two sets of accumulators leave no registers for a reducer."""
+
+    @property
     def name(self) -> str:
         return super().name + "_three_pass"
 

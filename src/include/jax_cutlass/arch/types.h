@@ -79,8 +79,7 @@ inline constexpr int kTensorRank = 5;
 inline constexpr int kWgmmaM = 64;
 inline constexpr int kWgmmaWarpM = 16;
 
-// Returns the rows from a warp's first to its last, in `mmas` wgmma tiles one below the other.
-JC_CONSTEXPR int warp_row_span(int mmas) { return (mmas - 1) * kWgmmaM + kWgmmaWarpM; }
+inline constexpr float kLog2E = 1.44269504F;
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kVectorWidth = 4;  // The widest access is 16 bytes, or four floats.

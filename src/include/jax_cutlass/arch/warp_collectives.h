@@ -13,6 +13,8 @@ namespace jc {
 
 JC_DEVICE unsigned shfl_sync(unsigned word, int lane) { return __shfl_sync(~0U, word, lane); }
 
+JC_DEVICE bool any_sync(bool predicate) { return __any_sync(~0U, predicate ? 1 : 0) != 0; }
+
 // Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane l gives the address of row l
 // % 8 of matrix l / 8, and receives word l % 4 of row l / 4 of each matrix, or of its transpose.
 template <bool kTransposed = false>

@@ -151,8 +151,6 @@ JC_UNARY(tanh, ::tanh(x))
 #undef JC_BINARY
 
 // The relaxed functions are within 2^-14 of the true value, or give zero where that is subnormal.
-inline constexpr float kLog2E = 1.44269504F;
-
 JC_DEVICE float relaxed_exp(float x) { return quick_exp2(kLog2E * x); }
 
 // This one errs by about 2^-11, so it stands in only for a bfloat16 function.

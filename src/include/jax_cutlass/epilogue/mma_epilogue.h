@@ -22,10 +22,7 @@ class MmaEpilogue {
   JC_DEVICE MmaEpilogue(const Visitor& visitor, OutputWindow window, float* shared, int thread)
       : visitor_(visitor), window_(window), storage_(shared), thread_(thread) {}
 
-  JC_DEVICE void write(const typename Layout::template Accumulators<Accumulator>& accum) {
-    const VisitorTile<Layout::kThreads> tile{window_, Tile::kTileM,
-                                             Tile::kTileN / Visitor::kAccumulators, thread_};
-    visitor_.begin(tile);
+  JC_DEVICE void write(const typename Layout::template Accumulators<Accumulator>& accum) const {
     const ThreadPosition warp = Layout::position(thread_);
     const int lane = thread_ % kWarpSize;
     float* corner = storage_.at(warp.slice, warp.row + lane / 4, warp.column + lane % 4 * 2);
@@ -40,7 +37,6 @@ class MmaEpilogue {
     }
     sync_block();  // The tile is whole.
     SubtileWriter<Storage, Layout::kThreads, false>::run(visitor_, storage_, thread_, window_);
-    visitor_.end(tile);
   }
 
  private:

@@ -1,29 +1,24 @@
-// This is Hopper's epilogue for 16-bit outputs. The visitor works on the accumulators in their
-// registers, and only its outputs pass through shared memory, from which TMA stores them.
+// This is Hopper's epilogue for 16-bit outputs and for reductions. The visitor works on the
+// accumulators in their registers, and only its outputs pass through shared memory, from which TMA
+// stores them.
 //
 // A warp works through its rows in subtiles of one WarpTile. A matrix input is loaded ahead of time
-// into the tile that an output then overwrites.
+// into the tile that an output then overwrites. Without kWarpTiles, as for wider types, each lane
+// loads and stores its own elements.
 #pragma once
 
 #include "jax_cutlass/arch/barrier.h"
 #include "jax_cutlass/arch/thread.h"
 #include "jax_cutlass/arch/tma.h"
+#include "jax_cutlass/epilogue/fragment_reductions.h"
 #include "jax_cutlass/epilogue/warp_tile.h"
 #include "jax_cutlass/tile/dispatch.h"
 
 namespace jc {
 
-// These are the coordinates of a lane's fragment, in the order of wgmma's accumulators.
-struct FragmentCoords {
-  OutputWindow first;
-
-  JC_DEVICE int row(int i) const { return first.row + i / 2 % 2 * 8; }
-  JC_DEVICE int column(int i) const { return first.column + i / 4 * 8 + i % 2; }
-  JC_DEVICE bool inside(int i) const { return row(i) < first.rows && column(i) < first.columns; }
-};
-
-// Config gives kTileN, Visitor, kRaggedM, kUnrolled, kEpilogueFragments, and kEpilogueBuffers,
-// which is how many subtiles may be in flight. Each warp has accumulators of kMmasM wgmma tiles.
+// Config gives kTileN, Visitor, kRaggedM, kUnrolled, kWarpTiles, kEpilogueFragments, and
+// kEpilogueBuffers, which is how many subtiles may be in flight. Each warp has accumulators of
+// kMmasM wgmma tiles.
 template <class Config, int kMmasM>
 class RegisterEpilogue {
   using Visitor = typename Config::Visitor;
@@ -33,17 +28,15 @@ class RegisterEpilogue {
   static constexpr int kSubtiles = kMmasM * kSubtilesN;
   static constexpr int kBuffers = Config::kEpilogueBuffers;
   // A buffer has this many tiles, which the matrix inputs and the outputs share.
-  static constexpr int kTiles = max_of(Visitor::kOutputs, Visitor::kMatrixInputs);
-  static constexpr bool kFills = Visitor::kMatrixInputs > 0;
+  static constexpr int kTiles = Config::kWarpTiles;
+  static_assert(kTiles == 0 || kTiles == max_of(Visitor::kOutputs, Visitor::kMatrixInputs));
+  static constexpr bool kFills = kTiles > 0 && Visitor::kMatrixInputs > 0;
+  static constexpr bool kStages = kTiles > 0 && Visitor::kOutputs > 0;
   static constexpr int kWidth = WarpTile::kFragment;
 
-  // This many fragments are visited as one group. More hide the visitor's latency, and need
-  // registers.
-  static constexpr int kFragments = Config::kEpilogueFragments;
-  static constexpr int kGroups = WarpTile::kFragments / kFragments;
-  // Only a short visitor is worth unrolling over the subtiles and the groups.
-  static constexpr int kSubtileCopies = Config::kUnrolled ? kSubtiles : 1;
-  static constexpr int kGroupCopies = Config::kUnrolled ? kGroups : 1;
+  static constexpr int kTileWidth = Config::kTileN / kParts;
+  template <Pass kPass>
+  using Reductions = FragmentReductions<Visitor, kTileWidth, kPass>;
 
   // Of each row or column broadcast, a lane holds two of a subtile's columns, or its own two rows.
   using Broadcasts = typename Visitor::template Inputs<2>;
@@ -70,6 +63,12 @@ class RegisterEpilogue {
         shared_(shared),
         lane_(lane) {
     const Visitor visitor(visitor_params, batch);
+    JC_UNROLL
+    for (int subtile = 0; subtile < kSubtiles; subtile += kSubtilesN) {
+      Reductions<Pass::kSparse> sparse(lane);
+      sparse.begin(visitor, subtile_window(subtile));
+      has_sparse_work_ |= sparse.has_work(visitor, subtile_window(subtile), kTileWidth);
+    }
     broadcasts_ = load_broadcasts(visitor, 0);
     if constexpr (kFills) {
       wait_for_tiles<0>();
@@ -83,54 +82,96 @@ class RegisterEpilogue {
   }
 
   JC_DEVICE void write(const float (&accum)[kMmasM][kRegisters]) {
-    Visitor visitor(visitor_params_, batch_);
-    const VisitorTile<kWarpSize> whole{window_, warp_row_span(kMmasM), Config::kTileN / kParts,
-                                       lane_};
-    visitor.begin(whole);
-    if constexpr (!kFills) wait_for_tiles<0>();
-    JC_UNROLL_BY(kSubtileCopies)
-    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
-      const OutputWindow window = subtile_window(subtile);
-      if (window.row >= window.rows) break;
-      const Broadcasts broadcasts = broadcasts_;
-      broadcasts_ = load_broadcasts(visitor, min_of(subtile + 1, kSubtiles - 1));
-      if constexpr (kFills) {
-        cp_async_wait<kBuffers - 1>();
-        sync_warp();  // Every lane's part of the input tiles has arrived.
-      } else if (subtile >= kBuffers) {
-        wait_for_tiles<kBuffers - 1>();
-      }
-      if (window.column < window.columns) {
-        JC_UNROLL_BY(kGroupCopies)
-        for (int group = 0; group < kGroups; ++group)
-          visit_group(visitor, broadcasts, subtile, group, accum);
-        store(visitor, subtile);
-        visitor.reduce(VisitorTile<kWarpSize>{window, WarpTile::kRows, WarpTile::kColumns, lane_});
-      }
-      tma_store_commit();
-      if constexpr (kFills) {
-        if (subtile + kBuffers < kSubtiles) wait_for_tiles<0>();
-        fill(visitor, subtile + kBuffers);
-      }
+    if constexpr (kReduces<Visitor>) {
+      if (any_sync(has_sparse_work_)) reduce_sparsely(accum);
+      constexpr int kRows =
+          Visitor::kColumnStateWords > 0 ? (kMmasM - 1) * kWgmmaM + kWgmmaWarpM : 0;
+      if (window_.columns - window_.column < kTileWidth ||
+          (kRows > 0 && window_.rows - window_.row < kRows))
+        return write_subtiles<Pass::kEdge>(accum);
     }
-    visitor.end(whole);
+    write_subtiles<Pass::kInterior>(accum);
   }
 
   // Waits for the last TMA stores, since the block's shared memory must outlive them.
   static JC_DEVICE void finish() { tma_store_wait<0>(); }
 
  private:
+  JC_DEVICE void reduce_sparsely(const float (&accum)[kMmasM][kRegisters]) const {
+    const Visitor visitor(visitor_params_, batch_);
+    Reductions<Pass::kSparse> reductions(lane_);
+    JC_UNROLL_BY(1)
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      const OutputWindow window = subtile_window(subtile);
+      if (subtile % kSubtilesN == 0) reductions.begin(visitor, window);
+      if (!any_sync(reductions.has_work(visitor, window, WarpTile::kColumns))) continue;
+      const Broadcasts broadcasts = load_broadcasts(visitor, subtile);
+      JC_UNROLL_BY(1)
+      for (int group = 0; group < WarpTile::kFragments; ++group)
+        visit_group<1>(visitor, reductions, broadcasts, subtile, group, accum);
+    }
+  }
+
+  template <Pass kPass>
+  JC_DEVICE void write_subtiles(const float (&accum)[kMmasM][kRegisters]) {
+    constexpr bool kAtEdge = kPass == Pass::kEdge;  // Few tiles are, so their code is kept short.
+    // This many fragments are visited as one group. More hide the visitor's latency, and need
+    // registers.
+    constexpr int kFragments = kAtEdge ? 1 : Config::kEpilogueFragments;
+    constexpr int kGroups = WarpTile::kFragments / kFragments;
+    // Only a short visitor is worth unrolling over the subtiles and the groups.
+    [[maybe_unused]] constexpr int kSubtileCopies = Config::kUnrolled && !kAtEdge ? kSubtiles : 1;
+    [[maybe_unused]] constexpr int kGroupCopies = Config::kUnrolled && !kAtEdge ? kGroups : 1;
+    Reductions<kPass> reductions(lane_);
+    const Visitor visitor(visitor_params_, batch_);
+    if constexpr (kStages && !kFills) wait_for_tiles<0>();
+    JC_UNROLL_BY(kSubtileCopies)
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      const OutputWindow window = subtile_window(subtile);
+      if (window.row >= window.rows) break;
+      if (subtile % kSubtilesN == 0) reductions.begin(visitor, window);
+      const Broadcasts broadcasts = kAtEdge ? load_broadcasts(visitor, subtile) : broadcasts_;
+      if constexpr (!kAtEdge)
+        broadcasts_ = load_broadcasts(visitor, min_of(subtile + 1, kSubtiles - 1));
+      if constexpr (kFills) {
+        cp_async_wait<kBuffers - 1>();
+        sync_warp();  // Every lane's part of the input tiles has arrived.
+      } else if (kStages && subtile >= kBuffers) {
+        wait_for_tiles<kBuffers - 1>();
+      }
+      if ((kReduces<Visitor> && !kAtEdge) || window.column < window.columns) {
+        JC_UNROLL_BY(kGroupCopies)
+        for (int group = 0; group < kGroups; ++group)
+          visit_group<kFragments>(visitor, reductions, broadcasts, subtile, group, accum);
+        if constexpr (kStages) store(visitor, subtile);
+      }
+      if constexpr (kStages) tma_store_commit();
+      if (subtile % kSubtilesN == kSubtilesN - 1) reductions.end(visitor, window);
+      if constexpr (kFills) {
+        if (subtile + kBuffers < kSubtiles) wait_for_tiles<0>();
+        fill(visitor, subtile + kBuffers);
+      }
+    }
+  }
+
   JC_DEVICE OutputWindow subtile_window(int subtile) const {
     return {window_.row + subtile / kSubtilesN * kWgmmaM,
             window_.column + subtile % kSubtilesN * WarpTile::kColumns, window_.rows,
             window_.columns};
   }
 
-  JC_DEVICE FragmentCoords coords(int subtile, int fragment) const {
-    OutputWindow first = subtile_window(subtile);
-    first.row += lane_ / 4;
-    first.column += fragment * (WarpTile::kColumns / WarpTile::kFragments) + lane_ % 4 * 2;
-    return {first};
+  JC_DEVICE OutputWindow fragment_window(int subtile, int fragment) const {
+    OutputWindow window = subtile_window(subtile);
+    window.column += fragment * (WarpTile::kColumns / WarpTile::kFragments);
+    return window;
+  }
+
+  // These give the place of a lane's value i, in the order of wgmma's accumulators.
+  JC_DEVICE int row(OutputWindow fragment, int i) const {
+    return fragment.row + lane_ / 4 + i / 2 % 2 * 8;
+  }
+  JC_DEVICE int column(OutputWindow fragment, int i) const {
+    return fragment.column + lane_ % 4 * 2 + i / 4 * 8 + i % 2;
   }
 
   JC_DEVICE WarpTile tile(int subtile, int index) const {
@@ -180,14 +221,22 @@ class RegisterEpilogue {
     });
   }
 
+  template <bool kFromTiles>
   JC_DEVICE auto read_inputs(const Visitor& visitor, const Broadcasts& broadcasts, int subtile,
                              int fragment) const {
     typename Visitor::template Inputs<kWidth> inputs;
     int index = 0;
     visitor.for_each_input(
         [&](auto input, auto& values, const auto& broadcast) {
-          if constexpr (kIsMatrix<decltype(input)>) {
+          if constexpr (kIsMatrix<decltype(input)> && kFromTiles) {
             tile(subtile, index++).read(fragment, values);
+          } else if constexpr (kIsMatrix<decltype(input)>) {
+            const OutputWindow own = fragment_window(subtile, fragment);
+            JC_UNROLL
+            for (int i = 0; i < kWidth; ++i) {
+              values[i] = input.template load<1>(min_of(row(own, i), own.rows - 1),
+                                                 min_of(column(own, i), own.columns - 1))[0];
+            }
           } else {
             constexpr bool kByColumn = decltype(input)::kByColumn;
             JC_UNROLL
@@ -203,34 +252,27 @@ class RegisterEpilogue {
     return inputs;
   }
 
-  template <class T>
-  static JC_DEVICE T shuffle(T value, int lane) {
-    unsigned words[(sizeof(T) + 3) / 4] = {};
-    memcpy(words, &value, sizeof(T));
-    JC_UNROLL
-    for (unsigned& word : words) word = shfl_sync(word, lane);
-    memcpy(&value, words, sizeof(T));
-    return value;
-  }
-
-  template <int kIndex>
+  template <int kIndex, int kFragments>
   static JC_DEVICE void pick(const float (&accum)[kMmasM][kRegisters],
                              Fragment (&picked)[kFragments]) {
-    constexpr int kGroupsPerMma = kSubtilesN * kGroups;
+    constexpr int kGroupsPerMma = kSubtilesN * WarpTile::kFragments / kFragments;
     JC_UNROLL
     for (int i = 0; i < kFragments * kWidth; ++i) {
       JC_UNROLL
       for (int part = 0; part < kParts; ++part) {
         const int source =
             part * (kRegisters / kParts) + kIndex % kGroupsPerMma * kFragments * kWidth + i;
-        picked[i / kWidth][part][i % kWidth] =
-            Addition::finished(reinterpreted<Accumulator>(accum[kIndex / kGroupsPerMma][source]));
+        picked[i / kWidth][part][i % kWidth] = finished<Visitor, Addition>(
+            reinterpreted<Accumulator>(accum[kIndex / kGroupsPerMma][source]));
       }
     }
   }
 
-  JC_DEVICE void visit_group(Visitor& visitor, const Broadcasts& broadcasts, int subtile, int group,
+  template <int kFragments, Pass kPass>
+  JC_DEVICE void visit_group(const Visitor& visitor, Reductions<kPass>& reductions,
+                             const Broadcasts& broadcasts, int subtile, int group,
                              const float (&accum)[kMmasM][kRegisters]) const {
+    constexpr int kGroups = WarpTile::kFragments / kFragments;
     Fragment picked[kFragments];
     dispatch<kSubtiles * kGroups>(subtile * kGroups + group, [&](auto index) {
       pick<decltype(index)::kValue>(accum, picked);
@@ -239,17 +281,41 @@ class RegisterEpilogue {
     JC_UNROLL
     for (int i = 0; i < kFragments; ++i) {
       const int fragment = group * kFragments + i;
-      outputs[i] = visitor.visit(coords(subtile, fragment), picked[i],
-                                 read_inputs(visitor, broadcasts, subtile, fragment));
+      outputs[i] = visitor.visit(picked[i], read_inputs<(kFills && kPass != Pass::kSparse)>(
+                                                visitor, broadcasts, subtile, fragment));
     }
     JC_UNROLL
-    for (int i = 0; i < kFragments; ++i) {
+    for (int i = 0; i < (kPass == Pass::kSparse ? 0 : kFragments); ++i) {
       int index = 0;
       visitor.for_each_output(
-          [&](auto, const auto& values) {
-            tile(subtile, index++).write(group * kFragments + i, values);
+          [&]([[maybe_unused]] auto output, const auto& values) {
+            if constexpr (kStages) {
+              tile(subtile, index++).write(group * kFragments + i, values);
+            } else {
+              store_directly(output, fragment_window(subtile, group * kFragments + i), values);
+            }
           },
           outputs[i]);
+    }
+    const OutputWindow window = fragment_window(subtile, group * kFragments);
+    if constexpr (kFragments == 1) {
+      reductions.reduce(visitor, window, outputs[0]);
+    } else if constexpr (kFragments == 2) {
+      reductions.reduce(visitor, window, outputs[0], outputs[1]);
+    } else {
+      reductions.reduce(visitor, window, outputs[0], outputs[1], outputs[2], outputs[3]);
+    }
+  }
+
+  template <class T>
+  JC_DEVICE void store_directly(const OutputMatrix<T>& output, OutputWindow fragment,
+                                const Vector<T, kWidth>& values) const {
+    JC_UNROLL
+    for (int i = 0; i < kWidth; i += 2) {
+      if (row(fragment, i) < fragment.rows) {
+        output.template store_clipped<2>(row(fragment, i), column(fragment, i), fragment.columns,
+                                         &values[i]);
+      }
     }
   }
 
@@ -281,6 +347,7 @@ class RegisterEpilogue {
   float* shared_;
   int lane_;
   Broadcasts broadcasts_;
+  bool has_sparse_work_ = false;
 };
 
 }  // namespace jc

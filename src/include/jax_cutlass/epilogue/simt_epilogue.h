@@ -23,10 +23,7 @@ class SimtEpilogue {
   JC_DEVICE SimtEpilogue(const Visitor& visitor, OutputWindow window, float* shared, int thread)
       : visitor_(visitor), window_(window), storage_(shared), thread_(thread) {}
 
-  JC_DEVICE void write(const Accumulators<Tile, Accumulator>& accum) {
-    const VisitorTile<Layout::kThreads> tile{window_, Tile::kTileM,
-                                             Tile::kTileN / Visitor::kAccumulators, thread_};
-    visitor_.begin(tile);
+  JC_DEVICE void write(const Accumulators<Tile, Accumulator>& accum) const {
     JC_UNROLL
     for (int subtile = 0; subtile < Layout::kIterationsM; ++subtile) {
       if (subtile > 0) sync_block();  // Every thread has read the previous subtile.
@@ -37,7 +34,6 @@ class SimtEpilogue {
       SubtileWriter<Storage, Layout::kThreads, true, 0, Reduction>::run(visitor_, storage_, thread_,
                                                                         window);
     }
-    visitor_.end(tile);
   }
 
  private:

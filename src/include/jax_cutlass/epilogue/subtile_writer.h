@@ -14,7 +14,7 @@ JC_DEVICE Vector<T, kWidth> swap_pairs(const Vector<T, kWidth>& values) {
   return swapped;
 }
 
-// Visits and reduces the subtile that is in the storage. The accumulators of a weight pair lie side
+// Visits the subtile that is in the storage. The accumulators of a weight pair lie side
 // by side there. If kSwapped, neighbouring columns were swapped as they were staged.
 //
 // A branch on each row exposes its latency, so a subtile whose rows are all inside the matrix takes
@@ -26,17 +26,8 @@ class SubtileWriter {
  public:
   // All kThreads threads call it together.
   template <class Visitor>
-  static JC_DEVICE void run(Visitor& visitor, const Storage& storage, int thread,
+  static JC_DEVICE void run(const Visitor& visitor, const Storage& storage, int thread,
                             OutputWindow window) {
-    visit_subtile(visitor, storage, thread, window);
-    constexpr int kColumns = Storage::kColumns / Visitor::kAccumulators;
-    visitor.reduce(VisitorTile<kThreads>{window, Storage::kRows, kColumns, thread});
-  }
-
- private:
-  template <class Visitor>
-  static JC_DEVICE void visit_subtile(Visitor& visitor, const Storage& storage, int thread,
-                                      OutputWindow window) {
     constexpr int kWidth = kVectorWidth / kWordsOf<typename Visitor::Accumulator>;
     const bool whole = window.rows - window.row >= Storage::kRows;
     if constexpr (kUnpredicated > 0) {
@@ -57,6 +48,7 @@ class SubtileWriter {
     }
   }
 
+ private:
   template <int kWidth, class Reader>
   static JC_DEVICE auto sum_slices(const Reader& reader, int c, int s, int part) {
     auto accum = reader.load(0, c, s, part);
@@ -73,7 +65,7 @@ class SubtileWriter {
   }
 
   template <int kWidth, int kRows, bool kPredicated, class Visitor>
-  static JC_DEVICE void visit_rows(Visitor& visitor, const Storage& storage, int thread,
+  static JC_DEVICE void visit_rows(const Visitor& visitor, const Storage& storage, int thread,
                                    OutputWindow window) {
     constexpr int kParts = Visitor::kAccumulators;
     using Accumulator = typename Visitor::Accumulator;
@@ -106,8 +98,7 @@ class SubtileWriter {
             accum[part] = sum_slices<kWidth>(reader, c, s + g, part);
           }
           if (!kPredicated || row(s + g) < window.rows) {
-            const RowCoords coords{row(s + g), column};
-            store_outputs(visitor, row(s + g), column, visitor.visit(coords, accum, inputs[g]));
+            store_outputs(visitor, row(s + g), column, visitor.visit(accum, inputs[g]));
           }
         }
       }

@@ -1,33 +1,32 @@
 // The epilogue visitor, which decides what becomes of finished accumulators.
 //
-// A visitor is constructed from its Params and a BatchCoord, for one matrix of the batch. Each
-// thread has its own, which may hold state. Every epilogue takes it through the same steps:
+// A visitor is constructed from its Params and a BatchCoord, for one matrix of the batch. An
+// epilogue loads the visitor's inputs, calls visit(accum, inputs) for vectors of elements, and
+// stores the outputs. If the visitor has reducers (see reducer.h), each tile takes these steps:
 //
-//   begin(tile)
-//   for each subtile:
-//     outputs = visit(coords, accum, inputs)  for each of the thread's vectors in the subtile
-//     reduce(subtile)
-//   end(tile)
+//   begin   each reducer gives a state for each of the thread's rows or columns
+//   visit   the outputs also hold the values for each reducer
+//   reduce  the reducer adds those to the states
+//   end     the threads that share a row or a column combine their states, and one stores the
+//   result
 //
-// All threads of the VisitorTile's group call begin, reduce and end together, so these may shuffle
-// and synchronise. Threads call visit independently. It sees each element of the matrix exactly
-// once, and must keep an element out of its state unless coords.inside(i). A tile or subtile that
-// is wholly outside the matrix may be skipped.
-//
-// The epilogue moves the data: it loads the inputs before visit and stores the outputs after it.
-// For that a visitor declares the following. VisitorBase has defaults for all but takes_vectors.
+// A visitor declares the following. VisitorBase has defaults for all but visit and takes_vectors.
 //
 //   Accumulator, kAccumulators     their type, and how many an element has (two for a weight pair)
 //   Inputs<kWidth>                 a struct with kWidth values of each input
-//   Outputs<kWidth>                a struct with kWidth values of each output
+//   Outputs<kWidth>                a struct with kWidth values of each output and each reducer
+//   States<kCount>                 a struct with kCount states of each reducer
 //   for_each_input(f, structs...)  calls f(input, its member of each struct); see visitor_inputs.h
-//   for_each_output(f, structs...) does the same with each OutputMatrix
+//   for_each_output(f, structs...) does the same with each OutputMatrix,
+//   for_each_reducer(f, structs...) and this with each reducer
 //   takes_vectors(columns)         whether they all allow 16-byte vectors along a row
+//   is_skipped(params)             whether a kernel that reduces should return at once
 //   kOutputs, kMatrixInputs        the number of outputs, and of inputs for which kIsMatrix holds
+//   kRowStateWords                 the size of one state of each reducer that keeps the rows,
+//   kColumnStateWords              and of each that keeps the columns
 //   kPrefetchRows                  how many rows of inputs to load before the first is visited
 //   kIgnoresCoords                 whether a dense batch may be visited as if it were one long row
 //
-// `coords` is a RowCoords or a FragmentCoords, and gives row(i) and column(i) for i < kWidth.
 // Python generates the FusedVisitor that applies a user's function.
 #pragma once
 
@@ -37,34 +36,14 @@
 
 namespace jc {
 
-// A tile or subtile of the output, and the group of threads that visits it. The group is a block, a
-// warp, or a single thread.
-template <int kGroupThreads>
-struct VisitorTile {
-  static constexpr int kThreads = kGroupThreads;
-
-  OutputWindow window;
-  int height;  // The tile's extent may reach past the matrix's edge.
-  int width;
-  int thread;  // This is the thread's index in the group.
-};
-
-// The coordinates of adjacent elements in one row, all of which are inside the matrix.
-struct RowCoords {
-  int first_row;
-  int first_column;
-
-  JC_DEVICE int row(int /*i*/) const { return first_row; }
-  JC_DEVICE int column(int i) const { return first_column + i; }
-  JC_DEVICE bool inside(int /*i*/) const { return true; }
-};
-
-// The defaults describe a visitor that has no inputs, no outputs and no state.
+// The defaults describe a visitor that has no inputs, no outputs and no reducers.
 struct VisitorBase {
   using Accumulator = float;
   static constexpr int kAccumulators = 1;
   static constexpr int kOutputs = 0;
   static constexpr int kMatrixInputs = 0;
+  static constexpr int kRowStateWords = 0;
+  static constexpr int kColumnStateWords = 0;
   static constexpr int kPrefetchRows = 4;
   static constexpr bool kIgnoresCoords = false;
 
@@ -72,19 +51,35 @@ struct VisitorBase {
   struct Inputs {};
   template <int kWidth>
   struct Outputs {};
+  template <int kCount>
+  struct States {};
+
+  template <class Params>
+  static JC_DEVICE bool is_skipped(const Params& /*params*/) {
+    return false;
+  }
 
   template <class F, class... Structs>
   JC_DEVICE void for_each_input(F /*f*/, Structs&... /*structs*/) const {}
   template <class F, class... Structs>
   JC_DEVICE void for_each_output(F /*f*/, Structs&... /*structs*/) const {}
-
-  template <int kThreads>
-  JC_DEVICE void begin(const VisitorTile<kThreads>& /*tile*/) {}
-  template <int kThreads>
-  JC_DEVICE void reduce(const VisitorTile<kThreads>& /*subtile*/) {}
-  template <int kThreads>
-  JC_DEVICE void end(const VisitorTile<kThreads>& /*tile*/) {}
+  template <class F, class... Structs>
+  JC_DEVICE void for_each_reducer(F /*f*/, Structs&... /*structs*/) const {}
 };
+
+template <class Visitor>
+inline constexpr bool kReduces = Visitor::kRowStateWords + Visitor::kColumnStateWords > 0;
+
+// Finishing makes a zero's sign independent of the tile, as only batch invariance needs. No
+// batch-invariant kernel reduces, so those that do spare the instruction.
+template <class Visitor, class Reduction, class T>
+JC_DEVICE T finished(T accumulator) {
+  if constexpr (kReduces<Visitor> && kIsSame<Reduction, Addition>) {
+    return accumulator;
+  } else {
+    return Reduction::finished(accumulator);
+  }
+}
 
 template <class Input>
 inline constexpr bool kIsMatrix = Input::kByRow && Input::kByColumn;
@@ -125,6 +120,21 @@ class OutputMatrix {
   JC_DEVICE Offset stride() const { return stride_; }
   JC_DEVICE T* at(int row, Offset column) const { return matrix_ + row * stride_ + column; }
 
+  // Stores those of kWidth adjacent values that lie before the column `end`.
+  template <int kWidth>
+  JC_DEVICE void store_clipped(int row, int column, int end, const T* values) const {
+    T* target = at(row, column);
+    Vector<T, kWidth> vector;
+    JC_UNROLL
+    for (int i = 0; i < kWidth; ++i) vector[i] = values[i];
+    if (end - column >= kWidth && is_vectorizable<kWidth>(target, 0, 0))
+      return store_global(target, vector);
+    JC_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      if (i < end - column) store_global<1>(target + i, {{vector[i]}});
+    }
+  }
+
  private:
   T* matrix_;
   Offset stride_;
@@ -151,8 +161,8 @@ class StoreVisitor : public VisitorBase {
     f(output_, structs...);
   }
 
-  template <class Coords, int kWidth>
-  JC_DEVICE Outputs<kWidth> visit(const Coords& /*coords*/, const Vector<From, kWidth> (&accum)[1],
+  template <int kWidth>
+  JC_DEVICE Outputs<kWidth> visit(const Vector<From, kWidth> (&accum)[1],
                                   Inputs<kWidth> /*inputs*/) const {
     return narrowed<T>(accum[0]);
   }
@@ -178,26 +188,21 @@ JC_DEVICE Inputs load_inputs(const Visitor& visitor, int row, int column, Inputs
 template <class Visitor, class Outputs>
 JC_DEVICE void store_outputs(const Visitor& visitor, int row, Offset column,
                              const Outputs& outputs) {
+  static_assert(!kReduces<Visitor>, "only the epilogues that work in registers reduce");
   visitor.for_each_output(
       [&](const auto& output, const auto& values) { store_global(output.at(row, column), values); },
       outputs);
 }
 
-// Takes one thread through all the steps, for a tile that is the one vector where `window` starts.
-// It serves the kernels whose neighbouring threads may be in different matrices.
+// Visits one vector, for the kernels whose neighbouring threads may be in different matrices.
 template <class Visitor, int kWidth, int kCount>
 JC_DEVICE void visit_single_vector(
-    Visitor& visitor, OutputWindow window,
+    const Visitor& visitor, int row, int column,
     const Vector<typename Visitor::Accumulator, kWidth> (&accum)[kCount]) {
-  const VisitorTile<1> tile{window, 1, kWidth, 0};
-  visitor.begin(tile);
   typename Visitor::template Inputs<kWidth> inputs{};
-  inputs = load_inputs<false, kWidth>(visitor, 0, window.column, inputs);
-  inputs = load_inputs<true, kWidth>(visitor, window.row, window.column, inputs);
-  store_outputs(visitor, window.row, window.column,
-                visitor.visit(RowCoords{window.row, window.column}, accum, inputs));
-  visitor.reduce(tile);
-  visitor.end(tile);
+  inputs = load_inputs<false, kWidth>(visitor, 0, column, inputs);
+  inputs = load_inputs<true, kWidth>(visitor, row, column, inputs);
+  store_outputs(visitor, row, column, visitor.visit(accum, inputs));
 }
 
 }  // namespace jc

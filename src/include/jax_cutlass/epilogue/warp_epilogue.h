@@ -24,8 +24,6 @@ class RowSubtiles {
   using Storage = EpilogueSharedStorage<kRows, kSliceColumns, 1, 1, 8>;
   static constexpr int kCount = 2 * kMmasM * kSubtilesN;
   static constexpr int kCopies = 1;
-  static constexpr int kHeight = warp_row_span(kMmasM);
-  static constexpr int kWidth = kColumns / kParts;
 
   static JC_DEVICE OutputWindow window(OutputWindow tile, int subtile) {
     const int down = subtile / kSubtilesN;
@@ -62,8 +60,6 @@ class TransposedSubtiles {
   static constexpr int kCount = Config::kTileN / kRows;
   // Only a short visitor is worth unrolling over the subtiles.
   static constexpr int kCopies = Config::kUnrolled ? kCount : 1;
-  static constexpr int kHeight = Config::kTileN;
-  static constexpr int kWidth = kWgmmaWarpM / Config::Visitor::kAccumulators;
 
   static JC_DEVICE OutputWindow window(OutputWindow transposed, int subtile) {
     return {transposed.column + subtile * kRows, transposed.row, transposed.columns,
@@ -104,10 +100,7 @@ class WarpEpilogue {
         lane_(lane) {}
 
   JC_DEVICE void write(const float (&accum)[kMmasM][Config::kTileN / 2]) const {
-    Visitor visitor(visitor_params_, batch_);
-    const VisitorTile<kWarpSize> tile{Subtiles::window(window_, 0), Subtiles::kHeight,
-                                      Subtiles::kWidth, lane_};
-    visitor.begin(tile);
+    const Visitor visitor(visitor_params_, batch_);
     JC_UNROLL_BY(Subtiles::kCopies)
     for (int subtile = 0; subtile < Subtiles::kCount; ++subtile) {
       const OutputWindow window = Subtiles::window(window_, subtile);
@@ -119,7 +112,6 @@ class WarpEpilogue {
       sync_warp();  // The subtile is whole.
       SubtileWriter<Storage, kWarpSize, false, 4>::run(visitor, storage_, lane_, window);
     }
-    visitor.end(tile);
   }
 
   static JC_DEVICE void finish() {}

@@ -5,6 +5,7 @@
 // alternate tiles, so that one's epilogue overlaps the other's mainloop.
 #pragma once
 
+#include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/epilogue/register_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
 #include "jax_cutlass/tile/schedule.h"
@@ -41,6 +42,8 @@ struct HopperGemm {
   static constexpr int kConsumers = Config::kConsumers;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kMinBlocks = 1;
+  // The reducers' states need every register that the producer can spare.
+  static constexpr int kProducerRegisters = kReduces<Visitor> && kConsumers == 2 ? 24 : 40;
   static constexpr int kCluster = Config::kCluster;
   static constexpr int kConsumersPerTile = Config::kPingPong ? 1 : kConsumers;
   static constexpr int kMmasM = Config::kTileM / kConsumersPerTile / kWgmmaM;
@@ -124,6 +127,16 @@ struct HopperGemm {
       OutputWindow window = work.window;
       const bool idle = Config::kRaggedM && window.row + row >= window.rows;
       window.row += (row + warp % kWarpgroupWarps * kWgmmaWarpM) / kPartsM;
+      if constexpr (kReduces<Visitor>) {
+        // The compiler cannot see that a tile's first wgmma ignores the accumulators. Once they are
+        // cleared, the epilogue may use the registers of those that it has visited.
+        JC_UNROLL
+        for (auto& registers : accum) {
+          JC_UNROLL
+          for (float& value : registers) value = 0;
+          fence_operands(registers);
+        }
+      }
       Epilogue epilogue(params.epilogue, params.visitor, work.result, window, slice, lane);
 
       if constexpr (Config::kPingPong) {
@@ -146,6 +159,7 @@ struct HopperGemm {
   }
 
   static JC_DEVICE void run(const Params& params) {
+    if (Visitor::is_skipped(params.visitor)) return;
     const SharedAddress barriers = shared_address(shared_memory() + kDataFloats);
     const SharedAddress order_barriers = barriers + Ring::kBarrierBytes;
     const Ring ring(shared_address(shared_memory()), barriers);
@@ -163,7 +177,7 @@ struct HopperGemm {
 
     const int warp = warp_index();
     if (warp < kWarpgroupWarps) {
-      setmaxnreg_dec<40>();
+      setmaxnreg_dec<kProducerRegisters>();
       if (!uses_tma) {
         produce<false>(params, ring);
       } else if (thread_index() == 0) {
@@ -171,7 +185,7 @@ struct HopperGemm {
       }
     } else {
       // The consumers take all the registers that the SM has left.
-      setmaxnreg_inc<kConsumers == 2 ? 232 : 152>();
+      setmaxnreg_inc<(504 - kProducerRegisters) / kConsumers / 8 * 8>();
       consume(params, ring, order_barriers, warp - kWarpgroupWarps);
     }
   }

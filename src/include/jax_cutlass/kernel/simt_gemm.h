@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jax_cutlass/epilogue/simt_epilogue.h"
+#include "jax_cutlass/epilogue/simt_reducing_epilogue.h"
 #include "jax_cutlass/kernel/tiled_gemm.h"
 #include "jax_cutlass/mainloop/semiring_warp_op.h"
 #include "jax_cutlass/mainloop/simt_warp_op.h"
@@ -23,7 +24,9 @@ struct SimtPipeline {
   using LoaderB = WeightLoaderFor<typename Config::ElementB, TileB, Layout::kThreads,
                                   Config::kAsync, Visitor::kAccumulators>;
   using WarpOp = WarpOpOf<Config, TileA, TileB, typename Visitor::Accumulator>;
-  using Epilogue = SimtEpilogue<Config, Visitor, typename Config::Reduction>;
+  using Reduction = typename Config::Reduction;
+  using Epilogue = Select<kReduces<Visitor>, SimtReducingEpilogue<Config, Visitor, Reduction>,
+                          SimtEpilogue<Config, Visitor, Reduction>>;
   static constexpr int kStages = Config::kStages;
 };
 

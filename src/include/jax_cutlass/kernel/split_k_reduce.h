@@ -58,11 +58,9 @@ struct SplitKReduce {
     }
     const Division line = params.columns.divide(element);
     const Division matrix = params.rows.divide(line.quotient);
-    const OutputWindow window{static_cast<int>(matrix.remainder), static_cast<int>(line.remainder),
-                              static_cast<int>(params.rows.value),
-                              static_cast<int>(params.columns.value)};
-    Visitor visitor(params.visitor, params.batch.unravel(matrix.quotient));
-    visit_single_vector(visitor, window, accum);
+    const Visitor visitor(params.visitor, params.batch.unravel(matrix.quotient));
+    visit_single_vector(visitor, static_cast<int>(matrix.remainder),
+                        static_cast<int>(line.remainder), accum);
   }
 };
 

@@ -52,6 +52,7 @@ struct TiledGemm {
   }
 
   static JC_DEVICE void run(const Params& params) {
+    if (Visitor::is_skipped(params.visitor)) return;
     const int thread = thread_index();
     if constexpr (Schedule::kRagged) {
       // The grid has room for any sizes of the groups.

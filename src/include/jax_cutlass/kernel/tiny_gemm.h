@@ -164,29 +164,25 @@ struct TinyGemm {
   }
 
   template <int kWidth>
-  static JC_DEVICE void visit_range(const Params& params, Visitor& visitor, Offset run, int begin,
-                                    int end) {
+  static JC_DEVICE void visit_range(const Params& params, const Visitor& visitor, Offset run,
+                                    int begin, int end) {
     JC_UNROLL_BY(1)
     for (int i = begin + thread_index() * kWidth; i < end; i += kThreads * kWidth) {
       const Vector<float, kWidth> accum[] = {staged<kWidth>(params, i)};
-      store_outputs(visitor, 0, run + i, visitor.visit(RowCoords{0, i}, accum, {}));
+      store_outputs(visitor, 0, run + i, visitor.visit(accum, {}));
     }
   }
 
   // Visits the block's matrices as one row, so that a vector may straddle their real rows. That row
   // starts `run` elements into the batch.
   static JC_DEVICE void visit_as_one_row(const Params& params, Offset run, int elements) {
-    Visitor visitor(params.visitor, {});
+    const Visitor visitor(params.visitor, {});
     bool vectors = true;
     visitor.for_each_output(
         [&](const auto& output) { vectors &= is_vectorizable(output.at(0, run), 0, 0); });
     const int in_vectors = vectors ? elements & -kVectorWidth : 0;
-    const VisitorTile<kThreads> tile{{0, 0, 1, elements}, 1, elements, thread_index()};
-    visitor.begin(tile);
     visit_range<kVectorWidth>(params, visitor, run, 0, in_vectors);
     visit_range<1>(params, visitor, run, in_vectors, elements);
-    visitor.reduce(tile);
-    visitor.end(tile);
   }
 
   // Finds the matrix, the row and the column of each vector, for a visitor that needs them.
@@ -199,14 +195,14 @@ struct TinyGemm {
       const Division place = params.n.divide(matrix.remainder);
       const auto row = static_cast<int>(place.quotient);
       const auto column = static_cast<int>(place.remainder);
-      Visitor visitor(params.visitor, {{first + matrix.quotient}, first + matrix.quotient});
+      const Visitor visitor(params.visitor, {{first + matrix.quotient}, first + matrix.quotient});
       if (visitor.takes_vectors(n)) {
-        visit_single_vector(visitor, {row, column, params.m, n}, {staged<kVectorWidth>(params, i)});
+        visit_single_vector(visitor, row, column, {staged<kVectorWidth>(params, i)});
         continue;
       }
       JC_UNROLL_BY(1)
       for (int v = 0; v < width; ++v) {
-        visit_single_vector(visitor, {row, column + v, params.m, n}, {staged<1>(params, i + v)});
+        visit_single_vector(visitor, row, column + v, {staged<1>(params, i + v)});
       }
     }
   }

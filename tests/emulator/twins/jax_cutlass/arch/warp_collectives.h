@@ -9,6 +9,12 @@ inline unsigned shfl_sync(unsigned word, int lane, Site site = Site::caller()) {
   return emulator::words_of_warp({word}, site)[lane][0];
 }
 
+inline bool any_sync(bool predicate, Site site = Site::caller()) {
+  const auto* words = emulator::words_of_warp({predicate ? 1U : 0U}, site);
+  for (int lane = 0; lane < kWarpSize; ++lane) predicate |= words[lane][0] != 0;
+  return predicate;
+}
+
 // Calls visit(i, rows) for each matrix, where rows(r) is the address of its row r.
 template <class Visit>
 void for_each_matrix(const float* row, Site site, Visit visit) {

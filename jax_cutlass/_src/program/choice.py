@@ -1,0 +1,89 @@
+"""Chooses how a region runs: which results its kernel stores, and which reductions it takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_cutlass._src.fusion.graph import Step
+from jax_cutlass._src.fusion.splicing import Splicer
+from jax_cutlass._src.kernels.plan import Plan
+from jax_cutlass._src.lowering.routing import Setting, route
+from jax_cutlass._src.program.exponentials import planned_runs
+from jax_cutlass._src.program.fusing import Fusion, cheapest_results, fusion_of
+from jax_cutlass._src.program.gain import gain, loss_gain, shared_pass
+from jax_cutlass._src.program.growth import Growth
+from jax_cutlass._src.program.losses import find_gradient, splice_loss
+from jax_cutlass._src.program.reductions import Reduced, find_reductions, spared_steps
+from jax_cutlass._src.program.uses import Uses
+
+
+class Way(NamedTuple):
+    gain: float  # So many cycles are saved.
+    fusion: Fusion
+    plan: Plan
+
+
+def best_way(
+    region: Growth,
+    uses: Uses,
+    splicer: Splicer,
+    setting: Setting,
+    *,
+    is_epilogue: bool,
+    is_loop: bool,
+    is_part: bool,
+) -> Way | None:
+    """Returns the way to run the region that gains most, if a kernel can take any.
+
+    `is_epilogue` says that the region is a user's `epilogue=`. `gain` explains the other two.
+    """
+
+    def stored_beside(reductions: Sequence[Reduced]) -> tuple[int, ...]:
+        return tuple(cheapest_results(region, uses, spared_steps(reductions, uses)))
+
+    reductions = find_reductions(region, uses, splicer)
+    if reductions and stored_beside(reductions):
+        reductions = [x for x in reductions if not x.is_optional]
+    candidates: list[tuple[tuple[int, ...], tuple[Reduced, ...]]]
+    candidates = [(tuple(cheapest_results(region, uses)), ()), (region.accumulators, ())]
+    if reductions:
+        candidates.append((stored_beside(reductions), tuple(reductions)))
+    ways = []
+    for results, reduced in dict.fromkeys(candidates):
+        fusion = fusion_of(region, results, reduced, uses, setting.partitioned)
+        plan = fusion if isinstance(fusion, str) else route(fusion.gemm, setting)
+        if isinstance(fusion, Fusion) and isinstance(plan, Plan):
+            cycles = gain(fusion, plan, uses, setting, is_loop=is_loop, is_part=is_part)
+            ways.append(Way(cycles, fusion, plan))
+
+    def rank(way: Way) -> tuple[bool, bool, float]:
+        is_required = is_epilogue and way.fusion.gemm.kernel_required
+        spared = shared_pass(way.fusion, uses, way.plan.gpu)
+        return is_required and bool(way.fusion.reductions), way.gain > 0, way.gain + spared
+
+    return max(ways, key=rank, default=None)
+
+
+def try_loss(
+    region: Growth, uses: Uses, splicer: Splicer, setting: Setting, taken: set[Step]
+) -> list[Plan]:
+    """Rewrites the gradient of the region's cross-entropy, if it has one and that gains.
+
+    Returns the plans that it chose. `taken` collects the products that such rewrites replace.
+    """
+    reductions = find_reductions(region, uses, splicer)
+    gradient = find_gradient(reductions, uses)
+    if gradient is None or not taken.isdisjoint(region.products):
+        return []
+    if cheapest_results(region, uses, spared_steps(reductions, uses, gradient.replaced)):
+        return []
+    fusion = fusion_of(region, (), reductions, uses, partitioned=False)
+    if isinstance(fusion, str) or fusion.gemm.groups or fusion.gemm.quantization:
+        return []
+    sample, plan = (route(gemm, setting) for gemm in planned_runs(fusion.gemm))
+    if isinstance(sample, str) or isinstance(plan, str) or fusion.gemm.out_sharding:
+        return []
+    if loss_gain(fusion, plan, uses, setting) <= 0:
+        return []
+    splice_loss(fusion, gradient, splicer, uses)
+    taken.update(uses.users[gradient.operand])
+    return [sample, plan]
