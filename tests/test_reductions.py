@@ -264,7 +264,9 @@ def test_a_ragged_product(dtype):
     actual = fused(
         a, b, lambda z: (z + 1).sum(1), functools.partial(product, implementation="cuda")
     )
-    assert_same(actual, (product(a, b, implementation="xla") + 1).sum(1))
+    left, right = np.asarray(a, np.float32), np.asarray(b, np.float32)
+    expected = np.concatenate([left[:70] @ right[0], left[70:79] @ right[2], np.zeros((11, 136))])
+    assert_same(actual, (expected + 1).sum(1).astype(np.float32))
 
 
 @needs_hopper
