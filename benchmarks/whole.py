@@ -40,8 +40,11 @@ FLOORS = {
     "reduce-top-10": 8.0,
 }
 FLOORS |= dict.fromkeys(VARIED, 0.98)  # These may tie, and a short step's time is noisy.
-# Both programs round to bfloat16, but in different places. A near tie may then change an expert.
-_TOLERANCE, _ROUTING_TOLERANCE = 0.05, 0.25
+_TOLERANCE = 0.05  # Both programs round to bfloat16, but in different places.
+_TOLERANCES = {
+    "program-gpt2": 0.1,  # XLA's own gradients differ from those in float32 by 8%.
+    "program-mixture": 0.25,  # A near tie may change an expert.
+}
 _SAMPLES = 3
 HEADER = """\
 | Program | Ours, ms | XLA, ms | Speedup | Our temporaries, GB | XLA's, GB | Difference |
@@ -108,7 +111,7 @@ def checked_difference(name: str, ours: Compiled, baseline: Compiled) -> float:
     """Returns the largest difference of any array, relative to its norm."""
     differences = map(_difference, outcome(name, ours), outcome(name, baseline))
     worst = float(np.max(list(differences)))
-    if not worst < (_ROUTING_TOLERANCE if name == "program-mixture" else _TOLERANCE):
+    if not worst < _TOLERANCES.get(name, _TOLERANCE):
         raise RuntimeError(f"{name}: a result differs from the baseline's by {worst:.2g}")
     return worst
 
