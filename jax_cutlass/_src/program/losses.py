@@ -63,15 +63,23 @@ def may_have_loss(uses: Uses) -> bool:
 
 
 def find_gradient(reductions: Sequence[Reduced], uses: Uses) -> Gradient | None:
-    """Returns the gradient of the region's one softmax, if it has that form."""
+    """Returns the gradient of the region's one softmax, if it has that form.
+
+    The program may repeat that softmax, as newer JAX does for the derivative of `logsumexp`.
+    """
     softmaxes = [x for x in reductions if x.reduction.kind == "sum_exp"]
     picks = [x for x in reductions if x.reduction.kind == "pick"]
-    if len(softmaxes) != 1 or len(picks) != 1:
+    if len(picks) != 1 or any(
+        x.prefix or (x.source, x.axes) != (picks[0].source, picks[0].axes) for x in softmaxes
+    ):
         return None
-    (softmax,), (pick,), graph = softmaxes, picks, uses.graph
-    is_alike = (pick.source, pick.axes) == (softmax.source, softmax.axes)
+    return next(filter(None, (_gradient_of(x, picks[0], uses) for x in softmaxes)), None)
+
+
+def _gradient_of(softmax: Reduced, pick: Reduced, uses: Uses) -> Gradient | None:
+    graph = uses.graph
     is_wide = graph.avals[softmax.source].dtype.itemsize > 4
-    if softmax.prefix or len(softmax.reduction.labels) != 1 or is_wide or not is_alike:
+    if len(softmax.reduction.labels) != 1 or is_wide:
         return None
     (exponentials,) = (step.outputs[0] for step in softmax.path if step.name == "exp")
     chain, value = list[Step](), exponentials
