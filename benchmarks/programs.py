@@ -25,6 +25,10 @@ def draw(shapes: Any, dtype: Any = f32) -> Any:
     return jax.tree.unflatten(tree, [v.astype(dtype) for v in values])
 
 
+def normal(*shape: int, dtype: Any = bf16, seed: int = 2) -> Any:
+    return jax.random.normal(jax.random.key(seed), shape, dtype)
+
+
 def tokens(shape: tuple[int, ...], vocabulary: int) -> Any:
     return jax.random.randint(jax.random.key(1), shape, 0, vocabulary)
 
@@ -213,7 +217,7 @@ def vit(small: bool = False) -> Program:
     }
 
     def images() -> Any:
-        return jax.random.normal(jax.random.key(2), (batch, patches, d), bf16)
+        return normal(batch, patches, d)
 
     return training(loss, shapes, lambda: (images(), tokens((batch,), classes)))
 
@@ -228,7 +232,7 @@ def encoder(small: bool = False) -> Program:
         return x
 
     def inputs() -> Any:
-        return jax.random.normal(jax.random.key(2), (batch, length, d), bf16)
+        return normal(batch, length, d)
 
     return encode, lambda: (draw([gelu_block_shapes(d)] * layers, bf16), inputs())
 

@@ -9,11 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from benchmarks.programs import Program, bf16, f32, tokens
-
-
-def normal(seed: int, *shape: int, dtype: Any = bf16) -> Any:
-    return jax.random.normal(jax.random.key(seed), shape, dtype)
+from benchmarks.programs import Program, f32, normal, tokens
 
 
 def loss(count: int, words: int, width: int, gradients: bool = True) -> Program:
@@ -25,8 +21,8 @@ def loss(count: int, words: int, width: int, gradients: bool = True) -> Program:
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     def init() -> Any:
-        table = normal(1, words, width) * width**-0.5
-        return (normal(0, count, width), table), tokens((count,), words)
+        table = normal(words, width, seed=1) * width**-0.5
+        return (normal(count, width, seed=0), table), tokens((count,), words)
 
     return jax.value_and_grad(mean) if gradients else mean, init
 
@@ -39,8 +35,8 @@ def argmin(count: int, centres: int, width: int) -> Program:
         return jnp.argmin(norms - 2 * jnp.matmul(x, c.T, preferred_element_type=f32), 1)
 
     def init() -> Any:
-        c = normal(1, centres, width)
-        return normal(0, count, width), (c, (c.astype(f32) ** 2).sum(1))
+        c = normal(centres, width, seed=1)
+        return normal(count, width, seed=0), (c, (c.astype(f32) ** 2).sum(1))
 
     return nearest, init
 
@@ -51,7 +47,7 @@ def top_k(queries: int, rows: int, width: int, k: int) -> Program:
     def search(q: jax.Array, c: jax.Array) -> Any:
         return lax.top_k(jnp.matmul(q, c.T, preferred_element_type=f32), k)
 
-    return search, lambda: (normal(0, queries, width), normal(1, rows, width))
+    return search, lambda: (normal(queries, width, seed=0), normal(rows, width, seed=1))
 
 
 def kernel_sum(count: int, width: int) -> Program:
@@ -62,8 +58,8 @@ def kernel_sum(count: int, width: int) -> Program:
         return (jnp.exp(jnp.matmul(a, b.T, precision="highest") - p[:, None] - p) * v).sum(1)
 
     def init() -> Any:
-        a = normal(0, count, width, dtype=f32) / 2
-        return (a, a + 0), ((a**2).sum(1) / 2, normal(1, count, dtype=f32))
+        a = normal(count, width, dtype=f32, seed=0) / 2
+        return (a, a + 0), ((a**2).sum(1) / 2, normal(count, dtype=f32, seed=1))
 
     return summed, init
 

@@ -20,14 +20,11 @@ from benchmarks.programs import (
     gelu_block,
     gelu_block_shapes,
     layer_norm,
+    normal,
     rms_norm,
     tokens,
     training,
 )
-
-
-def normal(*shape: int, dtype: Any = bf16) -> Any:
-    return jax.random.normal(jax.random.key(2), shape, dtype)
 
 
 def energy(x: jax.Array) -> Any:

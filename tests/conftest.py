@@ -88,6 +88,12 @@ def highest_precision():
 
 
 @pytest.fixture
+def eager_to_reduce(monkeypatch):
+    """Takes the reductions of arrays that are small enough for the emulator."""
+    monkeypatch.setattr("jax_cutlass._src.program.gain._pass_cycles", lambda *_: 1e9)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -82,12 +82,6 @@ def small(dtype):
     return normal(2, 40, 16, dtype=dtype), normal(520, 16, dtype=dtype), jnp.asarray(labels)
 
 
-@pytest.fixture
-def eager_to_reduce(monkeypatch):
-    """Takes the reductions of arrays that are small enough for the emulator."""
-    monkeypatch.setattr("jax_cutlass._src.program.gain._pass_cycles", lambda *_: 1e9)
-
-
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 def test_a_loss_never_stores_its_logits(loss):
     (row,) = rows(jc.accelerate(mean_of(loss)), *LARGE)
@@ -101,8 +95,10 @@ def test_a_gradient_stores_one_array_of_the_logits_size(name):
     assert not any("writes" in row.outcome for row in found)
     if name in WITH_EXPONENTIALS:
         assert "relaxed_exp" in found[1].fused
-    else:  # Whether some of these store exponentials depends on JAX's version.
+    elif name == "optax, safe":  # Whether it stores exponentials depends on JAX's version.
         assert "reduce_sum_exp" in found[0].fused or "relaxed_exp" in found[1].fused
+    else:
+        assert "reduce_sum_exp" in found[0].fused
 
 
 @pytest.mark.usefixtures("eager_to_reduce")
@@ -307,16 +303,15 @@ def test_a_sum_of_exponentials_with_any_shift():
     assert_close(jax.jit(forced(fn))(x, w), jax.jit(fn)(x, w))
 
 
+@pytest.mark.usefixtures("eager_to_reduce")
 def test_a_maximum_is_of_the_rounded_values():
     def fn(x, w):
         z = x @ w
         return z, z.argmax(1), z == z.max(1, keepdims=True)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jax_cutlass._src.program.gain._pass_cycles", lambda *_: 1e9)
-        x, w = 1 + normal(64, 16, dtype="bfloat16") / 64, 1 + normal(16, 520, dtype="bfloat16") / 64
-        assert "reduce_argmax" in rows(forced(fn), x, w)[0].fused
-        z, best, is_best = jax.jit(forced(fn))(x, w)
+    x, w = 1 + normal(64, 16, dtype="bfloat16") / 64, 1 + normal(16, 520, dtype="bfloat16") / 64
+    assert "reduce_argmax" in rows(forced(fn), x, w)[0].fused
+    z, best, is_best = jax.jit(forced(fn))(x, w)
     np.testing.assert_array_equal(best, np.asarray(z, np.float32).argmax(1))
     assert np.asarray(is_best).any(1).all()
 

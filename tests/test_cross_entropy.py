@@ -70,9 +70,8 @@ def test_values_and_gradients(options):
 
 
 @needs_hopper
-@pytest.mark.usefixtures("chunks")
-def test_bfloat16_is_as_accurate(monkeypatch):
-    monkeypatch.setattr("jax_cutlass._src.program.gain._pass_cycles", lambda *_: 1e9)
+@pytest.mark.usefixtures("chunks", "eager_to_reduce")
+def test_bfloat16_is_as_accurate():
     ours, args = with_gradients(jc.linear_cross_entropy), inputs("bfloat16")
     with only_plans(hopper()):
         assert any("relaxed_exp" in row.fused for row in rows(ours, *args))

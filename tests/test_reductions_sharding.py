@@ -83,10 +83,9 @@ def test_top_k_and_a_pick(name):
     assert name == "k" or received_bytes(compiled.as_text()) < 4 * M * 64
 
 
-@pytest.mark.usefixtures("highest_precision")
+@pytest.mark.usefixtures("eager_to_reduce", "highest_precision")
 @pytest.mark.parametrize("name", ["rows", "both"])
-def test_labels_and_shifts_may_be_sharded_otherwise(monkeypatch, name):
-    monkeypatch.setattr("jax_cutlass._src.program.gain._pass_cycles", lambda *_: 1e9)
+def test_labels_and_shifts_may_be_sharded_otherwise(name):
     mesh, (left, right) = make_mesh((2, 2), EXPLICIT), LAYOUTS[name]
 
     def picked(a, b):

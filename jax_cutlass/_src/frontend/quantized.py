@@ -20,7 +20,7 @@ from jax_cutlass._src.ir.contraction import Labels, without
 from jax_cutlass._src.ir.dtypes import FP8_TYPES, GENERAL_TYPES, NARROW_TYPES, accumulator_dtype
 from jax_cutlass._src.ir.gemm import Gemm, Operand, Quantization, allows_tf32
 from jax_cutlass._src.ir.packing import WHOLE
-from jax_cutlass._src.primitives.gemm import Finish, multiply
+from jax_cutlass._src.primitives.gemm import multiply
 from jax_cutlass._src.quantized.array import QuantizedArray, dequantized, parts_of, unpacked_codes
 from jax_cutlass._src.quantized.codes import spread
 
@@ -152,8 +152,8 @@ def _reordered(activations: jax.Array, order: jax.Array) -> jax.Array:
 
 
 def _of_codes(
-    gemm: Gemm, lhs: QuantizedArray, weights: Sequence[QuantizedArray], finish: Finish
-) -> tuple[Gemm, Finish]:
+    gemm: Gemm, lhs: QuantizedArray, weights: Sequence[QuantizedArray], finish: Callable[..., Any]
+) -> tuple[Gemm, Callable[..., Any]]:
     """Returns the product of two operands' codes, and an epilogue with the scales that span K."""
     assert gemm.quantization is not None
     (packing, padding, _), labels = gemm.quantization, gemm.contraction

@@ -215,6 +215,10 @@ class Gemm:
     def size(self, labels: Sequence[int]) -> int:
         return math.prod(self.sizes[label] for label in labels)
 
+    def wide(self, labels: Labels) -> Labels:
+        """Returns those whose size is over 1, since the others do not affect a layout."""
+        return tuple(label for label in labels if self.sizes[label] > 1)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Returns the shape of the accumulators, and of each stored result."""

@@ -39,7 +39,7 @@ def problems(gemm: Gemm, tensor_cores: bool) -> Iterator[Problem]:
     else:
         choices = sorted(itertools.product((False, True), repeat=3), key=sum)
         orders = [_after_copies(gemm.contraction, *copies) for copies in choices]
-        distinct = {tuple(_wide(gemm, x) for x in order): order for order in reversed(orders)}
+        distinct = {tuple(gemm.wide(x) for x in order): order for order in reversed(orders)}
         for order in sorted(distinct.values(), key=orders.index):
             if problem := _dense(gemm, order, tensor_cores):
                 yield problem
@@ -48,11 +48,7 @@ def problems(gemm: Gemm, tensor_cores: bool) -> Iterator[Problem]:
 def copies_result(problem: Problem) -> bool:
     """Returns whether XLA must transpose the results after the kernel."""
     gemm = problem.gemm
-    return bool(problem.out.buffers) and _wide(gemm, problem.out_order) != _wide(gemm, gemm.out)
-
-
-def _wide(gemm: Gemm, labels: Labels) -> Labels:
-    return tuple(label for label in labels if gemm.sizes[label] > 1)
+    return bool(problem.out.buffers) and gemm.wide(problem.out_order) != gemm.wide(gemm.out)
 
 
 def _after_copies(given: Contraction, lhs: bool, rhs: bool, out: bool) -> Contraction:
@@ -78,7 +74,7 @@ def _dense(gemm: Gemm, order: Contraction, tensor_cores: bool) -> Problem | None
     K always runs in the order of the right operand's axes. A choice by size would make a row's bits
     depend on the number of rows.
     """
-    wide = Contraction(*(_wide(gemm, labels) for labels in order))
+    wide = Contraction(*(gemm.wide(labels) for labels in order))
     swapped = len(gemm.rhs) == 1 and bool(wide.out) and wide.out[-1] in wide.lhs_free
     if swapped:
         wide = Contraction(wide.rhs, wide.lhs, wide.out)
@@ -106,7 +102,7 @@ def _packed(gemm: Gemm) -> Problem | None:
     outer = _merged(
         [
             _axis(gemm, labels, label)._replace(b=stride(labels.rhs, padded, label))
-            for label in _wide(gemm, labels.out[-2::-1])
+            for label in gemm.wide(labels.out[-2::-1])
         ]
     )
     m = max((x for x in outer if x.b == 0), key=lambda x: x.size, default=_Axis(a=k.size))
@@ -174,7 +170,7 @@ def _problem(
 
 def _in_order(gemm: Gemm, operand: Operand, order: Labels) -> Any:
     """Returns the operand's buffer, which XLA copies unless its axes have that order."""
-    if _wide(gemm, operand.labels) == _wide(gemm, order):
+    if gemm.wide(operand.labels) == gemm.wide(order):
         return operand.data
     return replace(operand.data, order=tuple(map(operand.labels.index, order)))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_cutlass._src.ir.contraction import Labels
-from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, registers
+from jax_cutlass._src.ir.dtypes import registers
 from jax_cutlass._src.ir.gemm import Input
 from jax_cutlass._src.ir.gpu import WARP
 from jax_cutlass._src.ir.reduction import Reduction
@@ -73,7 +73,7 @@ class Reducer:
         if self.indices:
             return 1
         members = 1 if self.is_top_k else self.reduction.result_count
-        return 2 if self.selects else members * ELEMENT_BYTES[self.dtype] // 4
+        return 2 if self.selects else members * registers(self.dtype)
 
     @property
     def instructions(self) -> int:

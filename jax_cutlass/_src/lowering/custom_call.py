@@ -63,9 +63,8 @@ def _custom_call(
         if argument not in overwritten:
             return _prepared(ctx, argument, values[argument.index])
         aval = ShapedArray(argument.shape, argument.dtype)
-        return emit(ctx, lambda x: [x.reshape(gemm.shape)], [values[argument.index]], [aval])[
-            0
-        ], layout
+        (value,) = emit(ctx, lambda x: [x.reshape(gemm.shape)], [values[argument.index]], [aval])
+        return value, layout
 
     operands, layouts = zip(*map(prepared, arguments), strict=True)
     inputs: dict[Buffer, Any] = {
@@ -104,11 +103,10 @@ def _overwritten(problem: Problem) -> dict[Argument, int]:
     runs_twice = any(reducer.is_top_k for reducer in problem.visitor.reducers)
     if gemm.epilogue and problem.out.buffers and not (runs_twice or copies_result(problem)):
         free = dict(enumerate(gemm.epilogue.function.result_dtypes))
-        wide = [label for label in gemm.out if gemm.sizes[label] > 1]
         for read in (x for x in gemm.epilogue.inputs if x.is_donated and not x.row_index):
             own = [x for x, size in zip(read.labels, read.data.shape, strict=True) if size > 1]
             result = next((i for i, dtype in free.items() if dtype == read.data.dtype.name), None)
-            if own == wide and result is not None:
+            if tuple(own) == gemm.wide(gemm.out) and result is not None:
                 found[read.data] = result
                 del free[result]
     return found

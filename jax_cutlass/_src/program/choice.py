@@ -40,13 +40,14 @@ def best_way(
     def stored_beside(reductions: Sequence[Reduced]) -> tuple[int, ...]:
         return tuple(cheapest_results(region, uses, spared_steps(reductions, uses)))
 
-    reductions = find_reductions(region, uses, splicer)
-    if reductions and stored_beside(reductions):
-        reductions = [x for x in reductions if not x.is_optional]
     candidates: list[tuple[tuple[int, ...], tuple[Reduced, ...]]]
-    candidates = [(tuple(cheapest_results(region, uses)), ()), (region.accumulators, ())]
-    if reductions:
-        candidates.append((stored_beside(reductions), tuple(reductions)))
+    candidates = [(stored_beside(()), ()), (region.accumulators, ())]
+    if reductions := tuple(find_reductions(region, uses, splicer)):
+        stored = stored_beside(reductions)
+        if stored and any(x.is_optional for x in reductions):
+            reductions = tuple(x for x in reductions if not x.is_optional)
+            stored = stored_beside(reductions)
+        candidates.append((stored, reductions))
     ways = []
     for results, reduced in dict.fromkeys(candidates):
         fusion = fusion_of(region, results, reduced, uses, setting.partitioned)

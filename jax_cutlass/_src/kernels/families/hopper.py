@@ -158,15 +158,11 @@ class HopperPlan(WarpSpecializedPlan):
 
     def variants(self, *, may_split: bool) -> Iterator[Self]:
         tile = self.tile
+        reduces_with_inputs = self.visitor.reducers and self.visitor.matrix_inputs
         lacks_registers = (
             (tile.ping_pong and self.a_in_registers)
             or (tile.ping_pong and tile.cluster > 1 and self.a.dtype == "int8")
-            or (self.epilogue_fragments == 1 and self.warp_tiles > 1)
-            or (
-                self.epilogue_fragments == 1
-                and self.visitor.reducers
-                and self.visitor.matrix_inputs
-            )
+            or (self.epilogue_fragments == 1 and (self.warp_tiles > 1 or reduces_with_inputs))
         )
         if tile.n % self.chunk_n == 0 and not lacks_registers:
             yield from super().variants(may_split=may_split)

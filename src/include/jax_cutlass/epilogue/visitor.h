@@ -7,8 +7,7 @@
 //   begin   each reducer gives a state for each of the thread's rows or columns
 //   visit   the outputs also hold the values for each reducer
 //   reduce  the reducer adds those to the states
-//   end     the threads that share a row or a column combine their states, and one stores the
-//   result
+//   end     the threads that share a row or a column combine their states, and one stores that
 //
 // A visitor declares the following. VisitorBase has defaults for all but visit and takes_vectors.
 //
