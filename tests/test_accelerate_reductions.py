@@ -156,6 +156,22 @@ def with_bias(change):
     return lambda x, table, bias, *rest: (x, table, change(bias), *rest)
 
 
+def in_other_units(factor, low):
+    """The logits stay, but for a sample that is so much lower."""
+    return lambda x, table, bias, *rest: (
+        x * factor,
+        table / factor,
+        bias.at[:128].add(-low),
+        *rest,
+    )
+
+
+def with_weights(factor, low):
+    return lambda x, table, bias, labels, weights: (
+        (x, table, bias.at[:128].add(-low), labels, weights * factor)
+    )
+
+
 HARD = {
     "ordinary": lambda *arrays: arrays,
     "sure of the labels": sure_of_the_labels,
@@ -171,8 +187,10 @@ HARD = {
         weights * 65536,
     ),
     "weights of zero": lambda *arrays: (*arrays[:4], arrays[4].at[0].set(0)),
-    "large weights": lambda *arrays: (*arrays[:4], arrays[4] * 1e15),
-    "small weights": lambda *arrays: (*arrays[:4], arrays[4] * 1e-12),
+    "large weights": with_weights(1e30, 0),
+    "small weights": with_weights(1e-25, 65),
+    "a small table": in_other_units(1e25, 0),
+    "a large table": in_other_units(1e-28, 65),
 }
 
 

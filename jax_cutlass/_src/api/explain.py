@@ -165,7 +165,7 @@ def _our_row(step: Step, graph: Graph, scope: _Scope) -> Row:
     product = f"{kind}{_short(gemm.lhs)} x {rhs} -> {_short(result)}"
     terms = gemm.size([x for x in gemm.sizes if not (gemm.groups and x == gemm.groups.groups)])
     if gemm.epilogue and gemm.epilogue.rerun and gemm.epilogue.rerun.previous is not None:
-        return _row(step, scope, product, 0, "kernel that runs again only if a logit is extreme")
+        return _row(step, scope, product, 0, "kernel that runs again only if a value is extreme")
     row = functools.partial(_row, step, scope, product, 2 * len(weights) * terms)
 
     plan = route(gemm, scope.setting)

@@ -2,7 +2,8 @@
 
 A row's maximum is not known until all its tiles are done, so the reference comes from a sample of
 its columns. bfloat16 has the range to absorb the difference. If a row's maximum lies too far above
-its sample's, the kernel runs again with the true maxima. Otherwise that launch returns at once.
+its sample's, or the table's entries need that range themselves, the kernel runs again with the true
+maxima. Otherwise that launch returns at once.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _SAMPLE = 128
 # A row's greatest stored value lies between exp(-40) and exp(40). That leaves as much of the range
 # for the smaller values, and for what they are multiplied by.
 _RANGE = 40
+# The backward product stays in range if the table's greatest magnitude is within this factor of 1.
+_TABLE_RANGE = 2.0**20
 
 
 def run_with_exponentials(gemm: Gemm) -> list[jax.Array]:
@@ -33,7 +36,7 @@ def run_with_exponentials(gemm: Gemm) -> list[jax.Array]:
 
     The product stores nothing, and has one sum_exp, along one label.
     """
-    _, first = _softmax(gemm)
+    index, first = _softmax(gemm)
     (sampled,) = bind(_sampled(gemm, lax.slice_in_dim))
     reference = shift_for(sampled) + _RANGE
     stored, *results = bind(_storing(gemm, reference, Rerun(jnp.array(True))))
@@ -41,6 +44,10 @@ def run_with_exponentials(gemm: Gemm) -> list[jax.Array]:
     gap = shift_for(most) - reference
     # A maximum lies below its sample's only by rounding, unless all of the sample is masked.
     needed = jnp.any((gap > _RANGE) | (gap < -_RANGE - 1))
+    for table in (gemm.lhs, *gemm.rhs):
+        if gemm.reductions[index].labels[0] in table.labels:
+            greatest = abs(table.data).max()
+            needed |= (greatest > _TABLE_RANGE) | (greatest < 1 / _TABLE_RANGE)
     reference = jnp.where(needed, shift_for(most), reference)
     stored, *again = bind(_storing(gemm, reference, Rerun(needed, stored)))
     results[first + 1] = jnp.where(needed, again[first + 1], total) * jnp.exp(

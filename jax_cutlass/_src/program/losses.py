@@ -3,6 +3,9 @@
 That gradient is `scale * exp(z - reference)` with a scale for each row, except at the row's label.
 So the forward kernel stores the exponentials, a scatter corrects one entry in each row, and the
 scale moves to the backward products' small arrays: one's result, and an operand of the other.
+
+The scale is kept as two factors, because their product could leave float32's range. The boost
+brings a row's greatest exponential to 1, and the size is the gradient there.
 """
 
 import functools
@@ -27,9 +30,10 @@ from jax_cutlass._src.program.fusing import Fusion, splice
 from jax_cutlass._src.program.reductions import Reduced
 from jax_cutlass._src.program.rows import first_along, is_constant_along, one_hot_label
 from jax_cutlass._src.program.uses import Uses, is_exact
+from jax_cutlass._src.reference.reduction import shift_for
 
 _MAX_STEPS = 32
-# A scale is raised until the label's entry is at most so many times the row's greatest other one.
+# A size is raised until the label's entry is at most so many times the row's greatest other one.
 _MAX_RATIO = 2.0**40
 
 
@@ -204,18 +208,21 @@ def splice_loss(fusion: Fusion, gradient: Gradient, splicer: Splicer, uses: Uses
         labels, by = pick.rows_of(labels, graph), first_along(by, [axis]).astype(np.float32)
         by = by if shift.name == "add" else -by
         given = [first_along(x, [axis]).astype(np.float32) for x in constants]
-        scale = _evaluated(gradient, graph, given, jnp.exp(reference + by), hit=False)
+        most = shift_for(most)
+        size = _evaluated(gradient, graph, given, jnp.exp(most + by), hit=False)
         entry = _evaluated(gradient, graph, given, jnp.exp(logit + by), hit=True)
-        is_inside = (labels >= 0) & (labels < shape[axis])
-        least = jnp.where(is_inside, abs(entry), 0) / _MAX_RATIO * jnp.exp(reference - most)
-        scale = jnp.where(abs(scale) < least, least, scale)
-        entry = jnp.where(entry == 0, 0, entry / scale).astype(stored.dtype)
-        stored = _with_entries(stored, labels, entry, axis)
-        scale = jnp.broadcast_to(scale, shape)
+        has_entry = (labels >= 0) & (labels < shape[axis]) & (entry != 0)
+        least = jnp.maximum(abs(entry) / _MAX_RATIO, np.finfo(np.float32).tiny)
+        size = jnp.where(has_entry & (abs(size) < least), least, size)
+        entry = jnp.where(has_entry, entry / size, 0) * jnp.exp(most - reference)
+        parts = [
+            _with_entries(stored, labels, entry.astype(stored.dtype), axis),
+            *(jnp.broadcast_to(factor, shape) for factor in (jnp.exp(reference - most), size)),
+        ]
         for step in gradient.views:
             if step.name != "convert_element_type":
-                (stored,), (scale,) = step.bind(stored), step.bind(scale)
-        return [stored, first_along(scale, [gradient.axis])]
+                parts = [step.bind(part)[0] for part in parts]
+        return [parts[0], *(first_along(factor, [gradient.axis]) for factor in parts[1:])]
 
     inputs = [*extra, made[softmax][0], made[pick][0], pick.arguments[0], softmax.arguments[0]]
     _, parts = splicer.add(softmax.step, corrected, [*inputs, *gradient.constants])
@@ -225,7 +232,11 @@ def splice_loss(fusion: Fusion, gradient: Gradient, splicer: Splicer, uses: Uses
             scaled = functools.partial(_scaled_product, user, side, gradient.axis)
             splicer.splice(user, scaled, [*parts, user.inputs[1 - side]], user.outputs)
     like = graph.producers[gradient.operand]
-    splicer.splice(like, lambda x, scale: [(x * scale).astype(x.dtype)], parts, [gradient.operand])
+    splicer.splice(like, lambda *parts: [_whole(*parts)], parts, [gradient.operand])
+
+
+def _whole(stored: jax.Array, boost: jax.Array, size: jax.Array) -> jax.Array:
+    return (stored * boost * size).astype(stored.dtype)
 
 
 def _evaluated(
@@ -252,29 +263,43 @@ def _with_entries(array: jax.Array, labels: jax.Array, entries: jax.Array, axis:
     return lax.scatter(array, labels, entries, numbers, unique_indices=True, mode="drop")
 
 
-def _scaled_product(
-    product: Step, side: int, axis: int, stored: jax.Array, scale: jax.Array, other: jax.Array
-) -> list[jax.Array]:
-    """Returns the product of `stored * scale` and `other`. The scale is constant along `axis`."""
+def _scaled_product(product: Step, side: int, axis: int, *arrays: jax.Array) -> list[jax.Array]:
+    """Returns the product of the gradient and another operand, without making the gradient whole.
+
+    The arrays are the exponentials, the two factors that are constant along `axis`, and the other.
+    """
+    stored, boost, size, other = arrays
     operands, params = [stored, other][:: 1 - 2 * side], product.params
     numbers = params["dimension_numbers"]
     labels = Contraction.from_dimension_numbers(operands[0].ndim, operands[1].ndim, numbers)
-    rows = [label for i, label in enumerate(labels[side]) if i != axis]
+    rows, own = [label for i, label in enumerate(labels[side]) if i != axis], labels[1 - side]
+    boost, size = lax.squeeze(boost, [axis]), lax.squeeze(size, [axis])
     result: Any = product.equation.outvars[0].aval
-
-    def scaled(array: jax.Array, own: Sequence[int]) -> jax.Array:
-        places = list(map(own.index, rows))
-        ordered = lax.transpose(lax.squeeze(scale, [axis]), np.argsort(places).tolist())
-        return array.astype(np.float32) * lax.broadcast_in_dim(ordered, array.shape, sorted(places))
 
     def multiplied(dtype: Any) -> jax.Array:
         lhs, rhs = operands
         return lax.dot_general(lhs, rhs, numbers, params["precision"], dtype)
 
     if set(rows) <= set(labels.out):
-        return [scaled(multiplied(np.float32), labels.out).astype(result.dtype)]
-    if set(rows) <= set(labels[1 - side]):
-        operands[1 - side] = scaled(other, labels[1 - side]).astype(other.dtype)
-    else:
-        operands[side] = (stored * scale).astype(stored.dtype)
-    return [multiplied(result.dtype)]
+        boosted = _times(multiplied(np.float32), labels.out, boost, rows)
+        return [_times(boosted, labels.out, size, rows).astype(result.dtype)]
+    if not set(rows) <= set(own):
+        operands[side] = _whole(*arrays[:3])
+        return [multiplied(result.dtype)]
+    # Each sum's greatest term is brought to 1, so that the boost cannot take it out of range.
+    terms = _times(other.astype(np.float32), own, size, rows)
+    summed = [i for i, label in enumerate(own) if label not in labels.out]
+    unit = abs(terms).max(summed, keepdims=True, initial=0)
+    unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1)
+    operands[1 - side] = _times(terms / unit, own, boost, rows).astype(other.dtype)
+    kept, unit = [label for label in own if label in labels.out], lax.squeeze(unit, summed)
+    return [_times(multiplied(np.float32), labels.out, unit, kept).astype(result.dtype)]
+
+
+def _times(
+    array: jax.Array, labels: Sequence[int], factor: jax.Array, own: Sequence[int]
+) -> jax.Array:
+    """Returns the array times a factor whose labels, `own`, are among the array's."""
+    places = list(map(labels.index, own))
+    ordered = lax.transpose(factor, np.argsort(places).tolist())
+    return array * lax.broadcast_in_dim(ordered, array.shape, sorted(places))
