@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_cutlass._src.ir.contraction import without
+from jax_cutlass._src.ir.contraction import stride, without
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.reducer import Reducer
 from jax_cutlass._src.reference.reduction import merge
@@ -25,14 +25,11 @@ def merged(problem: Problem, reducer: Reducer, *given: jax.Array) -> list[jax.Ar
     parts = [part.reshape(shape) for part in given]
     outside = [label for label in reduction.labels if label in labels]
     if reduction.has_indices:
-
-        def stride(label: int) -> np.int32:
-            return np.int32(gemm.size(reduction.labels[reduction.labels.index(label) + 1 :]))
-
+        steps = {x: np.int32(stride(reduction.labels, gemm.sizes, x)) for x in reduction.labels}
         offsets = (
-            lax.broadcasted_iota(np.int32, shape, labels.index(x)) * stride(x) for x in outside
+            lax.broadcasted_iota(np.int32, shape, labels.index(x)) * steps[x] for x in outside
         )
-        parts = [parts[0], sum(offsets, parts[1] * stride(inside[0]))]
+        parts = [parts[0], sum(offsets, parts[1] * steps[inside[0]])]
     results = merge(reduction, parts, sorted(map(labels.index, (None, *outside))))
     return _in_order(problem, reducer, results, without(kept, reduction.labels))
 

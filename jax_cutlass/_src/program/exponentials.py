@@ -41,18 +41,17 @@ def run_with_exponentials(gemm: Gemm) -> list[jax.Array]:
     reference = shift_for(sampled) + _RANGE
     stored, *results = bind(_storing(gemm, reference, Rerun(jnp.array(True))))
     most, total = results[first : first + 2]
-    gap = shift_for(most) - reference
+    shift = shift_for(most)
+    gap = shift - reference
     # A maximum lies below its sample's only by rounding, unless all of the sample is masked.
     needed = jnp.any((gap > _RANGE) | (gap < -_RANGE - 1))
     for table in (gemm.lhs, *gemm.rhs):
         if gemm.reductions[index].labels[0] in table.labels:
             greatest = abs(table.data).max()
             needed |= (greatest > _TABLE_RANGE) | (greatest < 1 / _TABLE_RANGE)
-    reference = jnp.where(needed, shift_for(most), reference)
+    reference = jnp.where(needed, shift, reference)
     stored, *again = bind(_storing(gemm, reference, Rerun(needed, stored)))
-    results[first + 1] = jnp.where(needed, again[first + 1], total) * jnp.exp(
-        reference - shift_for(most)
-    )
+    results[first + 1] = jnp.where(needed, again[first + 1], total) * jnp.exp(reference - shift)
     return [*results, stored, reference]
 
 

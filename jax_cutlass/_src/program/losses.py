@@ -24,12 +24,14 @@ from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.fusion.kernel_part import literal_of
 from jax_cutlass._src.fusion.splicing import Splicer
 from jax_cutlass._src.fusion.translation import is_elementwise
-from jax_cutlass._src.ir.contraction import Contraction
+from jax_cutlass._src.ir.contraction import Contraction, Labels
+from jax_cutlass._src.ir.gemm import Input
 from jax_cutlass._src.program.exponentials import run_with_exponentials
 from jax_cutlass._src.program.fusing import Fusion, splice
 from jax_cutlass._src.program.reductions import Reduced
 from jax_cutlass._src.program.rows import first_along, is_constant_along, one_hot_label
 from jax_cutlass._src.program.uses import Uses, is_exact
+from jax_cutlass._src.reference.elementwise import broadcast_input
 from jax_cutlass._src.reference.reduction import shift_for
 
 _MAX_STEPS = 32
@@ -296,10 +298,6 @@ def _scaled_product(product: Step, side: int, axis: int, *arrays: jax.Array) -> 
     return [_times(multiplied(np.float32), labels.out, unit, kept).astype(result.dtype)]
 
 
-def _times(
-    array: jax.Array, labels: Sequence[int], factor: jax.Array, own: Sequence[int]
-) -> jax.Array:
+def _times(array: jax.Array, labels: Labels, factor: jax.Array, own: Sequence[int]) -> jax.Array:
     """Returns the array times a factor whose labels, `own`, are among the array's."""
-    places = list(map(labels.index, own))
-    ordered = lax.transpose(factor, np.argsort(places).tolist())
-    return array * lax.broadcast_in_dim(ordered, array.shape, sorted(places))
+    return array * broadcast_input(Input(factor, tuple(own)), labels, array.shape)

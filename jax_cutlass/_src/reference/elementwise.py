@@ -38,7 +38,7 @@ def evaluate(
             if operation == ACCUMULATOR:
                 value = lax.convert_element_type(accumulators[first], dtype)
             elif operation == INPUT:
-                value = _broadcast(elementwise.inputs[first], labels, shape)
+                value = broadcast_input(elementwise.inputs[first], labels, shape)
             elif operation == CONSTANT:
                 value = lax.full(shape, np.frombuffer(elementwise.constants[first], dtype)[0])
             elif operation in _CASTS:
@@ -57,7 +57,7 @@ def evaluate(
             elementwise.reductions_with_picks(), reduced, strict=True
         ):
             results += reduce_array(
-                reduction, own, labels, pick and _broadcast(pick, labels, shape)
+                reduction, own, labels, pick and broadcast_input(pick, labels, shape)
             )
     return results
 
@@ -68,7 +68,8 @@ def index_array(shape: Sequence[int]) -> jax.Array:
     return lax.iota(np.int64 if is_long else np.int32, size).reshape(shape)
 
 
-def _broadcast(read: Input, labels: Labels, shape: tuple[int, ...]) -> jax.Array:
+def broadcast_input(read: Input, labels: Labels, shape: tuple[int, ...]) -> jax.Array:
+    """Returns its values in an array of this shape, whose axes have these labels."""
     data, own = read.data, read.labels
     if read.row_index:
         data = jnp.take(data, read.row_index.data[:, 0], 0, mode="clip")

@@ -17,6 +17,7 @@ from jax_cutlass._src.ir.contraction import Contraction, Labels
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.reference.elementwise import evaluate
+from jax_cutlass._src.reference.reduction import extreme
 from jax_cutlass._src.trees import filled
 
 REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "min": jnp.min, "max": jnp.max}
@@ -127,7 +128,7 @@ class Expression:
 
         def winners(*slices: jax.Array) -> Any:
             terms, places = judged(*slices)
-            worst = np.array(np.inf if self.reduce == "min" else -np.inf, self.dtype)
+            worst = extreme(self.dtype, greatest=self.reduce == "min")
             each = (terms, places, jnp.ones_like(places))
             return lax.reduce(each, (worst, nowhere, np.int32(0)), merged, [axis])
 
