@@ -139,6 +139,40 @@ def test_a_loss_keeps_its_special_values(loss):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
+SLICED = {
+    "next token": lambda z, y: INTEGER(z[:, :-1], y[:, 1:]),
+    "flattened": lambda z, y: INTEGER(z[:, 1:].reshape(-1, z.shape[-1]), y[:, 1:].ravel()),
+    "fewer words": lambda z, y: INTEGER(z[..., :-8], y),
+}
+
+
+def sliced_step(loss, store=lambda logits: logits):
+    def mean(x, table, bias, labels):
+        return loss(store(x @ table.T + bias).astype("float32"), labels).mean()
+
+    return jax.value_and_grad(mean, (0, 1, 2))
+
+
+@pytest.mark.parametrize("loss", SLICED.values(), ids=SLICED)
+def test_a_loss_of_sliced_logits_fuses_too(loss):
+    x, table, labels = LARGE
+    (row,) = rows(jc.accelerate(mean_of(loss)), *LARGE)
+    assert "never stores the product" in row.outcome
+    found = rows(jc.accelerate(sliced_step(loss)), x, table, like(32768), labels)
+    assert "relaxed_exp" in found[1].fused
+    assert not any("[4,1024,32768]" in row.product for row in found)
+
+
+@pytest.mark.usefixtures("eager_to_reduce")
+@pytest.mark.parametrize("loss", SLICED.values(), ids=SLICED)
+def test_a_loss_of_sliced_logits_is_as_accurate(loss):
+    x, table, labels = small("bfloat16")
+    args = x, table, normal(520, dtype="bfloat16"), labels
+    assert not any("[2,40,520]" in row.product for row in rows(forced(sliced_step(loss)), *args))
+    stock = sliced_step(loss, lax.optimization_barrier)
+    assert_as_accurate(stock, *args, ours=forced(sliced_step(loss)))
+
+
 def weighted_step(loss, store, x, table, bias, labels, weights):
     def total(x, table, bias):
         logits = store((x @ table.T + bias).reshape(-1, len(table))).astype("float32")

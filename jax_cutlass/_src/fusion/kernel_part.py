@@ -57,22 +57,22 @@ class KernelPart:
         # The kernel makes these values itself, although they do not follow from the accumulators.
         self.computed: set[int] = set()
         self._graph, self._axes, self._rules = graph, axes, rules
-        self._accumulators = len(accumulators)
+        self._accumulators, self._factor = len(accumulators), factor
         self._nodes: dict[tuple[int, Axes], int] = {}
         nodes = [
             builder.add(ACCUMULATOR, builder.held(graph.avals[value].dtype.name), number)
             for number, value in enumerate(accumulators)
         ]
-        if factor is not None:
-            held = builder.nodes[0].dtype
-            nodes = [builder.add("mul", held, x, builder.constant(factor, held)) for x in nodes]
-        self._fused = dict(zip(accumulators, map(self._rounded, accumulators, nodes), strict=True))
+        self._fused = dict(zip(accumulators, map(self._scaled, accumulators, nodes), strict=True))
 
     def add(self, step: Step, axes: Axes) -> None:
         """Adds a step that follows from the accumulators, and whose result has those axes."""
         if is_elementwise(step, self._graph):
             node = self._translate(step, axes, 0)
             self._fused[step.outputs[0]] = self._rounded(step.outputs[0], node)
+        elif step.name == "rev":  # It flips the accumulator. See `Elementwise.flipped`.
+            node = self.builder.add(ACCUMULATOR, self.builder.nodes[0].dtype, 1)
+            self._fused[step.outputs[0]] = self._scaled(step.outputs[0], node)
         else:  # It is a view.
             self._fused[step.outputs[0]] = self._fused[self._graph.source(step.inputs[0])]
 
@@ -111,6 +111,12 @@ class KernelPart:
             (results, 6, "results"),
         )
         return next((f"more than {most} {what}" for n, most, what in limits if n > most), None)
+
+    def _scaled(self, value: int, accumulator: int) -> int:
+        builder, held = self.builder, self.builder.nodes[0].dtype
+        if self._factor is not None:
+            accumulator = builder.add("mul", held, accumulator, builder.constant(self._factor, held))
+        return self._rounded(value, accumulator)
 
     def _rounded(self, value: int, node: int) -> int:
         if value not in self._rules.rounds:

@@ -137,6 +137,9 @@ class Elementwise:
     reductions: tuple[Reduction, ...] = _static(())
     picks: tuple[Input, ...] = ()  # Each `pick` has its indices, which have its result's labels.
     rerun: Rerun | None = None  # Only one that reduces on one device may have it.
+    # The function also reads its one accumulator reversed along this label, whose size is 2, as a
+    # second accumulator. That too comes only from the rewrite of a program on one device.
+    flipped: int | None = _static(None)
 
     def reductions_with_picks(self) -> Iterator[tuple[Reduction, Input | None]]:
         picks = iter(self.picks)

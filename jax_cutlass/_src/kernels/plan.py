@@ -42,6 +42,11 @@ class Plan(abc.ABC):
         """Returns the rows and the columns that one partial result covers, if it can reduce."""
         return None
 
+    @property
+    def can_flip(self) -> bool:
+        """Returns whether a thread has the accumulators that lie the flip's distance apart."""
+        return False
+
     @functools.cached_property
     def slots(self) -> list[Slots]:
         """Returns those of each reducer."""

@@ -14,6 +14,7 @@ _VISITOR = """\
 struct FusedVisitor : jc::VisitorBase {{
   using Accumulator = {accumulator};
   static constexpr int kAccumulators = {accumulators};
+  static constexpr int kFlipDistance = {flip_distance};
   static constexpr int kOutputs = {output_count};
   static constexpr int kMatrixInputs = {matrix_inputs};
   static constexpr int kRowStateWords = {state_words[0]};
@@ -38,7 +39,7 @@ struct FusedVisitor : jc::VisitorBase {{
   template <class F, class... Structs>
   JC_DEVICE void for_each_reducer(F f, Structs&... structs) const {{ {each_reducer} }}
   template <int kWidth>
-  JC_DEVICE Outputs<kWidth> visit(const jc::Vector<Accumulator, kWidth> (&accum)[kAccumulators],
+  JC_DEVICE Outputs<kWidth> visit(const jc::Vector<Accumulator, kWidth> (&accum)[{accum_count}],
                                   [[maybe_unused]] const Inputs<kWidth>& inputs) const {{
     {held}
     JC_UNROLL
@@ -76,6 +77,7 @@ def visitor_source(
     reducer_types: Sequence[str],
     *,
     matrix_inputs: int,
+    flip_distance: int,
     prefetch_rows: int,
     may_skip: bool,
     state_words: tuple[int, int],
@@ -95,6 +97,8 @@ def visitor_source(
     params = [*(f"{name}_t::Params {name};" for name in types), *_constants(function)]
     return _VISITOR.format(
         accumulators=function.accumulators,
+        accum_count=function.accumulators + bool(flip_distance),
+        flip_distance=flip_distance,
         accumulator=CXX_TYPES[accumulator_dtype(function.nodes[0].dtype)],
         output_count=len(outs),
         matrix_inputs=matrix_inputs,

@@ -72,6 +72,8 @@ class Visitor:
     constants: tuple[bytes, ...] = ()
     reducers: tuple[Reducer, ...] = ()
     needed: Buffer | None = None  # If this bool is false, the kernel returns at once.
+    # The function's second accumulator lies so many columns from the first, before or after it.
+    flip_distance: int = 0
 
     @functools.cached_property
     def stored_dtype(self) -> str | None:
@@ -139,6 +141,7 @@ class Visitor:
             [x.cxx for x in self.inputs],
             list(map(Reducer.cxx, self.reducers, slots)),
             matrix_inputs=len(self.matrix_inputs),
+            flip_distance=self.flip_distance,
             prefetch_rows=prefetch_rows,
             may_skip=self.needed is not None,
             state_words=(self.state_words(keeps_rows=True), self.state_words(keeps_rows=False)),
@@ -158,7 +161,7 @@ class Visitor:
 
 
 def visitor_of(gemm: Gemm, coordinates: Coordinates) -> Visitor | None:
-    """Returns the visitor for a kernel with these coordinates, unless that cannot reduce as asked.
+    """Returns the visitor for a kernel with these coordinates, unless that cannot reduce or flip.
 
     Each input has its own maps, so inputs put no constraint on how the product's axes are merged.
     """
@@ -185,7 +188,12 @@ def visitor_of(gemm: Gemm, coordinates: Coordinates) -> Visitor | None:
     if None in reducers:
         return None
     needed = epilogue.rerun.needed if epilogue.rerun else None
-    return Visitor(function, tuple(inputs), epilogue.constants, (*filter(None, reducers),), needed)
+    visitor = Visitor(function, (*inputs,), epilogue.constants, (*filter(None, reducers),), needed)
+    if epilogue.flipped is None:
+        return visitor
+    if epilogue.flipped not in (columns := coordinates.columns):
+        return None
+    return replace(visitor, flip_distance=gemm.size(columns[: columns.index(epilogue.flipped)]))
 
 
 def _strides(read: Input, label_sizes: Mapping[Any, int]) -> dict[int | None, int]:

@@ -68,6 +68,7 @@ class HopperCosts(cost.TensorCoreCosts):
     register_operand = 240.0  # Reading a stage's A into registers takes this long.
     staged = 0.0891  # This is for passing one accumulator through shared memory.
     scalar_store = 0.0971
+    table = 0.1  # This is for a value that a thread loads from global memory itself.
     burst = 0.06  # This is for moving one value while all SMs finish their tiles together.
     lone_warpgroup = 1.15  # An epilogue that has one warpgroup is slower by this factor.
     lone_reduction = 1.25  # One that reduces is slower by this factor again.
@@ -153,6 +154,7 @@ class WarpSpecializedPlan(TiledPlan):
     def warp_tiles(self) -> int:
         """Returns how many the arrays of the result's shape need, or zero unless all fit one."""
         results, matrices = self.visitor.function.result_dtypes, self.visitor.matrix_inputs
+        matrices = [] if self.visitor.flip_distance else matrices
         narrow = {*results, *(x.dtype for x in matrices)} <= {*NARROW_TYPES}
         count = max(len(results), len(matrices))
         fits = count <= _MAX_WARP_TILES and all(x.columns.is_contiguous for x in matrices)
@@ -160,8 +162,16 @@ class WarpSpecializedPlan(TiledPlan):
 
     @property
     def visits_registers(self) -> bool:
-        """Returns whether it has epilogue/register_epilogue.h, which alone reduces."""
-        return bool(self.warp_tiles or (self.visitor.reducers and not self.swap_ab))
+        """Returns whether it has epilogue/register_epilogue.h, which alone reduces and flips."""
+        is_needed = self.visitor.reducers or self.visitor.flip_distance
+        return bool(self.warp_tiles or (is_needed and not self.swap_ab))
+
+    @property
+    def can_flip(self) -> bool:
+        """A thread has two adjacent columns of every eight."""
+        distance = self.problem.visitor.flip_distance
+        is_own = (distance == 1 or distance % 8 == 0) and self.tile.n % (2 * distance) == 0
+        return is_own and self.splits == 1 and self.slot_shape is not None
 
     @property
     def slot_shape(self) -> tuple[int, int] | None:
@@ -307,7 +317,8 @@ class WarpSpecializedPlan(TiledPlan):
         # A warp's rows take as long however few the other warps have.
         results = min(tile.m, 4 * rows) * columns / problem.accumulators
         stores = costs.tile + results * (each + (0 if aligned else costs.scalar_store))
-        function = results * costs.instruction * self.visitor.instructions
+        tables = len(self.visitor.matrix_inputs) if self.visitor.flip_distance else 0
+        function = results * (costs.instruction * self.visitor.instructions + costs.table * tables)
         if tile.ping_pong:
             waits = self.visitor.is_fused and self.visits_registers and self.epilogue_fragments == 1
             exposed = costs.exposed_stores * stores + costs.exposed_function * function

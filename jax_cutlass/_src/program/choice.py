@@ -12,6 +12,7 @@ from jax_cutlass._src.program.fusing import Fusion, cheapest_results, fusion_of
 from jax_cutlass._src.program.gain import gain, loss_gain, shared_pass
 from jax_cutlass._src.program.growth import Growth
 from jax_cutlass._src.program.losses import find_gradient, splice_loss
+from jax_cutlass._src.program.products import Options
 from jax_cutlass._src.program.reductions import Reduced, find_reductions, spared_steps
 from jax_cutlass._src.program.uses import Uses
 
@@ -57,11 +58,24 @@ def best_way(
             ways.append(Way(cycles, fusion, plan))
 
     def rank(way: Way) -> tuple[bool, bool, float]:
-        is_required = is_epilogue and way.fusion.gemm.kernel_required
+        is_asked = (is_epilogue and way.fusion.reductions) or way.plan.problem.visitor.flip_distance
+        is_required = way.fusion.gemm.kernel_required and bool(is_asked)
         spared = shared_pass(way.fusion, uses, way.plan.gpu)
-        return is_required and bool(way.fusion.reductions), way.gain > 0, way.gain + spared
+        return is_required, way.gain > 0, way.gain + spared
 
     return max(ways, key=rank, default=None)
+
+
+def gains_from_flip(
+    region: Growth, uses: Uses, setting: Setting, options: Options, *, is_loop: bool
+) -> bool:
+    """Returns whether the region would run in a kernel that flips its accumulator."""
+    if region.flipped is None:
+        return False
+    flags = {"is_epilogue": options.is_epilogue, "is_loop": is_loop, "is_part": False}
+    best = best_way(region, uses, Splicer(uses.graph), setting, **flags)
+    flips = best is not None and best.plan.problem.visitor.flip_distance > 0
+    return bool(best and flips and (best.gain > 0 or options.needs_kernels))
 
 
 def try_loss(
@@ -86,5 +100,5 @@ def try_loss(
     if loss_gain(fusion, plan, uses, setting) <= 0:
         return []
     splice_loss(fusion, gradient, splicer, uses)
-    taken.update(uses.users[gradient.operand])
+    taken.update(region.products, uses.users[gradient.operand])
     return [sample, plan]

@@ -25,7 +25,7 @@ from jax_cutlass._src.primitives.gemm import bind
 from jax_cutlass._src.program.growth import Growth
 from jax_cutlass._src.program.products import ALL_PRODUCTS, View
 from jax_cutlass._src.program.reductions import Reduced
-from jax_cutlass._src.program.uses import VIEWS, Uses, is_repeatable
+from jax_cutlass._src.program.uses import VIEWS, Uses, is_exact, is_repeatable
 from jax_cutlass._src.trees import filled
 
 # Beside 16-bit results, one of another type takes a kernel off its fastest epilogue.
@@ -173,6 +173,9 @@ def fusion_of(
         return "a sharding constraint needs a stored result"
 
     def computes(value: int) -> bool:
+        step = graph.producers[value]
+        if region.flipped is not None and is_exact(step, graph):  # Each use of a table may cast it.
+            return True
         return graph.avals[value].size == size and uses.base(value) != value
 
     rules = Rules(
@@ -191,7 +194,9 @@ def fusion_of(
     function = kernel.function(results, [node for node, _ in reducers]).contracted()
     inputs, kinds = tuple(map(visitor_input, kernel.inputs)), tuple(x for _, x in reducers)
     picks = tuple(map(indices, (x for x in places if x.places is not None)))
+    flips = any(step.name == "rev" and step.outputs[0] in needed for step in region.steps)
     epilogue = Elementwise(function, kernel.constants, inputs, reductions=kinds, picks=picks)
+    epilogue = replace(epilogue, flipped=region.flipped) if flips else epilogue
     epilogue, like = epilogue.pruned([True] * len(results)), graph.avals[accumulators[0]]
     avals = tuple(
         compat.result_aval(like, shape, jnp.dtype(dtype), False, sharding(labels))

@@ -61,6 +61,8 @@ class Frame:
         return tuple(result) if may_regroup else None
 
     def _new(self, size: int, parts: Labels = ()) -> int:
+        if parts and (same := [x for x in self._parts if self.finest([x]) == parts]):
+            return same[0]
         self.sizes[label := max(self.sizes) + 1] = size
         self._parts.update({label: parts} if parts else {})
         return label
@@ -78,6 +80,7 @@ class Growth:
     roots: dict[int, int] = field(default_factory=dict)  # Each view has the value that it shows.
     constraint: Step | None = None  # A sharding constraint in the region moves to its results.
     may_gather: bool = False  # A constraint has one of its values replicated over a mesh axis.
+    flipped: int | None = None  # Its `rev` steps reverse the accumulator along this label.
     sibling: "Growth | None" = None  # The product before it has the same left operand.
     # It returns whether a value follows from earlier products alone.
     precedes: Callable[[int], bool] = lambda _: False
@@ -150,6 +153,7 @@ def _are_siblings(region: Growth, gemm: Gemm) -> bool:
 def _lie_alike(region: Growth, sibling: Growth) -> bool:
     """Returns whether each step has the axes of the sibling's values that it reads."""
     is_free = len(sibling.products) == 1 and not (region.constraint or sibling.constraint)
+    is_free &= region.flipped is None and sibling.flipped is None
     return is_free and all(
         _finest_axes(sibling, value) == _finest_axes(region, step.outputs[0])
         for step in region.steps
@@ -185,13 +189,19 @@ def _join(region: Growth, step: Step, uses: Uses, partitioned: bool) -> bool:
     (first, *others), (output,) = (x for x in step.inputs if x in region.axes), step.outputs
     before, after, axes = graph.avals[first], graph.avals[output], region.axes[first]
     is_view, found = True, None
+    # A ragged product has just three axes, and splitting a sharded one may move data.
+    may_regroup = not (gemm.groups or gemm.quantization or partitioned or gemm.out_sharding)
     if step.name == "transpose":
         found = tuple(axes[axis] for axis in step.params["permutation"])
     elif step.name in ("reshape", "squeeze", "broadcast_in_dim"):
-        # A ragged product has just three axes, and splitting a sharded one may move data.
-        may_regroup = not (gemm.groups or gemm.quantization or partitioned or gemm.out_sharding)
         if before.size == after.size and not (step.name == "reshape" and step.params["dimensions"]):
             found = region.frame.reshaped(axes, after.shape, may_regroup=may_regroup)
+    elif step.name == "rev" and may_regroup and not gemm.batch_invariant:
+        labels = region.frame.finest([axes[axis] for axis in step.params["dimensions"]])
+        is_pair = [region.frame.sizes[label] for label in labels] == [2]
+        is_direct = region.accumulators == (region.root(first),)
+        if is_pair and is_direct and region.flipped in (None, *labels):
+            found, is_view, region.flipped = axes, False, labels[0]
     elif step.name == "sharding_constraint" and partitioned:
         region.may_gather |= _replicates(step.params["sharding"])
         # It moves to the results, so all must follow from it, and none may be sent for less.

@@ -83,7 +83,7 @@ class Reduced:
 
 
 def find_reductions(region: Growth, uses: Uses, splicer: Splicer) -> list[Reduced]:
-    if region.gemm.batch_invariant or region.may_gather:
+    if region.gemm.batch_invariant or region.may_gather or region.flipped is not None:
         return []
     inside, found = set(region.steps), dict[Step, Reduced]()
     for source in region.axes:

@@ -24,11 +24,12 @@ from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.lowering.fallback import announce_fallback, mark
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route
-from jax_cutlass._src.program.choice import best_way, try_loss
+from jax_cutlass._src.program.choice import best_way, gains_from_flip, try_loss
 from jax_cutlass._src.program.donation import donate_inputs
 from jax_cutlass._src.program.fusing import splice
 from jax_cutlass._src.program.growth import grow
 from jax_cutlass._src.program.losses import may_have_loss
+from jax_cutlass._src.program.pairs import find_joins
 from jax_cutlass._src.program.products import (
     ALL_PRODUCTS,
     PRODUCTS,
@@ -90,19 +91,22 @@ class Rewriter:
                 replace_scatters(uses, splicer)
             # A product is sliced on trial, and stays whole unless its parts gain in sum.
             may_slice = not (self.setting.partitioned or self.options.batch_invariant)
+            paired = {join.product for join in find_joins(uses, gemms)}
             whole = {
                 step: gemm
                 for step, gemm in gemms.items()
-                if may_slice and step.name in PRODUCTS and not gemm.out_sharding
+                if may_slice and step.name in PRODUCTS and not (gemm.out_sharding or step in paired)
             }
             sliced = slice_products(uses, whole, splicer)
             is_same = not (splicer.substitutes or self.stacked)
             inner = uses if is_same else read(splicer.jaxpr(traceback_of), self.stacked)
-            inner = self._with_losses(inner)
+            inner = self._with_pairs(inner) if may_slice and (paired or sliced) else inner
+            inner, losses = self._with_losses(inner)
             parts = {splicer.atoms.get(x.outputs[0]): step for step in sliced for x in sliced[step]}
             fused = Splicer(inner.graph)
             reasons, gains = self._fuse(inner, fused, parts)
-            losers = [step for step in sliced if gains.get(step, 0) <= 0]
+            winners = {parts.get(step.equation.outvars[0]) for step in losses}
+            losers = [step for step in sliced if gains.get(step, 0) <= 0 and step not in winners]
             written = {inner.graph.producers[x].equation.outvars[0] for x in inner.written}
             kept = {step: x for step, x in maxima.items() if splicer.atoms.get(x) in written}
             if not losers and kept == maxima:
@@ -130,15 +134,39 @@ class Rewriter:
                 gemms[step] = gemm
         return gemms, reasons
 
-    def _with_losses(self, uses: Uses) -> Uses:
-        """Returns the graph with its cross-entropies' gradients rewritten, where that gains."""
+    def _with_pairs(self, uses: Uses) -> Uses:
+        """Returns the graph with its work on pairs of columns made elementwise, where that gains."""
+        products = {step for step in uses.steps if step.name in ALL_PRODUCTS}
+        joins = find_joins(uses, products)
+        while joins:
+            splicer = Splicer(uses.graph)
+            for join in joins:
+                join.splice(splicer)
+            inner = _uses(splicer.jaxpr(traceback_of))
+            regions = grow(inner, self._gemms(inner)[0], partitioned=False)
+            taken = {
+                region.products[0].equation.outvars[0]
+                for region in regions
+                if gains_from_flip(region, inner, self.setting, self.options, is_loop=self.is_loop)
+            }
+            kept = [join for join in joins if splicer.atoms.get(join.product.outputs[0]) in taken]
+            if kept == joins:
+                return inner
+            joins = kept
+        return uses
+
+    def _with_losses(self, uses: Uses) -> tuple[Uses, set[Step]]:
+        """Returns the graph with its cross-entropies' gradients rewritten, where that gains.
+
+        The second result has the products that this replaces.
+        """
         if self.setting.partitioned or not may_have_loss(uses):
-            return uses
+            return uses, set()
         splicer, taken = Splicer(uses.graph), set[Step]()
         for region in grow(uses, self._gemms(uses)[0], partitioned=False):
             for plan in try_loss(region, uses, splicer, self.setting, taken):
                 self.on_chosen(plan)
-        return _uses(splicer.jaxpr(traceback_of)) if taken else uses
+        return _uses(splicer.jaxpr(traceback_of)) if taken else uses, taken
 
     def _fuse(
         self, uses: Uses, splicer: Splicer, parts: Mapping[Any, Step]

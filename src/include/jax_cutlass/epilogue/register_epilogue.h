@@ -4,7 +4,8 @@
 //
 // A warp works through its rows in subtiles of one WarpTile. A matrix input is loaded ahead of time
 // into the tile that an output then overwrites. Without kWarpTiles, as for wider types, each lane
-// loads and stores its own elements.
+// loads and stores its own elements. It also loads the matrix inputs of a visitor that flips, since
+// those are tables that repeat along the columns, such as RoPE's sines.
 #pragma once
 
 #include "jax_cutlass/arch/barrier.h"
@@ -29,8 +30,10 @@ class RegisterEpilogue {
   static constexpr int kBuffers = Config::kEpilogueBuffers;
   // A buffer has this many tiles, which the matrix inputs and the outputs share.
   static constexpr int kTiles = Config::kWarpTiles;
-  static_assert(kTiles == 0 || kTiles == max_of(Visitor::kOutputs, Visitor::kMatrixInputs));
-  static constexpr bool kFills = kTiles > 0 && Visitor::kMatrixInputs > 0;
+  static constexpr int kFlip = Visitor::kFlipDistance;
+  static constexpr int kFilled = kFlip > 0 ? 0 : Visitor::kMatrixInputs;
+  static_assert(kTiles == 0 || kTiles == max_of(Visitor::kOutputs, kFilled));
+  static constexpr bool kFills = kTiles > 0 && kFilled > 0;
   static constexpr bool kStages = kTiles > 0 && Visitor::kOutputs > 0;
   static constexpr int kWidth = WarpTile::kFragment;
 
@@ -41,7 +44,7 @@ class RegisterEpilogue {
   // Of each row or column broadcast, a lane holds two of a subtile's columns, or its own two rows.
   using Broadcasts = typename Visitor::template Inputs<2>;
   using Accumulator = typename Visitor::Accumulator;
-  using Fragment = Vector<Accumulator, kWidth>[kParts];
+  using Fragment = Vector<Accumulator, kWidth>[kFlip > 0 ? 2 : kParts];
 
  public:
   static constexpr int kSharedFloats = kBuffers * kTiles * WarpTile::kFloats;
@@ -221,6 +224,18 @@ class RegisterEpilogue {
     });
   }
 
+  // The number of columns is even.
+  template <class Input, class Values>
+  JC_DEVICE void load_pairs(const Input& input, OutputWindow fragment, Values& values) const {
+    JC_UNROLL
+    for (int i = 0; i < kWidth; i += 2) {
+      const auto pair = input.load_pair(min_of(row(fragment, i), fragment.rows - 1),
+                                        min_of(column(fragment, i), fragment.columns - 2));
+      values[i] = pair[0];
+      values[i + 1] = pair[1];
+    }
+  }
+
   template <bool kFromTiles>
   JC_DEVICE auto read_inputs(const Visitor& visitor, const Broadcasts& broadcasts, int subtile,
                              int fragment) const {
@@ -232,6 +247,9 @@ class RegisterEpilogue {
             tile(subtile, index++).read(fragment, values);
           } else if constexpr (kIsMatrix<decltype(input)>) {
             const OutputWindow own = fragment_window(subtile, fragment);
+            if constexpr (kFlip > 0) {
+              if (input.takes_pairs()) return load_pairs(input, own, values);
+            }
             JC_UNROLL
             for (int i = 0; i < kWidth; ++i) {
               values[i] = input.template load<1>(min_of(row(own, i), own.rows - 1),
@@ -252,6 +270,12 @@ class RegisterEpilogue {
     return inputs;
   }
 
+  // Returns the register with the other member of this one's pair. Four registers span 8 columns.
+  static JC_DEVICE constexpr int flipped(int index) {
+    constexpr int kStep = max_of(kFlip / 2, 1);
+    return index / kStep % 2 == 0 ? index + kStep : index - kStep;
+  }
+
   template <int kIndex, int kFragments>
   static JC_DEVICE void pick(const float (&accum)[kMmasM][kRegisters],
                              Fragment (&picked)[kFragments]) {
@@ -259,9 +283,10 @@ class RegisterEpilogue {
     JC_UNROLL
     for (int i = 0; i < kFragments * kWidth; ++i) {
       JC_UNROLL
-      for (int part = 0; part < kParts; ++part) {
+      for (int part = 0; part < (kFlip > 0 ? 2 : kParts); ++part) {
+        const int first = kIndex % kGroupsPerMma * kFragments * kWidth + i;
         const int source =
-            part * (kRegisters / kParts) + kIndex % kGroupsPerMma * kFragments * kWidth + i;
+            kFlip > 0 && part > 0 ? flipped(first) : part * (kRegisters / kParts) + first;
         picked[i / kWidth][part][i % kWidth] = finished<Visitor, Addition>(
             reinterpreted<Accumulator>(accum[kIndex / kGroupsPerMma][source]));
       }

@@ -12,6 +12,8 @@
 // A visitor declares the following. VisitorBase has defaults for all but visit and takes_vectors.
 //
 //   Accumulator, kAccumulators     their type, and how many an element has (two for a weight pair)
+//   kFlipDistance                  unless it is 0, columns form pairs that lie so far apart, and an
+//                                  element's second accumulator is that of its pair's other column
 //   Inputs<kWidth>                 a struct with kWidth values of each input
 //   Outputs<kWidth>                a struct with kWidth values of each output and each reducer
 //   States<kCount>                 a struct with kCount states of each reducer
@@ -39,6 +41,7 @@ namespace jc {
 struct VisitorBase {
   using Accumulator = float;
   static constexpr int kAccumulators = 1;
+  static constexpr int kFlipDistance = 0;
   static constexpr int kOutputs = 0;
   static constexpr int kMatrixInputs = 0;
   static constexpr int kRowStateWords = 0;

@@ -31,6 +31,16 @@ class CapturedArray {
            (is_vectorizable(matrix_, 0, columns) && map_.rows.steps_by_vectors());
   }
 
+  // Returns whether each even column and the next lie in an aligned vector.
+  JC_DEVICE bool takes_pairs() const {
+    return is_vectorizable<2>(matrix_, 0, 0) && map_.rows.template steps_by_vectors<2>() &&
+           map_.columns.keeps_pairs();
+  }
+
+  JC_DEVICE Values<2> load_pair(int row, int column) const {
+    return load_global<2>(at(row, column));
+  }
+
   JC_DEVICE const T* at(int row, int column) const {
     return matrix_ + map_.rows(row) + map_.columns(column);
   }
@@ -71,6 +81,8 @@ class AxisIndex {
       : map_(map), matrix_(map.batch(batch.linear)) {}
 
   JC_DEVICE bool takes_vectors(int /*columns*/) const { return true; }
+  JC_DEVICE bool takes_pairs() const { return true; }
+  JC_DEVICE Values<2> load_pair(int row, int column) const { return load<2>(row, column); }
 
   template <int kWidth>
   JC_DEVICE Values<kWidth> load(int row, int column) const {

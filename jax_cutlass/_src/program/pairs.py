@@ -1,0 +1,191 @@
+"""Rewrites the work on pairs of a product's columns, such as RoPE, as elementwise work.
+
+Such work slices an array into the first and the second members of its pairs, and joins two results:
+
+    join(f(first, second), g(first, second)) = where(is_first, f(z, flip(z)), g(flip(z), z))
+
+Here `flip` exchanges the members of each pair. It moves up to the product, whose kernel has both
+members in the registers of one thread.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jax_cutlass._src import compat
+from jax_cutlass._src.fusion.graph import Graph, Step
+from jax_cutlass._src.fusion.splicing import Splicer
+from jax_cutlass._src.fusion.translation import is_elementwise
+from jax_cutlass._src.program.ranges import Range, bind_with_shape, input_ranges, ranges_of
+from jax_cutlass._src.program.uses import Uses, is_exact
+
+_MAX_DEPTH = 12
+# It computes an array from the arrays that the rewrite reads, and adds it to them.
+Maker = Callable[[dict[Any, Any]], Any]
+
+
+class _NotPairsError(Exception):
+    """The steps before a join do something else."""
+
+
+def find_joins(uses: Uses, products: Container[Step]) -> list["Join"]:
+    """Returns the steps that join the members of pairs, which follow from one of the products."""
+    graph, found = uses.graph, []
+    for step in uses.steps:
+        if step.name in ("concatenate", "stack") and len(step.inputs) == 2:
+            first, second = (graph.avals[value] for value in step.inputs)
+            if first == second and not compat.explicit_sharding(first) and first.size:
+                try:
+                    found.append(Join(step, graph, products))
+                except _NotPairsError:
+                    continue
+    return found
+
+
+class Join:
+    """A step that joins the members of pairs, and the way to compute it without slices."""
+
+    def __init__(self, step: Step, graph: Graph, products: Container[Step]) -> None:
+        self._step, self._graph, self._candidates = step, graph, products
+        self._products, self._inputs = set[Step](), dict[int, None]()
+        self._shape = shape = graph.avals[step.outputs[0]].shape
+        axis = step.params["dimension" if step.name == "concatenate" else "axis"]
+        # In row-major order, the members of a pair lie so many elements apart.
+        self._distance, self._size = math.prod(shape[axis:]) // 2, math.prod(shape)
+        for name in ("_follows", "_whole", "_flipped", "_small"):  # Steps share their operands.
+            setattr(self, name, functools.cache(getattr(self, name)))
+        self._pairs = Range(axis, shape[axis], 0, shape[axis] // 2)
+        if compat.is_annotated(step.equation) or not all(map(self._follows, step.inputs)):
+            raise _NotPairsError
+        self._sides = [self._whole(value, side) for side, value in enumerate(step.inputs)]
+        if len(self._products) != 1:
+            raise _NotPairsError
+        (self.product,) = self._products
+
+    def splice(self, splicer: Splicer) -> None:
+        def joined(*arrays: jax.Array) -> list[jax.Array]:
+            given: dict[Any, Any] = dict(zip(self._inputs, arrays, strict=True))
+            sides = [side(given).reshape(self._shape) for side in self._sides]
+            axis, period, _, half = self._pairs
+            is_second = lax.broadcast_in_dim(lax.iota("int32", period) >= half, self._shape, [axis])
+            return [lax.select_n(is_second, *sides)]
+
+        splicer.splice(self._step, joined, list(self._inputs), self._step.outputs)
+
+    def _follows(self, value: int, depth: int = 0) -> bool:
+        """Returns whether the value follows from a product, elementwise or by slices into two."""
+        graph, step = self._graph, self._graph.producers.get(value)
+        if step is None or depth > _MAX_DEPTH or compat.is_annotated(step.equation):
+            return False
+        if step in self._candidates:
+            return bool(graph.avals[value].size == self._size)
+        size = graph.avals[value].size
+        is_view = step.name in ("broadcast_in_dim", "squeeze", "transpose") or (
+            step.name == "reshape" and not step.params["dimensions"]
+        )
+        if is_view or is_elementwise(step, graph):
+            inputs = [x for x in step.inputs if graph.avals[x].size == size]
+        else:
+            inputs = [*step.inputs] if 2 * size == self._size and ranges_of(step, graph) else []
+        return any(self._follows(x, depth + 1) for x in inputs)
+
+    def _whole(self, value: int, side: int) -> Maker:
+        """Returns a value of half the size, computed as if each element were this side's member."""
+        graph, step = self._graph, self._graph.producers[value]
+        shape, pairs = self._doubled(graph.avals[value].shape)
+        if ranges := ranges_of(step, graph):
+            part, (source,) = ranges[step.outputs.index(value)], step.inputs
+            half, inner = part.stop - part.start, graph.avals[source].shape[part.axis + 1 :]
+            is_member = part.period == 2 * half and part.start in (0, half)
+            if not is_member or half * math.prod(inner) != self._distance:
+                raise _NotPairsError
+            is_own = part.start == side * half
+            first = part._replace(start=0, stop=half)
+            maker = self._read(source) if is_own else self._flipped(source, first)
+            return lambda given: maker(given).reshape(shape)
+        if step.name == "transpose":
+            raise _NotPairsError
+        makers = [
+            self._whole(x, side) if self._follows(x) else self._small(x, pairs, _repeated)
+            for x in step.inputs
+        ]
+        if step.name == "broadcast_in_dim":
+            return lambda given: makers[0](given).reshape(shape)
+        return _bound(step, makers, shape)
+
+    def _doubled(self, shape: Sequence[int]) -> tuple[tuple[int, ...], Range]:
+        """Returns the shape that has both members of each pair, and the range of the first."""
+        for axis, size in enumerate(shape):
+            half, rest = divmod(self._distance, math.prod(shape[axis + 1 :]))
+            if half and not rest and size % half == 0:
+                return (*shape[:axis], 2 * size, *shape[axis + 1 :]), Range(axis, 2 * half, 0, half)
+        raise _NotPairsError
+
+    def _flipped(self, value: int, pairs: Range) -> Maker:
+        graph, step = self._graph, self._graph.producers[value]
+        if step in self._candidates:
+            self._products.add(step)
+            read = self._read(value)
+            return _once(lambda given: _flip(read(given), pairs))
+        if step.name == "squeeze" or (sources := input_ranges(step, pairs, graph)) is None:
+            raise _NotPairsError
+        makers = [
+            self._flipped(x, own) if self._follows(x) else self._small(x, own, _flip)
+            for x, own in zip(step.inputs, sources, strict=True)
+        ]
+        return _bound(step, makers, graph.avals[value].shape)
+
+    def _small(
+        self, value: int, pairs: Range | None, change: Callable[[jax.Array, Range], jax.Array]
+    ) -> Maker:
+        """Returns a value that does not follow from the product, changed before any broadcast."""
+        step, aval = self._graph.producers.get(value), self._graph.avals[value]
+        if pairs is None or not aval.shape:
+            return self._read(value)
+        if step and (step.name == "broadcast_in_dim" or is_exact(step, self._graph)):
+            (own,) = input_ranges(step, pairs, self._graph) or [None]
+            shape = jax.eval_shape(lambda x: change(x, pairs), aval).shape
+            return _bound(step, [self._small(step.inputs[0], own, change)], shape)
+        if 2 * aval.size >= self._size and aval.shape[pairs.axis] > 1:
+            raise _NotPairsError
+        read = self._read(value)
+        return _once(lambda given: change(read(given), pairs))
+
+    def _read(self, value: int) -> Maker:
+        self._inputs[value] = None
+        return lambda given: given[value]
+
+
+def _once(maker: Maker) -> Maker:
+    def make(given: dict[Any, Any]) -> Any:
+        if make not in given:
+            given[make] = maker(given)
+        return given[make]
+
+    return make
+
+
+def _bound(step: Step, makers: Sequence[Maker], shape: tuple[int, ...]) -> Maker:
+    return _once(lambda given: bind_with_shape(step, [maker(given) for maker in makers], shape))
+
+
+def _flip(array: jax.Array, pairs: Range) -> jax.Array:
+    """Returns the array with the members of each pair exchanged."""
+    before, (size, *after) = array.shape[: pairs.axis], array.shape[pairs.axis :]
+    if size == 1:
+        return array
+    members = array.reshape(*before, -1, 2, pairs.stop, *after)
+    return lax.rev(members, [pairs.axis + 1]).reshape(array.shape)
+
+
+def _repeated(array: jax.Array, pairs: Range) -> jax.Array:
+    """Returns an array that has an entry for each pair, with that entry for both members."""
+    before, (size, *after) = array.shape[: pairs.axis], array.shape[pairs.axis :]
+    if size == 1:
+        return array
+    members = array.reshape(*before, -1, 1, pairs.stop, *after)
+    return lax.concatenate([members, members], pairs.axis + 1).reshape(*before, -1, *after)
