@@ -86,6 +86,22 @@ def test_gate_and_up_share_a_kernel(layer):
     assert "mul" in first.fused
 
 
+@pytest.mark.parametrize("gated", [False, True], ids=["gelu", "swiglu"])
+def test_a_checkpoints_activation_is_recomputed_beside_its_derivative(gated):
+    @functools.partial(jax.checkpoint, policy=checkpoint_policies.dots_saveable)
+    def layer(x, up, gate, down):
+        return swiglu(x, gate, up, down) if gated else jax.nn.gelu(x @ up) @ down
+
+    def arguments(make, rows, width):
+        return make(rows, width), *[make(width, 4 * width)] * 2, make(4 * width, width)
+
+    step = with_gradients(layer)
+    assert_as_accurate(step, *arguments(lambda *shape: narrow(*shape) / 4, 72, 16))
+    found = rows(jc.accelerate(step), *arguments(like, 8192, 1024))
+    (derivative,) = (x for x in found[1:] if x.product.endswith("[8192,4096]") and "sub" in x.fused)
+    assert f"writes {2 + gated} arrays" in derivative.outcome
+
+
 def test_siblings_that_meet_transposed_do_not_share_a_kernel():
     def program(x, w, v):
         return ((a := x @ w).T + x @ v) * a

@@ -19,6 +19,7 @@ from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.fusion.views import IDENTITIES, Axes, wide_axes
 from jax_cutlass._src.ir.contraction import Labels
 from jax_cutlass._src.ir.gemm import Gemm
+from jax_cutlass._src.program.shared_reads import find_origins, recomputed_operands
 from jax_cutlass._src.program.uses import Uses, is_for_stack
 
 _MAX_STEPS = 256
@@ -135,7 +136,39 @@ def grow(uses: Uses, gemms: Mapping[Step, Gemm], *, partitioned: bool) -> list[G
         latest.update(dict.fromkeys(step.outputs, position))
     for own in regions.values():
         own.precedes = lambda value, position=own.position: last([value]) < position  # type: ignore[misc]
-    return list(dict.fromkeys(regions.values()))
+    found = list(dict.fromkeys(regions.values()))
+    if not partitioned:
+        _adopt_operands(found, uses, last)
+    return found
+
+
+def _adopt_operands(
+    regions: Sequence[Growth], uses: Uses, last: Callable[[Sequence[int]], int]
+) -> None:
+    """Has a region also make another product's operand, if it reads all that this follows from.
+
+    Its kernel may then run sooner. No product has a part in two such moves, so none waits for
+    itself. `last` returns the position of the last product before some values.
+    """
+    origins, free = find_origins(uses), {step for own in regions for step in own.products}
+    operands = list(recomputed_operands(uses, origins, free))
+    for region in regions if operands else ():
+        reads = [(x, step) for step in region.steps for x in step.inputs if x not in region.axes]
+        axes = {
+            origin: region.axes[step.outputs[0]]
+            for value, step in reads
+            for origin in origins.get(value, ())
+            if uses.graph.avals[origin].shape == uses.graph.avals[step.outputs[0]].shape
+        }
+        for step, reader, own in (x for x in operands if x.origins <= axes.keys()):
+            needed = [*step.inputs, *(x for x, _ in reads)]
+            needed += (x for product in region.products for x in product.inputs)
+            is_early = last(needed) < reader.position and all(map(region.precedes, step.inputs))
+            is_free = reader not in region.products and free >= {reader, *region.products}
+            if is_early and is_free and len(orders := {axes[x] for x in own}) == 1:
+                region.steps.append(step)
+                region.axes[step.outputs[0]] = orders.pop()
+                free -= {reader, *region.products}
 
 
 def _seed(step: Step, gemm: Gemm, sibling: Growth | None) -> Growth:
