@@ -71,6 +71,13 @@ def test_each_hopper_tile(tile, two_sms):
         check_both_ways("bfloat16", 2 * tile.m + 21, tile.n + 88)
 
 
+@needs_hopper
+@pytest.mark.parametrize(("m", "n"), [(256, 256), (248, 256), (256, 248)])
+def test_whole_tiles_along_either_axis_or_both(m, n):
+    with only_plans(hopper()):
+        check_both_ways("bfloat16", m, n)
+
+
 @each([tile for tile in simt.TILES[1] if tile.slices == 1])
 def test_each_simt_tile(tile):
     with only_plans(tiled(tile)):

@@ -179,6 +179,14 @@ class WarpSpecializedPlan(TiledPlan):
         return None if self.swap_ab or rest else (_WARP_TILE_ROWS, width * _WARP_TILE_COLUMNS)
 
     @property
+    def has_partial_slots(self) -> bool:
+        """Returns whether a tile may reach past the matrix, where a reducer must mask it."""
+        problem, (rows, columns), reducers = self.problem, self.result_tile, self.visitor.reducers
+        if problem.n * problem.accumulators % columns:
+            return bool(reducers)
+        return bool(problem.ragged or problem.m % rows) and not all(x.keeps_rows for x in reducers)
+
+    @property
     def subtile_m(self) -> int:
         """Returns the rows that epilogue/warp_epilogue.h transposes at a time with `swap_ab`."""
         return 32
@@ -270,6 +278,8 @@ class WarpSpecializedPlan(TiledPlan):
                 "kEpilogueBuffers": self.epilogue_buffers,
                 "kEpilogueFragments": self.epilogue_fragments,
                 "kUnrolled": self.is_unrolled,
+                "kSparsePass": any(x.indices or x.selects for x in self.visitor.reducers),
+                "kEdgePass": self.has_partial_slots,
                 "kRaggedM": self.problem.ragged == "m",
                 "kCluster": tile.cluster,
                 "kPingPong": tile.ping_pong,

@@ -19,7 +19,8 @@ namespace jc {
 
 // Config gives kTileN, Visitor, kRaggedM, kUnrolled, kWarpTiles, kEpilogueFragments, and
 // kEpilogueBuffers, which is how many subtiles may be in flight. Each warp has accumulators of
-// kMmasM wgmma tiles.
+// kMmasM wgmma tiles. kSparsePass and kEdgePass say whether its reducers can need those passes,
+// which together take a third of the time to compile.
 template <class Config, int kMmasM>
 class RegisterEpilogue {
   using Visitor = typename Config::Visitor;
@@ -85,8 +86,10 @@ class RegisterEpilogue {
   }
 
   JC_DEVICE void write(const float (&accum)[kMmasM][kRegisters]) {
-    if constexpr (kReduces<Visitor>) {
+    if constexpr (Config::kSparsePass) {
       if (any_sync(has_sparse_work_)) reduce_sparsely(accum);
+    }
+    if constexpr (Config::kEdgePass) {
       constexpr int kRows =
           Visitor::kColumnStateWords > 0 ? (kMmasM - 1) * kWgmmaM + kWgmmaWarpM : 0;
       if (window_.columns - window_.column < kTileWidth ||
