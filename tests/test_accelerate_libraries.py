@@ -1,9 +1,12 @@
 """Models that are made of each library's own layers train under `accelerate` without a change."""
 
+from functools import partial
+
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -147,6 +150,36 @@ def test_an_accelerated_nnx_model_follows_its_weights(nnx):
         before = fn(X)
         model.kernel[...] *= 2
         assert_close(fn(X), 2 * before)
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda model: partial(lambda own, x: own(x), model),
+        lambda model: partial(lambda x, objects: objects["own"](x), objects={"own": model}),
+        lambda model: partial(lambda fn, x: fn(x), partial(lambda x, own: own(x), own=model)),
+        lambda model: partial(model.__call__, use_running_average=False),
+    ],
+    ids=["positional", "keyword", "nested", "method"],
+)
+def test_updates_arrive_in_an_nnx_model_that_a_partial_binds(nnx, bind):
+    ours, theirs = (nnx.BatchNorm(8, momentum=0.5, rngs=nnx.Rngs(0)) for _ in range(2))
+    step = jc.accelerate(bind(ours))
+    for _ in range(2):
+        assert_close((step(X), nnx.state(ours)), (theirs(X), nnx.state(theirs)))
+        ours.scale[...] = theirs.scale[...] = 2 * theirs.scale[...]
+
+
+def test_a_partial_still_closes_over_all_else(nnx):
+    model, traces, shape = nnx.Linear(8, 4, rngs=nnx.Rngs(0)), [], np.array([4, 12])
+
+    def step(own, log, sizes, names, x):
+        log.append(names[1])
+        return own(x).reshape(*sizes)
+
+    fn = jc.accelerate(partial(step, model, traces, shape, {1: "one", "two": 2}))
+    assert_close([fn(X), fn(X)], [model(X).reshape(4, 12)] * 2)
+    assert traces == ["one"]
 
 
 def test_explain_sees_an_nnx_models_gate_and_up_as_one(nnx):

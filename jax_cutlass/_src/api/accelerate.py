@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
@@ -12,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.api.stateful import Jit, is_nnx_object, jit_for
+from jax_cutlass._src.api.stateful import Jit, bound_objects, is_nnx_object, jit_for, rebound
 from jax_cutlass._src.frontend.call import Implementation, check_options
 from jax_cutlass._src.program.products import Options
 from jax_cutlass._src.program.rewrite import call_name
@@ -101,12 +100,14 @@ def is_array(leaf: Any) -> bool:
 
 
 def _as_pytree(fn: Callable[..., Any]) -> Any:
-    """Returns a callable whose leaves are the model's, if `fn` is a model or a method of one."""
-    if inspect.ismethod(fn) and is_nnx_object(fn.__self__):
-        return Partial(fn.__func__, fn.__self__)
+    """Returns a callable whose leaves are those of the models that `fn` is or has bound."""
     if is_nnx_object(fn) or not jax.tree_util.all_leaves([fn]):
         return fn
-    return Partial(lambda *args, **kwargs: fn(*args, **kwargs))  # noqa: PLW0108 (fn may not hash)
+
+    def call(objects: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+        return rebound(fn, iter(objects))(*args, **kwargs)
+
+    return Partial(call, bound_objects(fn))
 
 
 def _wrapped(tree: Any) -> Any:

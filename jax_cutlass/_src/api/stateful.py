@@ -1,7 +1,11 @@
-"""Chooses a `jit` through which the updates of Flax NNX objects arrive."""
+"""Finds a function's Flax NNX objects, and chooses a `jit` through which their updates arrive."""
 
+import contextlib
+import functools
+import inspect
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +16,39 @@ Jit = Callable[..., Any]
 def is_nnx_object(node: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def bound_objects(node: Any) -> list[Any]:
+    """Returns the NNX objects that it holds through partials, methods and pytrees."""
+    if is_nnx_object(node):
+        return [node]
+    return [found for child in _opened(node)[0] for found in bound_objects(child)]
+
+
+def rebound(node: Any, objects: Iterator[Any]) -> Any:
+    """Returns it with these in place of its `bound_objects`. All else in it stays as it is."""
+    if is_nnx_object(node):
+        return next(objects)
+    if not bound_objects(node):
+        return node
+    children, rebuild = _opened(node)
+    return rebuild([rebound(child, objects) for child in children])
+
+
+def _opened(node: Any) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]:
+    """Returns the node's children, and a function that makes such a node of other children."""
+    if inspect.ismethod(node) and is_nnx_object(node.__self__):
+        return [node.__self__], lambda own: types.MethodType(node.__func__, own[0])
+    if type(node) is functools.partial:
+        count = 1 + len(node.args)
+        return [node.func, *node.args, *node.keywords.values()], lambda own: functools.partial(
+            *own[:count], **dict(zip(node.keywords, own[count:], strict=True))
+        )
+    with contextlib.suppress(TypeError, ValueError):  # JAX cannot sort the keys of every dict.
+        children, tree = jax.tree.flatten(node, lambda child: child is not node)
+        if not any(child is node for child in children):
+            return children, tree.unflatten
+    return [], lambda _: node
 
 
 def jit_for(arguments: Any) -> Jit:
