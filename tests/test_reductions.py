@@ -283,15 +283,44 @@ def test_quantised_weights_leave_the_reduction_to_xla():
         jc.quantize(normal(128, 64, dtype="bfloat16"), jnp.int4, (128, 1)),
     )
     stored = matmul(a, b, preferred_element_type="float32")
-    assert_same(matmul(a, b, epilogue=lambda z: z.argmax(1)), stored.argmax(1))
+    assert_same(jc.matmul(a, b, epilogue=lambda z: z.argmax(1)), stored.argmax(1))
+    with pytest.raises(ValueError, match="epilogue uses argmax, which no kernel"):
+        matmul(a, b, epilogue=lambda z: z.argmax(1))
+
+
+UNFUSED = {
+    "lgamma": lambda z: lax.lgamma(z * z + 1).sum(1),
+    "slice": lambda z: z[:, :-1].max(1),
+    "top_k": lambda z: lax.top_k(z, 9)[0],
+    "sub of the product": lambda z: ((z - z.mean(1, keepdims=True)) ** 2).sum(1),
+}
+
+
+@pytest.mark.parametrize("step", UNFUSED)
+def test_a_required_kernel_refuses_what_xla_would_finish(step):
+    a, b, epilogue = integers(12, 8), integers(8, 40), UNFUSED[step]
+    assert_close(jc.matmul(a, b, epilogue=epilogue), plain(a, b, epilogue))
+
+    def total(a):
+        return matmul(a, b, epilogue=epilogue).sum()
+
+    for fn in total, jax.jit(jax.value_and_grad(total)):
+        with pytest.raises(ValueError, match=f"epilogue uses {step}.*leave implementation out"):
+            fn(a)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 5), (3, 0, 5), (3, 4, 1)], ids=str)
+def test_a_required_kernel_refuses_no_trivial_reduction(shape):
+    a, b = integers(*shape[:2]), integers(*shape[1:])
+    assert_same(matmul(a, b, epilogue=lambda z: z.sum(1)), (a @ b).sum(1))
 
 
 SMOOTH = {
-    "sum": lambda z, v: (jnp.exp(z) * v).sum(1),
-    "max": lambda z, v: (z + v).max(0),
-    "logsumexp": lambda z, v: jax.nn.logsumexp(z * v, 1),
-    "top_k": lambda z, v: lax.top_k(z + v, 2)[0],
-    "pick": lambda z, v: jnp.take_along_axis(jax.nn.log_softmax(z + v), jnp.arange(12)[:, None], 1),
+    "sum": lambda z, v, _: (jnp.exp(z) * v).sum(1),
+    "max": lambda z, v, _: (z + v).max(0),
+    "logsumexp": lambda z, v, _: jax.nn.logsumexp(z * v, 1),
+    "top_k": lambda z, v, _: lax.top_k(z + v, 2)[0],
+    "pick": lambda z, v, labels: jnp.take_along_axis(jax.nn.log_softmax(z + v), labels, 1),
 }
 
 
@@ -301,7 +330,8 @@ def test_derivatives_and_vmap(epilogue):
 
     def transformed(product):
         def layer(a, b, v):
-            return product(a, b, epilogue=lambda z: epilogue(z, v))
+            labels = jnp.arange(12)[:, None] + (a[:, :1] > 0)
+            return product(a, b, epilogue=lambda z: epilogue(z, v, labels))
 
         mapped = jax.vmap(layer, (0, None, None))
         loss = jax.value_and_grad(lambda *own: (mapped(*own) ** 2).sum(), (0, 1, 2))

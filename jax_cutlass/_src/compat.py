@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import checkify, compute_on, pjit
+from jax._src.core import unsafe_am_i_under_a_jit
 from jax._src.export import _export
 from jax._src.interpreters.mlir import _lowerings, custom_call
 from jax.experimental import jet
@@ -178,6 +179,11 @@ def lowered_with(
     pairs: Any = tuple(rules.items())
     parameters = mlir.LoweringParameters(override_lowering_rules=pairs)
     return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+def is_staging() -> bool:
+    """Returns whether primitives go into a jaxpr, as under `jit`, and do not run at once."""
+    return unsafe_am_i_under_a_jit()
 
 
 def producer(value: Any) -> tuple[str, Sequence[Any], dict[str, Any]] | None:

@@ -1,6 +1,7 @@
 """A call with an epilogue: what it means, and how it reaches the fusion pass."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import JaxprEqn
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import Call
+from jax_cutlass._src.frontend.reuse import Comparable, comparable
+from jax_cutlass._src.fusion.graph import Graph
 from jax_cutlass._src.fusion.views import without_transposes
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.lowering.fallback import warn_once
@@ -20,6 +25,8 @@ from jax_cutlass._src.trees import filled
 
 # program/rewrite.py fuses the body of a `jit` with this name, once JAX has transformed it.
 REDUCING_CALL = "jax_cutlass_epilogue"
+# With implementation="cuda", that body's results have this name for program/required.py.
+REQUIRED_RESULT = "jax_cutlass_required"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,33 +116,65 @@ def run_fused(gemm: Gemm, epilogue: Callable[..., Any], result: np.dtype[Any]) -
     if any(graph.avals[value].shape != graph.avals[0].shape for value in graph.outputs):
         return jax.tree.unflatten(trees[0], _reducing(fused))
     if (gemm.kernel_required or gemm.batch_invariant) and fused.region.obstacle:
-        reason = f"epilogue uses {fused.region.obstacle}"
         if gemm.kernel_required:
-            raise ValueError(
-                f"{reason}; apply that to the result instead, or leave implementation out to let "
-                "XLA run it"
-            )
-        warn_once(f"a part of this product: its {reason}")
+            raise refusal(fused.region.obstacle)
+        warn_once(f"a part of this product: its epilogue uses {fused.region.obstacle}")
     return jax.tree.unflatten(trees[0], fused.bind())
+
+
+def refusal(obstacle: str) -> ValueError:
+    """Returns the error for an epilogue that a required kernel cannot run whole."""
+    return ValueError(
+        f"epilogue uses {obstacle}; apply that to the result instead, or leave implementation out "
+        "to let XLA run it"
+    )
 
 
 def _reducing(fused: Fused) -> Any:
     """Returns the results of plain products and ordinary JAX, which lowering then fuses."""
     gemm, graph = without_transposes(fused.gemm), fused.region.graph
-    if gemm.batch_invariant:
+    if gemm.batch_invariant and not gemm.kernel_required:
         warn_once("a part of this product: the reductions of its epilogue")
+    is_eager, traced = not compat.is_staging(), jax.tree.leaves((gemm, graph.consts))
+    if is_eager and not any(isinstance(x, jax.core.Tracer) for x in traced):
+        # Nothing differentiates this call, so it needs none of the rules, which are closures.
+        gemm, consts = gemm.without_definitions(), [*graph.consts.values()]
+        graph = Graph(graph.jaxpr, consts[: len(graph.jaxpr.constvars)], _needs_no_call)
 
     def body(leaves: Sequence[Any], captured: dict[int, Any]) -> list[Any]:
         accumulators = map(multiply, filled(gemm, leaves).products())
         effects = [step for step in graph.steps if step.equation.effects]
-        return graph.evaluate(captured | dict(enumerate(accumulators)), graph.outputs, effects)
+        results = graph.evaluate(captured | dict(enumerate(accumulators)), graph.outputs, effects)
+        return checkpoint_name(results, REQUIRED_RESULT) if gemm.kernel_required else results
 
-    def outer(*arrays: Any) -> Any:
-        """An eager call needs this `jit` too, since JAX lowers the outermost in another way."""
-        return jax.jit(body)(*arrays)
+    arguments = jax.tree.leaves(gemm), graph.consts
+    with jax.disable_jit(False):  # The reductions fuse only when the call is compiled.
+        # A staged call keeps its own equations, which have its source lines.
+        closed = jax.make_jaxpr(body)(*arguments) if is_eager else None
+        if closed and not closed.consts and (program := comparable(closed.jaxpr)):
+            return _run_comparable(program, *jax.tree.leaves(arguments))
+        outer = functools.partial(_in_reducing_call, body)
+        return jax.jit(outer, inline=compat.INLINE_WHILE_TRACING)(*arguments)
 
-    body.__name__ = body.__qualname__ = REDUCING_CALL
-    return jax.jit(outer, inline=compat.INLINE_WHILE_TRACING)(jax.tree.leaves(gemm), graph.consts)
+
+def _needs_no_call(equation: JaxprEqn) -> bool:
+    is_free = equation.primitive.name != "jit" and not compat.is_annotated(equation)
+    return is_free or compat.is_plain_jit(equation)
+
+
+def _in_reducing_call(body: Callable[..., Any], *arrays: Any) -> Any:
+    """Calls it in the named `jit`, which JAX lowers by our rule only inside another `jit`."""
+
+    def named(*own: Any) -> Any:
+        return body(*own)
+
+    named.__name__ = named.__qualname__ = REDUCING_CALL
+    return jax.jit(named)(*arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=compat.INLINE_WHILE_TRACING)
+def _run_comparable(program: Comparable, *arrays: Any) -> Any:
+    return _in_reducing_call(functools.partial(jax.core.eval_jaxpr, program.jaxpr, ()), *arrays)
 
 
 def weights_of(rhs: Any) -> tuple[Any, ...]:

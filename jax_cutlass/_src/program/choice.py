@@ -45,7 +45,8 @@ def best_way(
     candidates = [(stored_beside(()), ()), (region.accumulators, ())]
     if reductions := tuple(find_reductions(region, uses, splicer)):
         stored = stored_beside(reductions)
-        if stored and any(x.is_optional for x in reductions):
+        takes_all = is_epilogue and region.gemm.kernel_required
+        if stored and not takes_all and any(x.is_optional for x in reductions):
             reductions = tuple(x for x in reductions if not x.is_optional)
             stored = stored_beside(reductions)
         candidates.append((stored, reductions))

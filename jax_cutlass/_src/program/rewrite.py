@@ -37,6 +37,7 @@ from jax_cutlass._src.program.products import (
     own_product,
     product_of,
 )
+from jax_cutlass._src.program.required import check_reductions_are_fused
 from jax_cutlass._src.program.scatters import replace_scatters
 from jax_cutlass._src.program.slicing import slice_products
 from jax_cutlass._src.program.sources import traceback_of
@@ -258,6 +259,8 @@ def lower_jit(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         params = compat.with_jaxprs(params, Rewriter(options, setting, start_compiling))
+        if options.is_epilogue:
+            check_reductions_are_fused(_uses(params["jaxpr"].jaxpr).graph)
         return compat.lower_jit(ctx, *values, **params)
 
 
