@@ -47,7 +47,7 @@ def _opened(node: Any) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]:
     with contextlib.suppress(TypeError, ValueError):  # JAX cannot sort the keys of every dict.
         children, tree = jax.tree.flatten(node, lambda child: child is not node)
         if not any(child is node for child in children):
-            return children, tree.unflatten
+            return children, functools.partial(jax.tree.unflatten, tree)
     return [], lambda _: node
 
 

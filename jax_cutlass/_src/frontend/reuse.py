@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
@@ -28,7 +28,7 @@ def comparable(jaxpr: Jaxpr) -> Comparable | None:
     return Comparable(key, jaxpr)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     """Returns a key for a jaxpr or an equation's parameter, or raises TypeError."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
         if getattr(value, "consts", ()) or value.effects:
@@ -40,7 +40,7 @@ def _key(value: Any) -> Hashable:
         return type(value), np.asarray(value).tobytes()
     if isinstance(value, Gemm) and value != value.without_definitions():
         raise TypeError("it has a semiring's jaxpr")
-    has_no_value = callable(value) or type(value).__hash__ is object.__hash__
+    has_no_value = callable(value) or cast(Any, type(value).__hash__) is object.__hash__
     if has_no_value and not isinstance(value, type | Enum | None):
         raise TypeError("it can be compared only by its identity")
     return type(value), value
