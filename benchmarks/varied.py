@@ -22,6 +22,7 @@ from benchmarks.programs import (
     layer_norm,
     normal,
     rms_norm,
+    rope,
     tokens,
     training,
 )
@@ -125,6 +126,17 @@ def mixer() -> Program:
     return training(loss, shapes, lambda: normal(64, 196, 512))
 
 
+def rotary(rows: int, width: int, head: int) -> Program:
+    """Four projections of sequences of 2048 tokens, each followed by RoPE."""
+
+    def layers(weights: Any, x: jax.Array) -> Any:
+        for w in weights:
+            x = rope((x @ w).reshape(*x.shape[:2], -1, head)).reshape(x.shape)
+        return x
+
+    return layers, lambda: (draw([(width, width)] * 4, bf16), normal(rows // 2048, 2048, width))
+
+
 def lora() -> Program:
     """Adapters of rank 16 beside four frozen layers of width 2048."""
 
@@ -195,6 +207,7 @@ VARIED: dict[str, Callable[[], Program]] = {
     "varied-decoding-gated": partial(decoding, 32, 4096, gated=True),
     "varied-transformer": small_transformer,
     "varied-mixer": mixer,
+    "varied-rotary": partial(rotary, 8192, 2048, 64),
     "varied-lora": lora,
     "varied-graph": graph_network,
     "varied-newton-schulz": newton_schulz,

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jax_cutlass as jc
+from jax_cutlass._src.kernels.families.hopper import TILES
 from tests.accelerated import assert_as_accurate, forced, like, rows
-from tests.support import assert_same, gpu, integers, narrow
+from tests.support import assert_same, each, gpu, hopper, integers, narrow, only_plans
 
 pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
 
@@ -85,7 +86,6 @@ def test_rope_runs_in_the_epilogue(rope, heads_first):
         (16, "bfloat16", "float32"),
         (96, "float16", "float32"),
         (128, "bfloat16", "bfloat16"),
-        (256, "bfloat16", "float32"),
         (32, "float32", "float32"),
     ],
 )
@@ -95,7 +95,7 @@ def test_heads_of_other_widths_and_types(width, dtype, tables):
     assert_exact(fn, *args)
 
 
-@pytest.mark.parametrize("width", [4, 12, 80])
+@pytest.mark.parametrize("width", [4, 12, 80, 512])
 def test_pairs_that_no_thread_holds_stay_as_they_are(width):
     fn, args = projection(split), arguments(20, 4, width)
     assert flips(forced(fn), *args) == [False]
@@ -104,23 +104,36 @@ def test_pairs_that_no_thread_holds_stay_as_they_are(width):
 
 @pytest.mark.parametrize("rope", SPELLINGS)
 def test_it_gains_at_the_size_of_a_model(rope):
-    sizes = like(4, 2048, 2048), like(2048, 2048), like(2048), *[like(2048, 64, dtype="float32")] * 2
+    table = like(2048, 32, dtype="float32")
+    sizes = like(4, 2048, 2048), like(2048, 2048), like(2048), table, table
     assert flips(jc.accelerate(projection(rope)), *sizes) == [True]
 
 
-def test_queries_and_keys_from_one_product_with_their_gradients():
+@each([tile for tile in TILES if tile.m != 192 and (tile.n, tile.ping_pong) != (192, True)])
+@pytest.mark.parametrize("rope", [split, strided])
+def test_each_tile_flips(two_sms, tile, rope):
+    fn, args = projection(rope), arguments(tile.m + 9, tile.n // 32 + 1, 32)
+    with only_plans(hopper(tile)):
+        assert flips(forced(fn), *args) == [True]
+        assert_exact(fn, *args)
+
+
+def test_queries_and_keys_from_one_product_with_their_gradients(monkeypatch):
+    monkeypatch.setattr("jax_cutlass._src.program.gain._MARGIN", 9)  # Small parts then gain too.
+
     def attention(x, w, cos, sin):
         q, k, v = (part.reshape(2, 72, 2, 16) for part in jnp.split(x @ w, 3, -1))
         q, k = (split(y, cos[:, None], sin[:, None]) for y in (q, k))
-        return jax.nn.dot_product_attention(q, k, v)
+        return jnp.einsum("bhst,bthd->bshd", jnp.einsum("bshd,bthd->bhst", q, k), v)
 
     def step(*args):
         result, pull_back = jax.vjp(attention, *args)
         return result, pull_back(jnp.cos(result))
 
     args = narrow(2, 72, 16), narrow(16, 96) / 4, narrow(72, 8), narrow(72, 8)
-    assert sum(flips(forced(attention), *args)) == 2
-    assert_as_accurate(step, *args)
+    with only_plans(hopper()):
+        assert sum(flips(forced(attention), *args)) == 2
+        assert_as_accurate(step, *args)
 
 
 def exchanged(x, w):

@@ -12,6 +12,7 @@ import jax_cutlass as jc
 from benchmarks.reductions import REDUCTIONS
 from benchmarks.tables import TABLES
 from benchmarks.timing import with_its_types
+from benchmarks.varied import rotary
 from jax_cutlass._src.ir.gpu import GPUS, gpu_named
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.families import hopper
@@ -122,6 +123,13 @@ def test_the_benchmarks_kernels_spill_no_register(monkeypatch, row):
 @pytest.mark.parametrize("name", [x for x in REDUCTIONS if x != "reduce-loss-large"])
 def test_the_reducing_benchmarks_kernels_spill_no_register(monkeypatch, name):
     program, init = REDUCTIONS[name]()
+    for log in compiled_logs(monkeypatch, "sm_90a", jc.accelerate(program), *jax.eval_shape(init)):
+        assert_runs_at_full_speed(log)
+
+
+@pytest.mark.parametrize(("k", "head"), [(768, 64), (4096, 128)])
+def test_kernels_with_rope_spill_no_register(monkeypatch, k, head):
+    program, init = rotary(8192, k, head)
     for log in compiled_logs(monkeypatch, "sm_90a", jc.accelerate(program), *jax.eval_shape(init)):
         assert_runs_at_full_speed(log)
 

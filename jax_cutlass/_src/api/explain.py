@@ -174,7 +174,7 @@ def _our_row(step: Step, graph: Graph, scope: _Scope) -> Row:
         return row(f"{'an error' if raises else 'XLA'}, because {plan}", reason=plan)
     function = plan.problem.visitor.function
     operations = (*function.operations(), *(f"reduce_{x.kind}" for x in gemm.reductions))
-    operations = ("rev", *operations) if plan.problem.visitor.flip_distance else operations
+    operations = ("rev", *operations) if plan.problem.visitor.flip else operations
     fused = tuple(dict.fromkeys(operations)) if gemm.epilogue else ()
     remarks = gemm.remarks if step.equation.primitive is gemm_p else ()
     if scope.setting.partitioned and not scope.survey().is_on_one_device:

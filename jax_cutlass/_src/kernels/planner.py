@@ -96,7 +96,7 @@ def candidates(problem: Problem, gpu: Gpu) -> tuple[list[Plan], str]:
             break
     if plans and problem.visitor.reducers:
         return list(filter(_can_reduce, plans)), _CANNOT_REDUCE
-    if problem.visitor.flip_distance:
+    if problem.visitor.flip:
         plans = [plan for plan in plans if plan.can_flip]
     return plans, reason or _TOO_LARGE
 

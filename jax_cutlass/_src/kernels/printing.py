@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES, accumulator_dtype
 from jax_cutlass._src.ir.function import ACCUMULATOR, CONSTANT, INPUT, OPERATIONS, Function, Node
+from jax_cutlass._src.kernels.flip import Flip
 from jax_cutlass._src.kernels.source import CXX_TYPES
 
 # epilogue/visitor.h states the protocol.
@@ -14,7 +15,7 @@ _VISITOR = """\
 struct FusedVisitor : jc::VisitorBase {{
   using Accumulator = {accumulator};
   static constexpr int kAccumulators = {accumulators};
-  static constexpr int kFlipDistance = {flip_distance};
+  {flip}
   static constexpr int kOutputs = {output_count};
   static constexpr int kMatrixInputs = {matrix_inputs};
   static constexpr int kRowStateWords = {state_words[0]};
@@ -50,6 +51,11 @@ struct FusedVisitor : jc::VisitorBase {{
   }}
 }};"""
 
+_FLIP = """\
+static constexpr int kFlipDistance = {};
+  static constexpr int kTablePeriod = {};
+  static constexpr bool kTablesRepeat = {};"""
+
 _IS_SKIPPED = """\
 static JC_DEVICE bool is_skipped(const Params& given) {
     return !jc::load_global<1>(given.needed)[0];
@@ -77,7 +83,7 @@ def visitor_source(
     reducer_types: Sequence[str],
     *,
     matrix_inputs: int,
-    flip_distance: int,
+    flip: Flip | None,
     prefetch_rows: int,
     may_skip: bool,
     state_words: tuple[int, int],
@@ -97,8 +103,8 @@ def visitor_source(
     params = [*(f"{name}_t::Params {name};" for name in types), *_constants(function)]
     return _VISITOR.format(
         accumulators=function.accumulators,
-        accum_count=function.accumulators + bool(flip_distance),
-        flip_distance=flip_distance,
+        accum_count=function.accumulators + bool(flip),
+        flip=_FLIP.format(flip.distance, flip.period, int(flip.repeats)) if flip else "",
         accumulator=CXX_TYPES[accumulator_dtype(function.nodes[0].dtype)],
         output_count=len(outs),
         matrix_inputs=matrix_inputs,

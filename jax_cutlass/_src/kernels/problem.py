@@ -67,7 +67,7 @@ class Problem:
     @property
     def full_arrays(self) -> int:
         """Returns how many arrays of the result's shape it reads or writes."""
-        return len(self.out.buffers) + len(self.visitor.matrix_inputs)
+        return len(self.out.buffers) + (0 if self.visitor.flip else len(self.visitor.matrix_inputs))
 
     @property
     def exceeds_l2(self) -> bool:

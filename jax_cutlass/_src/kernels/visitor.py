@@ -10,6 +10,7 @@ from jax_cutlass._src.ir.dtypes import accumulator_dtype
 from jax_cutlass._src.ir.function import CONSTANT, INPUT, Function, identity
 from jax_cutlass._src.ir.gemm import Gemm, Input
 from jax_cutlass._src.kernels.buffers import Buffer
+from jax_cutlass._src.kernels.flip import Flip, flip_of
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import Int64, Struct, divisor
 from jax_cutlass._src.kernels.printing import visitor_source
@@ -49,12 +50,13 @@ class VisitorInput(NamedTuple):
     batch: AxisMap
     rows: AxisMap
     columns: AxisMap
+    is_flip_index: bool = False  # It counts along the label of a flip.
 
     @property
     def cxx(self) -> str:
         element_map = f"jc::ElementMap<{self.batch.cxx}, {self.rows.cxx}, {self.columns.cxx}>"
         if self.buffer is None:
-            return f"jc::AxisIndex<{element_map}>"
+            return f"jc::{'FlipIndex' if self.is_flip_index else 'AxisIndex'}<{element_map}>"
         return f"jc::CapturedArray<{CXX_TYPES[self.dtype]}, {element_map}>"
 
     def params(self) -> Struct:
@@ -72,8 +74,7 @@ class Visitor:
     constants: tuple[bytes, ...] = ()
     reducers: tuple[Reducer, ...] = ()
     needed: Buffer | None = None  # If this bool is false, the kernel returns at once.
-    # The function's second accumulator lies so many columns from the first, before or after it.
-    flip_distance: int = 0
+    flip: Flip | None = None
 
     @functools.cached_property
     def stored_dtype(self) -> str | None:
@@ -141,7 +142,7 @@ class Visitor:
             [x.cxx for x in self.inputs],
             list(map(Reducer.cxx, self.reducers, slots)),
             matrix_inputs=len(self.matrix_inputs),
-            flip_distance=self.flip_distance,
+            flip=self.flip,
             prefetch_rows=prefetch_rows,
             may_skip=self.needed is not None,
             state_words=(self.state_words(keeps_rows=True), self.state_words(keeps_rows=False)),
@@ -177,7 +178,8 @@ def visitor_of(gemm: Gemm, coordinates: Coordinates) -> Visitor | None:
         if read.row_index:
             lines, line = read.data.shape
             rows = AxisMap(((line, lines),), read.row_index.data)
-        return VisitorInput(read.data, dtype, batch, rows, columns)
+        is_flip_index = read.data is None and read.labels == (epilogue.flipped,)
+        return VisitorInput(read.data, dtype, batch, rows, columns, is_flip_index)
 
     inputs = map(visitor_input, epilogue.inputs, function.dtypes(INPUT))
     reductions = enumerate(epilogue.reductions_with_picks())
@@ -193,7 +195,8 @@ def visitor_of(gemm: Gemm, coordinates: Coordinates) -> Visitor | None:
         return visitor
     if epilogue.flipped not in (columns := coordinates.columns):
         return None
-    return replace(visitor, flip_distance=gemm.size(columns[: columns.index(epilogue.flipped)]))
+    distance = gemm.size(columns[: columns.index(epilogue.flipped)])
+    return replace(visitor, flip=flip_of(distance, [x.columns.runs for x in visitor.matrix_inputs]))
 
 
 def _strides(read: Input, label_sizes: Mapping[Any, int]) -> dict[int | None, int]:

@@ -27,6 +27,7 @@ _WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
 _MAX_WARP_TILES = 4
 _MIN_STAGES = 3
 _MAX_UNROLLED_INSTRUCTIONS = 20
+_MAX_HELD_REGISTERS = 192  # Beside more accumulators and tables, a consumer would spill.
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
 # not fitted, because short timings do not show the power that multicast saves.
 _MULTICAST = 0.5
@@ -68,10 +69,9 @@ class HopperCosts(cost.TensorCoreCosts):
     register_operand = 240.0  # Reading a stage's A into registers takes this long.
     staged = 0.0891  # This is for passing one accumulator through shared memory.
     scalar_store = 0.0971
-    table = 0.1  # This is for a value that a thread loads from global memory itself.
     burst = 0.06  # This is for moving one value while all SMs finish their tiles together.
     lone_warpgroup = 1.15  # An epilogue that has one warpgroup is slower by this factor.
-    lone_reduction = 1.25  # One that reduces is slower by this factor again.
+    lone_reduction = 1.45  # One that reduces is slower by this factor again.
     exposed_stores = 0.815  # These are the shares of a hidden epilogue that still show.
     exposed_function = 0.3
     lone_fragment = 0.5  # A result waits this long if the visitor takes one fragment at a time.
@@ -154,7 +154,7 @@ class WarpSpecializedPlan(TiledPlan):
     def warp_tiles(self) -> int:
         """Returns how many the arrays of the result's shape need, or zero unless all fit one."""
         results, matrices = self.visitor.function.result_dtypes, self.visitor.matrix_inputs
-        matrices = [] if self.visitor.flip_distance else matrices
+        matrices = [] if self.visitor.flip else matrices
         narrow = {*results, *(x.dtype for x in matrices)} <= {*NARROW_TYPES}
         count = max(len(results), len(matrices))
         fits = count <= _MAX_WARP_TILES and all(x.columns.is_contiguous for x in matrices)
@@ -163,15 +163,17 @@ class WarpSpecializedPlan(TiledPlan):
     @property
     def visits_registers(self) -> bool:
         """Returns whether it has epilogue/register_epilogue.h, which alone reduces and flips."""
-        is_needed = self.visitor.reducers or self.visitor.flip_distance
+        is_needed = self.visitor.reducers or self.visitor.flip
         return bool(self.warp_tiles or (is_needed and not self.swap_ab))
 
     @property
     def can_flip(self) -> bool:
-        """A thread has two adjacent columns of every eight."""
-        distance = self.problem.visitor.flip_distance
-        is_own = (distance == 1 or distance % 8 == 0) and self.tile.n % (2 * distance) == 0
-        return is_own and self.splits == 1 and self.slot_shape is not None
+        tile, visitor, flip = self.tile, self.problem.visitor, self.problem.visitor.flip
+        if flip is None or self.splits > 1 or self.slot_shape is None or tile.consumers > 2:
+            return False
+        mmas = tile.m // (64 if tile.ping_pong else 128)
+        fits = mmas * (tile.n // 2 + flip.registers) <= _MAX_HELD_REGISTERS
+        return fits and flip.fits(tile.n) and visitor.instructions <= 2 * _MAX_UNROLLED_INSTRUCTIONS
 
     @property
     def slot_shape(self) -> tuple[int, int] | None:
@@ -202,12 +204,14 @@ class WarpSpecializedPlan(TiledPlan):
         """Returns whether the visitor is short enough to be repeated for every fragment."""
         visitor = self.visitor
         is_short = visitor.instructions <= _MAX_UNROLLED_INSTRUCTIONS and not visitor.matrix_inputs
-        return not visitor.is_fused or (bool(visitor.reducers) and is_short)
+        return not visitor.is_fused or bool(visitor.flip or (visitor.reducers and is_short))
 
     @property
     def epilogue_fragments(self) -> int:
         """Returns how many fragments the visitor takes at once, which the registers limit."""
         tile, visitor = self.tile, self.visitor
+        if visitor.flip:
+            return 2
         if tile.m * tile.n // (1 if tile.ping_pong else tile.consumers) > 128 * 128:
             return 2 if visitor.reducers and self.is_unrolled else 1
         has_few_arrays = self.warp_tiles == 1 or not self.problem.full_arrays
@@ -327,8 +331,7 @@ class WarpSpecializedPlan(TiledPlan):
         # A warp's rows take as long however few the other warps have.
         results = min(tile.m, 4 * rows) * columns / problem.accumulators
         stores = costs.tile + results * (each + (0 if aligned else costs.scalar_store))
-        tables = len(self.visitor.matrix_inputs) if self.visitor.flip_distance else 0
-        function = results * (costs.instruction * self.visitor.instructions + costs.table * tables)
+        function = results * costs.instruction * self.visitor.instructions
         if tile.ping_pong:
             waits = self.visitor.is_fused and self.visits_registers and self.epilogue_fragments == 1
             exposed = costs.exposed_stores * stores + costs.exposed_function * function

@@ -59,7 +59,7 @@ def best_way(
             ways.append(Way(cycles, fusion, plan))
 
     def rank(way: Way) -> tuple[bool, bool, float]:
-        is_asked = (is_epilogue and way.fusion.reductions) or way.plan.problem.visitor.flip_distance
+        is_asked = (is_epilogue and way.fusion.reductions) or way.plan.problem.visitor.flip
         is_required = way.fusion.gemm.kernel_required and bool(is_asked)
         spared = shared_pass(way.fusion, uses, way.plan.gpu)
         return is_required, way.gain > 0, way.gain + spared
@@ -75,7 +75,7 @@ def gains_from_flip(
         return False
     flags = {"is_epilogue": options.is_epilogue, "is_loop": is_loop, "is_part": False}
     best = best_way(region, uses, Splicer(uses.graph), setting, **flags)
-    flips = best is not None and best.plan.problem.visitor.flip_distance > 0
+    flips = best is not None and best.plan.problem.visitor.flip is not None
     return bool(best and flips and (best.gain > 0 or options.needs_kernels))
 
 

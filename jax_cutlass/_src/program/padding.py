@@ -48,8 +48,8 @@ def _move(padded: int, inner: int, edges: Any, uses: Uses, splicer: Splicer) -> 
 
 
 def _product(step: Step, side: int, edges: Any, inner: jax.Array, other: jax.Array) -> list[Any]:
-    ranks = [inner.ndim, other.ndim][:: 1 - 2 * side]
-    labels = Contraction.from_dimension_numbers(*ranks, step.params["dimension_numbers"])
+    lhs, rhs = [inner.ndim, other.ndim][:: 1 - 2 * side]
+    labels = Contraction.from_dimension_numbers(lhs, rhs, step.params["dimension_numbers"])
     by_label = dict(zip(labels[side], edges, strict=True))
 
     def edges_of(own: Any) -> list[Any]:

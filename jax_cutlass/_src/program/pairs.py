@@ -26,6 +26,7 @@ from jax_cutlass._src.program.uses import Uses, is_exact
 _MAX_DEPTH = 12
 # It computes an array from the arrays that the rewrite reads, and adds it to them.
 Maker = Callable[[dict[Any, Any]], Any]
+Change = Callable[[jax.Array, Range], jax.Array]
 
 
 class _NotPairsError(Exception):
@@ -53,12 +54,11 @@ class Join:
         self._step, self._graph, self._candidates = step, graph, products
         self._products, self._inputs = set[Step](), dict[int, None]()
         self._shape = shape = graph.avals[step.outputs[0]].shape
-        axis = step.params["dimension" if step.name == "concatenate" else "axis"]
+        self._axis = axis = step.params["dimension" if step.name == "concatenate" else "axis"]
         # In row-major order, the members of a pair lie so many elements apart.
         self._distance, self._size = math.prod(shape[axis:]) // 2, math.prod(shape)
-        for name in ("_follows", "_whole", "_flipped", "_small"):  # Steps share their operands.
+        for name in ("_follows", "_whole", "_flipped", "_changed"):  # Steps share their operands.
             setattr(self, name, functools.cache(getattr(self, name)))
-        self._pairs = Range(axis, shape[axis], 0, shape[axis] // 2)
         if compat.is_annotated(step.equation) or not all(map(self._follows, step.inputs)):
             raise _NotPairsError
         self._sides = [self._whole(value, side) for side, value in enumerate(step.inputs)]
@@ -69,10 +69,11 @@ class Join:
     def splice(self, splicer: Splicer) -> None:
         def joined(*arrays: jax.Array) -> list[jax.Array]:
             given: dict[Any, Any] = dict(zip(self._inputs, arrays, strict=True))
-            sides = [side(given).reshape(self._shape) for side in self._sides]
-            axis, period, _, half = self._pairs
-            is_second = lax.broadcast_in_dim(lax.iota("int32", period) >= half, self._shape, [axis])
-            return [lax.select_n(is_second, *sides)]
+            axis, shape = self._axis, self._shape
+            paired = (*shape[:axis], 2, shape[axis] // 2, *shape[axis + 1 :])
+            is_second = lax.broadcasted_iota("int32", paired, axis) == 1
+            sides = (side(given).reshape(paired) for side in self._sides)
+            return [lax.select_n(is_second, *sides).reshape(shape)]
 
         splicer.splice(self._step, joined, list(self._inputs), self._step.outputs)
 
@@ -110,7 +111,7 @@ class Join:
         if step.name == "transpose":
             raise _NotPairsError
         makers = [
-            self._whole(x, side) if self._follows(x) else self._small(x, pairs, _repeated)
+            self._whole(x, side) if self._follows(x) else self._for_both(x, pairs, shape)
             for x in step.inputs
         ]
         if step.name == "broadcast_in_dim":
@@ -118,40 +119,60 @@ class Join:
         return _bound(step, makers, shape)
 
     def _doubled(self, shape: Sequence[int]) -> tuple[tuple[int, ...], Range]:
-        """Returns the shape that has both members of each pair, and the range of the first."""
+        """Returns the shape with an axis for the members of a pair, and the first's range."""
         for axis, size in enumerate(shape):
             half, rest = divmod(self._distance, math.prod(shape[axis + 1 :]))
             if half and not rest and size % half == 0:
-                return (*shape[:axis], 2 * size, *shape[axis + 1 :]), Range(axis, 2 * half, 0, half)
+                doubled = (*shape[:axis], size // half, 2, half, *shape[axis + 1 :])
+                return doubled, Range(axis, 2 * half, 0, half)
         raise _NotPairsError
 
     def _flipped(self, value: int, pairs: Range) -> Maker:
         graph, step = self._graph, self._graph.producers[value]
         if step in self._candidates:
             self._products.add(step)
-            read = self._read(value)
-            return _once(lambda given: _flip(read(given), pairs))
+            return self._changed(value, pairs, _flip)
         if step.name == "squeeze" or (sources := input_ranges(step, pairs, graph)) is None:
             raise _NotPairsError
         makers = [
-            self._flipped(x, own) if self._follows(x) else self._small(x, own, _flip)
+            self._flipped(x, own) if self._follows(x) else self._small_flipped(x, own)
             for x, own in zip(step.inputs, sources, strict=True)
         ]
         return _bound(step, makers, graph.avals[value].shape)
 
-    def _small(
-        self, value: int, pairs: Range | None, change: Callable[[jax.Array, Range], jax.Array]
-    ) -> Maker:
-        """Returns a value that does not follow from the product, changed before any broadcast."""
-        step, aval = self._graph.producers.get(value), self._graph.avals[value]
-        if pairs is None or not aval.shape:
+    def _for_both(self, value: int, pairs: Range, shape: tuple[int, ...]) -> Maker:
+        """Returns a small value in a doubled shape, with one entry for both members of a pair."""
+        maker, axes, own = self._small(value, pairs, _split)
+        places = [axis + 2 * (axis > pairs.axis) for axis in axes]
+        places = sorted([*places, pairs.axis + 2]) if own else places
+        dtype = self._graph.avals[value].dtype
+        return lambda given: lax.broadcast_in_dim(maker(given), shape, places).astype(dtype)
+
+    def _small_flipped(self, value: int, pairs: Range | None) -> Maker:
+        if pairs is None:
             return self._read(value)
-        if step and (step.name == "broadcast_in_dim" or is_exact(step, self._graph)):
-            (own,) = input_ranges(step, pairs, self._graph) or [None]
-            shape = jax.eval_shape(lambda x: change(x, pairs), aval).shape
-            return _bound(step, [self._small(step.inputs[0], own, change)], shape)
-        if 2 * aval.size >= self._size and aval.shape[pairs.axis] > 1:
+        (maker, axes, _), aval = self._small(value, pairs, _flip), self._graph.avals[value]
+        return lambda given: lax.broadcast_in_dim(maker(given), aval.shape, axes).astype(aval.dtype)
+
+    def _small(self, value: int, pairs: Range, change: Change) -> tuple[Maker, list[int], bool]:
+        """Returns the array that a value broadcasts, where its axes lie, and whether it changed.
+
+        It changes if it varies along the axis of the pairs.
+        """
+        graph, axes = self._graph, list(range(self._graph.avals[value].ndim))
+        while (step := graph.producers.get(value)) and (
+            step.name == "broadcast_in_dim" or is_exact(step, graph)
+        ):
+            kept = step.params.get("broadcast_dimensions", range(len(axes)))
+            value, axes = step.inputs[0], [axes[axis] for axis in kept]
+        aval = graph.avals[value]
+        if pairs.axis not in axes or aval.shape[own := axes.index(pairs.axis)] == 1:
+            return self._read(value), axes, False
+        if 2 * aval.size >= self._size:
             raise _NotPairsError
+        return self._changed(value, pairs._replace(axis=own), change), axes, True
+
+    def _changed(self, value: int, pairs: Range, change: Change) -> Maker:
         read = self._read(value)
         return _once(lambda given: change(read(given), pairs))
 
@@ -175,17 +196,12 @@ def _bound(step: Step, makers: Sequence[Maker], shape: tuple[int, ...]) -> Maker
 
 def _flip(array: jax.Array, pairs: Range) -> jax.Array:
     """Returns the array with the members of each pair exchanged."""
-    before, (size, *after) = array.shape[: pairs.axis], array.shape[pairs.axis :]
-    if size == 1:
-        return array
+    before, after = array.shape[: pairs.axis], array.shape[pairs.axis + 1 :]
     members = array.reshape(*before, -1, 2, pairs.stop, *after)
     return lax.rev(members, [pairs.axis + 1]).reshape(array.shape)
 
 
-def _repeated(array: jax.Array, pairs: Range) -> jax.Array:
-    """Returns an array that has an entry for each pair, with that entry for both members."""
-    before, (size, *after) = array.shape[: pairs.axis], array.shape[pairs.axis :]
-    if size == 1:
-        return array
-    members = array.reshape(*before, -1, 1, pairs.stop, *after)
-    return lax.concatenate([members, members], pairs.axis + 1).reshape(*before, -1, *after)
+def _split(array: jax.Array, pairs: Range) -> jax.Array:
+    """Returns an array with an entry for each pair, with its axis split around that of a pair."""
+    before, after = array.shape[: pairs.axis], array.shape[pairs.axis + 1 :]
+    return array.reshape(*before, -1, pairs.stop, *after)

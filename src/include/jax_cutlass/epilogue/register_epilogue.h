@@ -4,8 +4,8 @@
 //
 // A warp works through its rows in subtiles of one WarpTile. A matrix input is loaded ahead of time
 // into the tile that an output then overwrites. Without kWarpTiles, as for wider types, each lane
-// loads and stores its own elements. It also loads the matrix inputs of a visitor that flips, since
-// those are tables that repeat along the columns, such as RoPE's sines.
+// loads and stores its own elements. The matrix inputs of a visitor that flips are tables that
+// repeat along the columns, such as RoPE's sines. A lane holds one period of them in registers.
 #pragma once
 
 #include "jax_cutlass/arch/barrier.h"
@@ -32,6 +32,10 @@ class RegisterEpilogue {
   // A buffer has this many tiles, which the matrix inputs and the outputs share.
   static constexpr int kTiles = Config::kWarpTiles;
   static constexpr int kFlip = Visitor::kFlipDistance;
+  static constexpr int kFlipStep = max_of(kFlip / 2, 1);  // Four accumulators span 8 columns.
+  static_assert(kFlip == 0 || Config::kUnrolled, "registers need constant indices");
+  static constexpr int kTableFragments =
+      max_of(Visitor::kTablePeriod * WarpTile::kFragments / WarpTile::kColumns, 1);
   static constexpr int kFilled = kFlip > 0 ? 0 : Visitor::kMatrixInputs;
   static_assert(kTiles == 0 || kTiles == max_of(Visitor::kOutputs, kFilled));
   static constexpr bool kFills = kTiles > 0 && kFilled > 0;
@@ -74,6 +78,7 @@ class RegisterEpilogue {
       has_sparse_work_ |= sparse.has_work(visitor, subtile_window(subtile), kTileWidth);
     }
     broadcasts_ = load_broadcasts(visitor, 0);
+    if constexpr (kFlip > 0) load_tables(visitor);
     if constexpr (kFills) {
       wait_for_tiles<0>();
       JC_UNROLL_BY(1)
@@ -227,16 +232,30 @@ class RegisterEpilogue {
     });
   }
 
-  // The number of columns is even.
-  template <class Input, class Values>
-  JC_DEVICE void load_pairs(const Input& input, OutputWindow fragment, Values& values) const {
+  // Loads one period of each table. Where two adjacent columns are equal, they share a register.
+  JC_DEVICE void load_tables(const Visitor& visitor) {
     JC_UNROLL
-    for (int i = 0; i < kWidth; i += 2) {
-      const auto pair = input.load_pair(min_of(row(fragment, i), fragment.rows - 1),
-                                        min_of(column(fragment, i), fragment.columns - 2));
-      values[i] = pair[0];
-      values[i + 1] = pair[1];
+    for (int index = 0; index < kMmasM * kTableFragments; ++index) {
+      const OutputWindow own =
+          fragment_window(index / kTableFragments * kSubtilesN, index % kTableFragments);
+      visitor.for_each_input(
+          [&](auto input, auto& values) {
+            if constexpr (kIsMatrix<decltype(input)>) {
+              JC_UNROLL
+              for (int i = 0; i < kWidth; ++i) {
+                const bool repeats = Visitor::kTablesRepeat && i % 2 == 1;
+                values[i] = repeats ? values[i - 1] : load_element(input, own, i);
+              }
+            }
+          },
+          tables_[index]);
     }
+  }
+
+  template <class Input>
+  JC_DEVICE auto load_element(const Input& input, OutputWindow fragment, int i) const {
+    return input.template load<1>(min_of(row(fragment, i), fragment.rows - 1),
+                                  min_of(column(fragment, i), fragment.columns - 1))[0];
   }
 
   template <bool kFromTiles>
@@ -244,20 +263,21 @@ class RegisterEpilogue {
                              int fragment) const {
     typename Visitor::template Inputs<kWidth> inputs;
     int index = 0;
+    const int across = subtile % kSubtilesN * WarpTile::kFragments + fragment;
+    const int held = kFlip > 0 ? subtile / kSubtilesN * kTableFragments + across % kTableFragments : 0;
     visitor.for_each_input(
-        [&](auto input, auto& values, const auto& broadcast) {
+        [&](auto input, auto& values, const auto& broadcast, [[maybe_unused]] const auto& table) {
           if constexpr (kIsMatrix<decltype(input)> && kFromTiles) {
             tile(subtile, index++).read(fragment, values);
+          } else if constexpr (kIsMatrix<decltype(input)> && kFlip > 0) {
+            values = table;
           } else if constexpr (kIsMatrix<decltype(input)>) {
             const OutputWindow own = fragment_window(subtile, fragment);
-            if constexpr (kFlip > 0) {
-              if (input.takes_pairs()) return load_pairs(input, own, values);
-            }
             JC_UNROLL
-            for (int i = 0; i < kWidth; ++i) {
-              values[i] = input.template load<1>(min_of(row(own, i), own.rows - 1),
-                                                 min_of(column(own, i), own.columns - 1))[0];
-            }
+            for (int i = 0; i < kWidth; ++i) values[i] = load_element(input, own, i);
+          } else if constexpr (kIsFlipIndex<decltype(input)>) {
+            JC_UNROLL
+            for (int i = 0; i < kWidth; ++i) values[i] = is_second(across * kWidth + i) ? 1 : 0;
           } else {
             constexpr bool kByColumn = decltype(input)::kByColumn;
             JC_UNROLL
@@ -269,14 +289,15 @@ class RegisterEpilogue {
             }
           }
         },
-        inputs, broadcasts);
+        inputs, broadcasts, tables_[held]);
     return inputs;
   }
 
-  // Returns the register with the other member of this one's pair. Four registers span 8 columns.
+  static JC_DEVICE constexpr bool is_second(int index) { return index / kFlipStep % 2 == 1; }
+
+  // Returns the accumulator of the other column of this one's pair.
   static JC_DEVICE constexpr int flipped(int index) {
-    constexpr int kStep = max_of(kFlip / 2, 1);
-    return index / kStep % 2 == 0 ? index + kStep : index - kStep;
+    return is_second(index) ? index - kFlipStep : index + kFlipStep;
   }
 
   template <int kIndex, int kFragments>
@@ -375,6 +396,7 @@ class RegisterEpilogue {
   float* shared_;
   int lane_;
   Broadcasts broadcasts_;
+  typename Visitor::template Inputs<kWidth> tables_[kFlip > 0 ? kMmasM * kTableFragments : 1];
   bool has_sparse_work_ = false;
 };
 

@@ -14,6 +14,8 @@
 //   Accumulator, kAccumulators     their type, and how many an element has (two for a weight pair)
 //   kFlipDistance                  unless it is 0, columns form pairs that lie so far apart, and an
 //                                  element's second accumulator is that of its pair's other column
+//   kTablePeriod, kTablesRepeat    its matrix inputs then repeat after so many columns, and whether
+//                                  each odd column of them equals the one before
 //   Inputs<kWidth>                 a struct with kWidth values of each input
 //   Outputs<kWidth>                a struct with kWidth values of each output and each reducer
 //   States<kCount>                 a struct with kCount states of each reducer
@@ -42,6 +44,8 @@ struct VisitorBase {
   using Accumulator = float;
   static constexpr int kAccumulators = 1;
   static constexpr int kFlipDistance = 0;
+  static constexpr int kTablePeriod = 0;
+  static constexpr bool kTablesRepeat = false;
   static constexpr int kOutputs = 0;
   static constexpr int kMatrixInputs = 0;
   static constexpr int kRowStateWords = 0;
@@ -85,6 +89,10 @@ JC_DEVICE T finished(T accumulator) {
 
 template <class Input>
 inline constexpr bool kIsMatrix = Input::kByRow && Input::kByColumn;
+
+// It holds for the input that is 0 in the first column of a flip's pair, and 1 in the second.
+template <class Input>
+inline constexpr bool kIsFlipIndex = false;
 
 // Converts values to an output's type. 16-bit floats are rounded, and integers wrap around.
 template <class T, class From, int kWidth>

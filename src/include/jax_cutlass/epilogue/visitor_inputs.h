@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/epilogue/visitor.h"
 #include "jax_cutlass/tile/element_map.h"
 #include "jax_cutlass/tile/tensor_ref.h"
 
@@ -29,16 +30,6 @@ class CapturedArray {
   JC_DEVICE bool takes_vectors(int columns) const {
     return !Map::kContiguousColumns ||
            (is_vectorizable(matrix_, 0, columns) && map_.rows.steps_by_vectors());
-  }
-
-  // Returns whether each even column and the next lie in an aligned vector.
-  JC_DEVICE bool takes_pairs() const {
-    return is_vectorizable<2>(matrix_, 0, 0) && map_.rows.template steps_by_vectors<2>() &&
-           map_.columns.keeps_pairs();
-  }
-
-  JC_DEVICE Values<2> load_pair(int row, int column) const {
-    return load_global<2>(at(row, column));
   }
 
   JC_DEVICE const T* at(int row, int column) const {
@@ -81,8 +72,6 @@ class AxisIndex {
       : map_(map), matrix_(map.batch(batch.linear)) {}
 
   JC_DEVICE bool takes_vectors(int /*columns*/) const { return true; }
-  JC_DEVICE bool takes_pairs() const { return true; }
-  JC_DEVICE Values<2> load_pair(int row, int column) const { return load<2>(row, column); }
 
   template <int kWidth>
   JC_DEVICE Values<kWidth> load(int row, int column) const {
@@ -97,5 +86,14 @@ class AxisIndex {
   const Map& map_;
   Offset matrix_;
 };
+
+// An epilogue that flips knows this one's values when it is compiled.
+template <class Map>
+struct FlipIndex : AxisIndex<Map> {
+  JC_DEVICE FlipIndex(const Map& map, const BatchCoord& batch) : AxisIndex<Map>(map, batch) {}
+};
+
+template <class Map>
+inline constexpr bool kIsFlipIndex<FlipIndex<Map>> = true;
 
 }  // namespace jc

@@ -127,7 +127,8 @@ struct HopperGemm {
       OutputWindow window = work.window;
       const bool idle = Config::kRaggedM && window.row + row >= window.rows;
       window.row += (row + warp % kWarpgroupWarps * kWgmmaWarpM) / kPartsM;
-      if constexpr (kReduces<Visitor>) {
+      Epilogue epilogue(params.epilogue, params.visitor, work.result, window, slice, lane);
+      if constexpr (kReduces<Visitor> || Visitor::kFlipDistance > 0) {
         // The compiler cannot see that a tile's first wgmma ignores the accumulators. Once they are
         // cleared, the epilogue may use the registers of those that it has visited.
         JC_UNROLL
@@ -137,7 +138,6 @@ struct HopperGemm {
           fence_operands(registers);
         }
       }
-      Epilogue epilogue(params.epilogue, params.visitor, work.result, window, slice, lane);
 
       if constexpr (Config::kPingPong) {
         // An mbarrier tells only two phases apart, so the other consumer's stages must arrive

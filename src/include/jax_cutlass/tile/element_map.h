@@ -31,17 +31,11 @@ struct AxisMap {
     return offset;
   }
 
-  template <int kWidth = kVectorWidth>
-  JC_DEVICE bool steps_by_vectors(int first_run = 0) const {
+  JC_DEVICE bool steps_by_vectors() const {
     Offset strides = 0;
     JC_UNROLL
-    for (int i = first_run; i < kRuns; ++i) strides |= runs[i].stride;
-    return strides % kWidth == 0;
-  }
-
-  // Returns whether each even index has an even offset, and the next index the next offset.
-  JC_DEVICE bool keeps_pairs() const {
-    return runs[0].stride == 1 && runs[0].extent.value % 2 == 0 && steps_by_vectors<2>(1);
+    for (int i = 0; i < kRuns; ++i) strides |= runs[i].stride;
+    return strides % kVectorWidth == 0;
   }
 };
 
@@ -57,10 +51,7 @@ struct IndexedAxisMap {
     return min_of(max_of(load_global<1>(indices + index)[0], 0), last) * stride;
   }
 
-  template <int kWidth = kVectorWidth>
-  JC_DEVICE bool steps_by_vectors() const {
-    return stride % kWidth == 0;
-  }
+  JC_DEVICE bool steps_by_vectors() const { return stride % kVectorWidth == 0; }
 };
 
 template <class Batch, class Rows, class Columns>
