@@ -289,7 +289,7 @@ def test_strict_promotion_allows_the_same_rewrite():
 def test_a_norms_statistics_come_from_the_product_before_it(norm):
     def block(x, w, v):
         y = x + jax.nn.relu(x @ w) @ v
-        return norm(dtype="bfloat16").init_with_output(jax.random.key(0), y)[0] @ w
+        return norm(dtype="bfloat16").init_with_output(jax.random.key(0), y)[0] @ w @ v
 
     found = rows(jc.accelerate(block), like(16384, 1024), like(1024, 4096), like(4096, 1024))
     assert "reduce_sum" in found[1].fused
@@ -299,7 +299,7 @@ def test_soft_labels_need_the_stored_logits():
     def loss(z, y):
         return optax.softmax_cross_entropy(z, optax.smooth_labels(one_hot(z, y), 0.1))
 
-    (row,) = rows(jc.accelerate(mean_of(loss)), *LARGE)
+    (row,) = rows(forced(mean_of(loss)), *LARGE)
     assert "reduce_sum_exp" in row.fused
     assert "never stores" not in row.outcome
 

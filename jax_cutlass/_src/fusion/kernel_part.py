@@ -115,7 +115,9 @@ class KernelPart:
     def _scaled(self, value: int, accumulator: int) -> int:
         builder, held = self.builder, self.builder.nodes[0].dtype
         if self._factor is not None:
-            accumulator = builder.add("mul", held, accumulator, builder.constant(self._factor, held))
+            accumulator = builder.add(
+                "mul", held, accumulator, builder.constant(self._factor, held)
+            )
         return self._rounded(value, accumulator)
 
     def _rounded(self, value: int, node: int) -> int:

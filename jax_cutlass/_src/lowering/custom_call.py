@@ -54,7 +54,7 @@ def _custom_call(
 ) -> dict[Buffer, Any]:
     """Returns what the plan's kernels write, other than scratch memory."""
     buffers, gemm = plan.buffers(), plan.problem.gemm
-    overwritten = _overwritten(plan.problem)
+    overwritten = overwritten_inputs(plan.problem)
     arguments = [x for x in dict.fromkeys([*buffers, *overwritten]) if isinstance(x, Argument)]
     # Layouts go from minor to major. XLA copies an array whose own differs.
     layout = tuple(map(gemm.out.index, reversed(plan.problem.out_order)))
@@ -91,7 +91,7 @@ def _custom_call(
     return dict(zip(results, outputs, strict=False))
 
 
-def _overwritten(problem: Problem) -> dict[Argument, int]:
+def overwritten_inputs(problem: Problem) -> dict[Argument, int]:
     """Returns the donated inputs that lie in memory as a result does, each with its own result.
 
     Every epilogue reads an input's element before it writes the same element of a result. But

@@ -1,7 +1,8 @@
 """Chooses how a region runs: which results its kernel stores, and which reductions it takes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jax_cutlass._src.fusion.graph import Step
 from jax_cutlass._src.fusion.splicing import Splicer
@@ -21,6 +22,7 @@ class Way(NamedTuple):
     gain: float  # So many cycles are saved.
     fusion: Fusion
     plan: Plan
+    is_withheld: bool = False  # It would gain, but raise the program's peak memory.
 
 
 def best_way(
@@ -32,6 +34,7 @@ def best_way(
     is_epilogue: bool,
     is_loop: bool,
     is_part: bool,
+    allows: Callable[[Fusion], bool] = lambda _: True,
 ) -> Way | None:
     """Returns the way to run the region that gains most, if a kernel can take any.
 
@@ -64,7 +67,11 @@ def best_way(
         spared = shared_pass(way.fusion, uses, way.plan.gpu)
         return is_required, way.gain > 0, way.gain + spared
 
-    return max(ways, key=rank, default=None)
+    best = max(ways, key=rank, default=None)
+    if best is None or allows(best.fusion):
+        return best
+    withheld = best._replace(gain=-math.inf, is_withheld=best.gain > 0)
+    return max((x for x in ways if x.gain > 0 and allows(x.fusion)), key=rank, default=withheld)
 
 
 def gains_from_flip(
@@ -73,7 +80,7 @@ def gains_from_flip(
     """Returns whether the region would run in a kernel that flips its accumulator."""
     if region.flipped is None:
         return False
-    flags = {"is_epilogue": options.is_epilogue, "is_loop": is_loop, "is_part": False}
+    flags: Any = {"is_epilogue": options.is_epilogue, "is_loop": is_loop, "is_part": False}
     best = best_way(region, uses, Splicer(uses.graph), setting, **flags)
     flips = best is not None and best.plan.problem.visitor.flip is not None
     return bool(best and flips and (best.gain > 0 or options.needs_kernels))

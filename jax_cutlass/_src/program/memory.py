@@ -7,7 +7,7 @@ from jax_cutlass._src.program.fusing import Fusion
 from jax_cutlass._src.program.uses import Uses
 
 # XLA writes these as `x * x`, and fuses no step with two large operands into a product.
-_POWERS = ("integer_pow", "square")
+POWERS = ("integer_pow", "square")
 
 
 def takes_more_memory(fusion: Fusion, extra: Sequence[int], uses: Uses) -> bool:
@@ -50,7 +50,7 @@ def _is_recomputed_by_xla(value: int, fusion: Fusion, uses: Uses) -> bool:
         size, itemsize = graph.avals[value].size, graph.avals[value].dtype.itemsize
         whole = (x for x in step.inputs if graph.avals[x].size == size)
         value, *others = (x for x in whole if x in region.axes or uses.base(x) is not None)
-        if others or step.name in _POWERS or graph.avals[value].dtype.itemsize > itemsize:
+        if others or step.name in POWERS or graph.avals[value].dtype.itemsize > itemsize:
             return False
         derived = {value}
         for later in region.steps:

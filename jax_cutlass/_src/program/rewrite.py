@@ -24,8 +24,9 @@ from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.lowering.fallback import announce_fallback, mark
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route
+from jax_cutlass._src.program.budget import Budget, Trial, within_budget
 from jax_cutlass._src.program.choice import best_way, gains_from_flip, try_loss
-from jax_cutlass._src.program.donation import donate_inputs
+from jax_cutlass._src.program.donation import add_barriers, donate_inputs
 from jax_cutlass._src.program.fusing import splice
 from jax_cutlass._src.program.growth import grow
 from jax_cutlass._src.program.losses import may_have_loss
@@ -55,6 +56,7 @@ _NAMES = {
 _CONTAINERS = """closed_call compute_on cond custom_jvp_call custom_linear_solve custom_vjp_call
 custom_vmap_call jit linear_call remat2 scan shard_map while""".split()  # noqa: SIM905
 _NO_GAIN = "the cost model sees no gain"
+_NO_MEMORY = "a kernel would raise the peak memory"
 
 
 def call_name(options: Options) -> str:
@@ -75,11 +77,20 @@ class Rewriter:
     explains: bool = False  # It then raises nothing, and marks each product that it leaves to XLA.
     stacked: int = 0  # The jaxpr is the body of a `scan`, which stacks so many of its outputs.
     is_loop: bool = False  # The jaxpr is the body of a loop.
+    room: float = 0  # The program around the jaxpr has so many bytes of memory to spare.
 
     def __call__(self, jaxpr: Jaxpr) -> Jaxpr:
         """Returns an equivalent jaxpr, which is the same object if nothing gains."""
         if not any(x.primitive.name in ALL_PRODUCTS for x in compat.all_equations(jaxpr)):
             return jaxpr
+        attempt = functools.partial(self._attempt, jaxpr)
+        if self.options.needs_kernels or self.options.is_epilogue:
+            return self._finish(attempt(Budget()))
+        return self._finish(
+            within_budget(attempt, self.setting, is_loop=self.is_loop, room=self.room)
+        )
+
+    def _attempt(self, jaxpr: Jaxpr, budget: Budget) -> Trial:
         read = functools.partial(_uses, drops_barrier=self.is_loop and _is_one_checkpoint(jaxpr))
         uses = read(jaxpr)
         gemms = self._gemms(uses)[0]
@@ -102,16 +113,17 @@ class Rewriter:
             is_same = not (splicer.substitutes or self.stacked)
             inner = uses if is_same else read(splicer.jaxpr(traceback_of), self.stacked)
             inner = self._with_pairs(inner) if may_slice and (paired or sliced) else inner
-            inner, losses = self._with_losses(inner)
+            inner, losses = (inner, set()) if budget.is_closed else self._with_losses(inner)
             parts = {splicer.atoms.get(x.outputs[0]): step for step in sliced for x in sliced[step]}
             fused = Splicer(inner.graph)
-            reasons, gains = self._fuse(inner, fused, parts)
+            reasons, gains = self._fuse(inner, fused, parts, budget)
             winners = {parts.get(step.equation.outvars[0]) for step in losses}
             losers = [step for step in sliced if gains.get(step, 0) <= 0 and step not in winners]
             written = {inner.graph.producers[x].equation.outvars[0] for x in inner.written}
             kept = {step: x for step, x in maxima.items() if splicer.atoms.get(x) in written}
             if not losers and kept == maxima:
-                return self._finish(inner, fused, reasons)
+                final = _uses(fused.jaxpr(traceback_of)) if fused.substitutes else inner
+                return Trial(budget, uses, inner, fused, reasons, final)
             gemms = {step: gemm for step, gemm in gemms.items() if step not in losers}
             maxima = kept
 
@@ -170,12 +182,12 @@ class Rewriter:
         return _uses(splicer.jaxpr(traceback_of)) if taken else uses, taken
 
     def _fuse(
-        self, uses: Uses, splicer: Splicer, parts: Mapping[Any, Step]
+        self, uses: Uses, splicer: Splicer, parts: Mapping[Any, Step], budget: Budget
     ) -> tuple[dict[Step, str], dict[Step, float]]:
         """Returns why each product stays with XLA, and what each sliced one's parts gain in sum."""
         gemms, reasons = self._gemms(uses)
         gains = dict[Step, float]()
-        for region in grow(uses, gemms, partitioned=self.setting.partitioned):
+        for region in budget.start(grow(uses, gemms, partitioned=self.setting.partitioned), uses):
             whole = parts.get(region.products[0].equation.outvars[0])
             best = best_way(
                 region,
@@ -185,33 +197,42 @@ class Rewriter:
                 is_epilogue=self.options.is_epilogue,
                 is_loop=self.is_loop,
                 is_part=bool(whole),
+                allows=budget.allows,
             )
             if whole:
                 gains[whole] = gains.get(whole, 0) + (best.gain if best else -float("inf"))
             is_ours = region.products[0].name not in PRODUCTS
             insists = self.options.is_epilogue if is_ours else whole or self.options.needs_kernels
             if best and (best.gain > 0 or insists):
+                first = len(uses.graph.avals)
                 splice(best.fusion, splicer, uses)
+                budget.note(best.fusion, range(first, len(uses.graph.avals)))
                 self.on_chosen(best.plan)
             elif not is_ours:
-                reasons |= dict.fromkeys(region.products, _NO_GAIN)
+                reason = _NO_MEMORY if best and best.is_withheld else _NO_GAIN
+                reasons |= dict.fromkeys(region.products, reason)
         return reasons, gains
 
-    def _finish(self, uses: Uses, splicer: Splicer, reasons: Mapping[Step, str]) -> Jaxpr:
+    def _finish(self, trial: Trial) -> Jaxpr:
         """Returns the jaxpr of the accepted trial, with its inner jaxprs rewritten too."""
-        for step, reason in reasons.items():
+        uses, splicer = trial.uses, trial.splicer
+        for step, reason in trial.reasons.items():
             self._leave(step, reason, splicer)
         for step in uses.steps:
             if step.name in _CONTAINERS and not options_of(step.params):
                 setting, stacked = self.setting.inside(step.equation), compat.stacked(step.equation)
                 is_loop = step.name in ("scan", "while")
-                inner = replace(self, setting=setting, stacked=stacked, is_loop=is_loop)
+                inner = replace(
+                    self, setting=setting, stacked=stacked, is_loop=is_loop, room=trial.room
+                )
                 if (params := compat.with_jaxprs(step.params, inner)) is not step.params:
                     splicer.equations[step] = step.equation.replace(params=params)
         if not splicer.substitutes:
             return splicer.jaxpr(traceback_of)
-        final = _uses(splicer.jaxpr(traceback_of))
-        donate_inputs(final, splicer := Splicer(final.graph))
+        is_changed = splicer.equations or splicer.renames
+        final = _uses(splicer.jaxpr(traceback_of)) if is_changed else trial.final
+        waits = donate_inputs(final, splicer := Splicer(final.graph), waits=trial.budget.waits)
+        add_barriers(waits, splicer)
         return splicer.jaxpr(traceback_of)
 
     def _leave(self, step: Step, reason: str, splicer: Splicer) -> None:

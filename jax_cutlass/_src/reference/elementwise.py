@@ -34,7 +34,10 @@ def evaluate(
     """Returns its results, for accumulators whose axes have those labels."""
     shape, values = accumulators[0].shape, list[jax.Array]()
     if elementwise.flipped is not None:
-        accumulators = (*accumulators, lax.rev(accumulators[0], [labels.index(elementwise.flipped)]))
+        accumulators = (
+            *accumulators,
+            lax.rev(accumulators[0], [labels.index(elementwise.flipped)]),
+        )
     with jax.enable_x64():  # Every type is explicit, and the caller's setting may have ended.
         for operation, dtype, (first, *others) in elementwise.function.nodes:
             if operation == ACCUMULATOR:
