@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_cutlass as jc
+from benchmarks.varied import rotary
 from jax_cutlass._src.ir.gpu import GPUS
 from jax_cutlass._src.kernels.source import Source
 from jax_cutlass._src.runtime.backend import BACKENDS, Backend
@@ -20,7 +21,7 @@ sources: dict[tuple[str, ...], str] = {}
 
 def keep(source: Source, _: str) -> Binary:
     kind = re.findall(r"using (?:Kernel|Schedule) = (.*);", source.text)
-    kind += re.findall(r"jc::(Reducer|Picker|SlotSelector)<", source.text)
+    kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex)<", source.text)
     sources.setdefault(tuple(kind), source.text)
     return Binary.from_cubin(b"")
 
@@ -64,6 +65,7 @@ jax.config.update("jax_enable_x64", True)
 BACKENDS["cuda"] = Backend(lambda: GPUS[90], keep)
 square = (2048, 2048)
 lower(gated, "bfloat16", square, square, square)
+lower(jc.accelerate(rotary(2048, 768, 64)[0]), "bfloat16", (1, 768, 768), (1, 2048, 768))
 lower(reducing, "bfloat16", square, square)
 lower(reducing, "float32", square, square)
 lower(experts, "float32", square, (4, *square))

@@ -11,9 +11,10 @@ import pytest
 from jax import lax
 
 import jax_cutlass as jc
+from benchmarks.programs import layer_norm, rms_norm
 from benchmarks.reductions import REDUCTIONS
 from tests.accelerated import assert_as_accurate, forced, like, rows
-from tests.support import assert_close, assert_same, gpu, integers, normal
+from tests.support import assert_close, assert_same, gpu, hopper, integers, normal, only_plans
 
 pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
 
@@ -293,6 +294,31 @@ def test_a_norms_statistics_come_from_the_product_before_it(norm):
 
     found = rows(jc.accelerate(block), like(16384, 1024), like(1024, 4096), like(4096, 1024))
     assert "reduce_sum" in found[1].fused
+
+
+@pytest.mark.usefixtures("eager_to_reduce")
+@pytest.mark.parametrize("norm", [rms_norm, functools.partial(layer_norm, shift=0.5)])
+def test_a_norms_gradient_has_its_sums_from_the_backward_product(norm):
+    def step(x, scale, w, cotangent):
+        return jax.vjp(lambda x, scale: norm(x, scale) @ w, x, scale)[1](cotangent)
+
+    shapes = (136, 72), (72,), (72, 24), (136, 24)
+    args = [normal(*shape, dtype="bfloat16") for shape in shapes]
+    with only_plans(hopper()):
+        (row,) = rows(forced(step), *args)
+        assert "reduce_sum" in row.fused
+        assert_as_accurate(step, *args)
+
+
+def test_the_global_norm_comes_from_the_weight_gradients():
+    def step(w, x, cotangent):
+        (gradient,) = jax.vjp(lambda w: x @ w.astype("bfloat16"), w)[1](cotangent)
+        return optax.clip_by_global_norm(1.0).update(gradient, ())[0]
+
+    large = like(2048, 2048, dtype="float32"), like(4096, 2048), like(4096, 2048)
+    (row,) = rows(jc.accelerate(step), *large)
+    assert "reduce_sum" in row.fused
+    assert_as_accurate(step, normal(72, 24), *(normal(40, n, dtype="bfloat16") for n in (72, 24)))
 
 
 def test_soft_labels_need_the_stored_logits():

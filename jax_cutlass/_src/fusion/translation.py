@@ -42,7 +42,9 @@ def is_elementwise(step: Step, graph: Graph) -> bool:
         return own == (bits["exponent_bits"], bits["mantissa_bits"])
     if name not in _KNOWN:
         return False
-    if any(v is not None for key, v in step.params.items() if key not in _UNDERSTOOD):
+    others = {key: v for key, v in step.params.items() if key not in _UNDERSTOOD and v is not None}
+    # The transpose of a cast names the sharding that its operand has anyway.
+    if others and others != {"sharding": graph.avals[step.inputs[0]].sharding}:
         return False
     dtypes = [graph.avals[value].dtype for value in step.inputs + step.outputs]
     read_only = name == "convert" and dtypes[0].name in FP8_TYPES

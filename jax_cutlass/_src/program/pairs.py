@@ -39,7 +39,8 @@ def find_joins(uses: Uses, products: Container[Step]) -> list["Join"]:
     for step in uses.steps:
         if step.name in ("concatenate", "stack") and len(step.inputs) == 2:
             first, second = (graph.avals[value] for value in step.inputs)
-            if first == second and not compat.explicit_sharding(first) and first.size:
+            is_fixed = all(isinstance(size, int) and size for size in first.shape)
+            if first == second and is_fixed and not compat.explicit_sharding(first):
                 try:
                     found.append(Join(step, graph, products))
                 except _NotPairsError:
@@ -135,7 +136,7 @@ class Join:
         if step.name == "squeeze" or (sources := input_ranges(step, pairs, graph)) is None:
             raise _NotPairsError
         makers = [
-            self._flipped(x, own) if self._follows(x) else self._small_flipped(x, own)
+            self._flipped(x, own) if own and self._follows(x) else self._small_flipped(x, own)
             for x, own in zip(step.inputs, sources, strict=True)
         ]
         return _bound(step, makers, graph.avals[value].shape)

@@ -112,7 +112,8 @@ class Rewriter:
             sliced = slice_products(uses, whole, splicer)
             is_same = not (splicer.substitutes or self.stacked)
             inner = uses if is_same else read(splicer.jaxpr(traceback_of), self.stacked)
-            inner = self._with_pairs(inner) if may_slice and (paired or sliced) else inner
+            may_flip = may_slice and (paired or sliced) and not budget.is_closed
+            inner = self._with_pairs(inner) if may_flip else inner
             inner, losses = (inner, set()) if budget.is_closed else self._with_losses(inner)
             parts = {splicer.atoms.get(x.outputs[0]): step for step in sliced for x in sliced[step]}
             fused = Splicer(inner.graph)
@@ -148,7 +149,7 @@ class Rewriter:
         return gemms, reasons
 
     def _with_pairs(self, uses: Uses) -> Uses:
-        """Returns the graph with its work on pairs of columns made elementwise, where that gains."""
+        """Returns the graph with its work on pairs of columns made elementwise, if that gains."""
         products = {step for step in uses.steps if step.name in ALL_PRODUCTS}
         joins = find_joins(uses, products)
         while joins:

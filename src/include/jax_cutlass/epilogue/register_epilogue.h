@@ -264,7 +264,8 @@ class RegisterEpilogue {
     typename Visitor::template Inputs<kWidth> inputs;
     int index = 0;
     const int across = subtile % kSubtilesN * WarpTile::kFragments + fragment;
-    const int held = kFlip > 0 ? subtile / kSubtilesN * kTableFragments + across % kTableFragments : 0;
+    const int held =
+        kFlip > 0 ? subtile / kSubtilesN * kTableFragments + across % kTableFragments : 0;
     visitor.for_each_input(
         [&](auto input, auto& values, const auto& broadcast, [[maybe_unused]] const auto& table) {
           if constexpr (kIsMatrix<decltype(input)> && kFromTiles) {
