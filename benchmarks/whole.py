@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"default: {', '.join(PROGRAMS)}")
     parser.add_argument("--output", type=Path, default=Path("build/programs.json"))
     parser.add_argument("--profile", action="store_true", help="also save each kernel's time")
-    parser.add_argument("--seconds", type=float, default=1.0, help="of each sample (default: 1)")
+    parser.add_argument("--seconds", type=float, help="of each sample (default: 1, varied: 0.25)")
     args = parser.parse_args()
     if unknown := set(args.names) - PROGRAMS.keys():
         parser.error(f"no program is named {min(unknown)!r}")
@@ -168,7 +168,8 @@ def main() -> None:
     rows = []
     for name, own in jobs.items():
         programs = [job.result() for job in own]
-        rows.append(measure(name, programs, args.seconds, profiles=args.profile))
+        seconds = args.seconds or (0.25 if name in VARIED else 1.0)
+        rows.append(measure(name, programs, seconds, profiles=args.profile))
         print(table_line(rows[-1]), flush=True)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_text(json.dumps({"machine": machine, "rows": rows}), encoding="utf-8")
