@@ -76,10 +76,14 @@ class Budget:
         self.choices.append(_Choice(*self._places[fusion.region], _is_simple(fusion), values))
 
     def remedies(self, choice: _Choice) -> list[Ban]:
-        """Returns the bans that would change this choice, with the mildest first."""
+        """Returns the bans that may undo this choice's part in the peak, with the mildest first.
+
+        XLA places buffers from the start of a program on, so the first region of a kind may decide
+        where all later ones write.
+        """
         simpler = [] if choice.is_simple else [Ban(choice.kind, spares_simple=True)]
-        single = [Ban(choice.kind, choice.number)] if self._counts[choice.kind] > 1 else []
-        return [*simpler, *single, Ban(choice.kind)]
+        numbers = (0, choice.number) if self._counts[choice.kind] > 1 else ()
+        return [*simpler, *(Ban(choice.kind, x) for x in numbers), Ban(choice.kind)]
 
 
 def _is_simple(fusion: Fusion) -> bool:
@@ -137,9 +141,9 @@ def _search(best: _Estimated, run: Callable[[Budget], _Estimated], limit: float)
     """Adds bans until the peak is within the limit, and then lifts those that were not needed."""
     tried, doubtful, waits = list[Ban](), list[Ban](), best.trial.budget.waits
     while best.liveness.peak > limit:
-        # One region of a kind is tried alone. If that is not enough, the cause repeats.
-        singles = {x.kind for x in tried if x.number is not None}
-        fresh = (x for x in _remedies(*best) if x.number is None or x.kind not in singles)
+        # One later region of a kind is tried alone. If that is not enough, the cause repeats.
+        singles = {x.kind for x in tried if x.number}
+        fresh = (x for x in _remedies(*best) if not (x.number and x.kind in singles))
         ban = next((x for x in fresh if x not in tried), None)
         if ban is None or len(tried) == _MAX_BANS:
             return run(Budget(is_closed=True))
