@@ -74,6 +74,7 @@ class Graph:
         self.consts: dict[int, Any] = {}  # The jaxpr closes over these.
         self.producers: dict[int, Step] = {}
         self.steps: list[Step] = []
+        self.elementwise: dict[Step, bool] = {}  # `is_elementwise` keeps its answers here.
         self._sources: dict[int, int] = {}
         self._count, self._inlines, self._opens = 0, inlines, opens
         consts = [None] * len(jaxpr.constvars) if consts is None else consts

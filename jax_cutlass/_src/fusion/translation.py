@@ -35,6 +35,12 @@ _UNDERSTOOD = {"name", "new_dtype", "weak_type", "rounding_method", "unroll", "y
 
 def is_elementwise(step: Step, graph: Graph) -> bool:
     """Returns whether `Builder.translate` takes it."""
+    if step not in graph.elementwise:
+        graph.elementwise[step] = _is_elementwise(step, graph)
+    return graph.elementwise[step]
+
+
+def _is_elementwise(step: Step, graph: Graph) -> bool:
     name = _RENAMED.get(step.name, step.name)
     if name == "reduce_precision":  # JAX rounds a saved value to its own format with this.
         dtype, bits = graph.avals[step.inputs[0]].dtype, step.params
