@@ -182,6 +182,15 @@ def test_a_partial_still_closes_over_all_else(nnx):
     assert traces == ["one"]
 
 
+def test_a_partials_container_may_change_and_may_refer_to_itself(nnx):
+    old, new, late = (nnx.Linear(8, 4, rngs=nnx.Rngs(seed)) for seed in range(3))
+    held = {"first": old}
+    held["parent"] = held
+    fn = jc.accelerate(partial(lambda own, x: own["first"](x) + own["late"](x), held))
+    held.update(first=new, late=late)
+    assert_close(fn(X), new(X) + late(X))
+
+
 def test_explain_sees_an_nnx_models_gate_and_up_as_one(nnx):
     model = gated_mlp(nnx, 512, "bfloat16")
     pair, _ = rows(jc.accelerate(lambda model, x: model(x)), model, like(16384, 512))

@@ -170,6 +170,18 @@ def also_used_whole(x, w):
     return z.max(1), z, jnp.concatenate([z[:, 32:] * np.arange(32), z[:, :32]], 1)
 
 
+def shifted_by_a_member(x, w):
+    z = (x @ w).reshape(len(x), 2, 32)
+    first, second = jnp.split(z + z[:, :1], 2, 1)
+    return jnp.concatenate([second, -first], 1)
+
+
+def scaled_by_a_table_that_wraps(x, w):
+    table = jnp.arange(-32, 32, dtype="int8").astype("uint16").astype("float32")
+    first, second = jnp.split(x @ w * table, 2, 1)
+    return jnp.concatenate([second, -first], 1)
+
+
 def flipped_by_hand(x, w):
     z = (x @ w).reshape(len(x), -1, 2)
     return z - 2 * jnp.flip(z, -1), jnp.flip(z, (0, 2)), jnp.flip(z + np.arange(2), -1)
@@ -185,9 +197,24 @@ def flipped_by_hand(x, w):
         two_products,
         same_member_twice,
         also_used_whole,
+        shifted_by_a_member,
+        scaled_by_a_table_that_wraps,
         flipped_by_hand,
     ],
 )
 def test_other_slices_and_joins_keep_their_results(fn):
     x, w = integers(40, 8).astype("float32"), integers(8, 64).astype("float32")
     jax.tree.map(assert_same, jax.jit(forced(fn))(x, w), jax.jit(fn)(x, w))
+
+
+def test_splits_and_pads_of_symbolic_sizes_stay_as_they_are():
+    def program(y, x, w):
+        first, _ = jnp.split(y, [2])
+        padded = jax.lax.pad(y, 0.0, [(0, 8 - y.shape[0], 0), (0, 0, 0)])
+        return jnp.concatenate([first, first]), padded, x @ w
+
+    args = integers(5, 4), integers(40, 8), integers(8, 64)
+    shape = jax.export.symbolic_shape("n, 4", constraints=["n >= 3"])
+    export = jax.export.export(jax.jit(jc.accelerate(program)))
+    exported = export(like(*shape, dtype="float32"), *args[1:])
+    assert_same(exported.call(*args), program(*args))

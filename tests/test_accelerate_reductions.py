@@ -310,6 +310,17 @@ def test_a_norms_gradient_has_its_sums_from_the_backward_product(norm):
         assert_as_accurate(step, *args)
 
 
+@pytest.mark.usefixtures("eager_to_reduce")
+def test_a_kernel_that_writes_an_operand_reads_no_mask_from_that_product():
+    def program(saved, x, w):
+        mask = jnp.square(saved) @ saved > 0
+        z = x @ w + saved
+        return jnp.where(mask, jnp.exp(z - z.max(1, keepdims=True)), 0).sum(1)
+
+    args = integers(64, 64), integers(64, 16), integers(16, 64)
+    assert_close(jax.jit(forced(program))(*args), jax.jit(program)(*args))
+
+
 def test_the_global_norm_comes_from_the_weight_gradients():
     def step(w, x, cotangent):
         (gradient,) = jax.vjp(lambda w: x @ w.astype("bfloat16"), w)[1](cotangent)

@@ -103,11 +103,14 @@ def _as_pytree(fn: Callable[..., Any]) -> Any:
     """Returns a callable whose leaves are those of the models that `fn` is or has bound."""
     if is_nnx_object(fn) or not jax.tree_util.all_leaves([fn]):
         return fn
+    found = bound_objects(fn)
 
     def call(objects: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-        return rebound(fn, iter(objects))(*args, **kwargs)
+        """An object that enters a bound container later is closed over, as under `jax.jit`."""
+        replacements = dict(zip(map(id, found), objects, strict=True))
+        return (rebound(fn, replacements) if found else fn)(*args, **kwargs)
 
-    return Partial(call, bound_objects(fn))
+    return Partial(call, found)
 
 
 def _wrapped(tree: Any) -> Any:

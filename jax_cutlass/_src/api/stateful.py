@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import inspect
+import itertools
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,21 +20,27 @@ def is_nnx_object(node: Any) -> bool:
     return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def bound_objects(node: Any) -> list[Any]:
-    """Returns the NNX objects that it holds through partials, methods and pytrees."""
+def bound_objects(node: Any, parents: Sequence[int] = ()) -> list[Any]:
+    """Returns the NNX objects that a node holds through partials, methods and pytrees.
+
+    `parents` has the ids of the nodes around it, since a container may refer back to one of those.
+    """
     if is_nnx_object(node):
         return [node]
-    return [found for child in _opened(node)[0] for found in bound_objects(child)]
+    children = () if id(node) in parents else _opened(node)[0]
+    return [found for child in children for found in bound_objects(child, (*parents, id(node)))]
 
 
-def rebound(node: Any, objects: Iterator[Any]) -> Any:
-    """Returns it with these in place of its `bound_objects`. All else in it stays as it is."""
-    if is_nnx_object(node):
-        return next(objects)
-    if not bound_objects(node):
-        return node
+def rebound(node: Any, replacements: Mapping[int, Any], parents: Sequence[int] = ()) -> Any:
+    """Returns the node with each NNX object replaced whose id has a replacement.
+
+    Only the containers around those objects are copied.
+    """
+    if is_nnx_object(node) or id(node) in parents:
+        return replacements.get(id(node), node)
     children, rebuild = _opened(node)
-    return rebuild([rebound(child, objects) for child in children])
+    replaced = [rebound(child, replacements, (*parents, id(node))) for child in children]
+    return node if all(map(operator.is_, children, replaced)) else rebuild(replaced)
 
 
 def _opened(node: Any) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]:
@@ -45,8 +53,9 @@ def _opened(node: Any) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]:
             *own[:count], **dict(zip(node.keywords, own[count:], strict=True))
         )
     with contextlib.suppress(TypeError, ValueError):  # JAX cannot sort the keys of every dict.
-        children, tree = jax.tree.flatten(node, lambda child: child is not node)
-        if not any(child is node for child in children):
+        visits = itertools.count()  # The node itself comes first, and all after it are leaves.
+        children, tree = jax.tree.flatten(node, lambda _: next(visits) > 0)
+        if not jax.tree_util.treedef_is_leaf(tree):
             return children, functools.partial(jax.tree.unflatten, tree)
     return [], lambda _: node
 

@@ -169,6 +169,9 @@ def _adopt_operands(
                 region.steps.append(step)
                 region.axes[step.outputs[0]] = orders.pop()
                 free -= {reader, *region.products}
+                # The reader now waits for this kernel, so no reduction may read what follows it.
+                limit = min(reader.position, region.position)
+                region.precedes = lambda value, limit=limit: last([value]) < limit  # type: ignore[misc]
 
 
 def _seed(step: Step, gemm: Gemm, sibling: Growth | None) -> Growth:

@@ -23,6 +23,8 @@ def skip_padding(uses: Uses, shapes: Container[tuple[int, ...]], splicer: Splice
     graph = uses.graph
     for pad in (step for step in uses.steps if step.name == "pad"):
         edges = pad.params["padding_config"]
+        if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(edges))):
+            continue
         is_plain = all(low >= 0 and high >= 0 and not inside for low, high, inside in edges)
         is_zero = literal_of(graph, pad.inputs[1])[0] == 0
         if is_plain and is_zero and graph.avals[pad.inputs[0]].shape in shapes:

@@ -83,6 +83,8 @@ class Join:
         graph, step = self._graph, self._graph.producers.get(value)
         if step is None or depth > _MAX_DEPTH or compat.is_annotated(step.equation):
             return False
+        if not all(isinstance(getattr(graph.avals[x], "size", None), int) for x in step.inputs):
+            return False  # It reads a token, or an array whose shape is symbolic.
         if step in self._candidates:
             return bool(graph.avals[value].size == self._size)
         size = graph.avals[value].size
@@ -133,6 +135,8 @@ class Join:
         if step in self._candidates:
             self._products.add(step)
             return self._changed(value, pairs, _flip)
+        if graph.avals[value].size != self._size:  # It is a slice that a later step broadcasts.
+            raise _NotPairsError
         if step.name == "squeeze" or (sources := input_ranges(step, pairs, graph)) is None:
             raise _NotPairsError
         makers = [

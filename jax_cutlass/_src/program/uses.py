@@ -164,7 +164,10 @@ def is_exact(step: Step, graph: Graph) -> bool:
     """Returns whether an elementwise step passes on every value as it is."""
     if step.name == "convert_element_type":
         before, after = (graph.avals[x[0]].dtype for x in (step.inputs, step.outputs))
-        return bool(before.itemsize < after.itemsize or before == after)
+        truncates = jnp.issubdtype(before, jnp.inexact) and jnp.issubdtype(after, jnp.integer)
+        is_signed = jnp.issubdtype(before, jnp.signedinteger)
+        wraps = is_signed and jnp.issubdtype(after, jnp.unsignedinteger)
+        return bool(before == after or (before.itemsize < after.itemsize and not truncates | wraps))
     return step.name in ("name", "reduce_precision") and is_elementwise(step, graph)
 
 
