@@ -102,6 +102,14 @@ def test_a_checkpoints_activation_is_recomputed_beside_its_derivative(gated):
     assert f"writes {2 + gated} arrays" in derivative.outcome
 
 
+def test_a_broadcast_may_also_transpose():
+    def program(x, w, other):
+        return jax.lax.broadcast_in_dim(x @ w, other.shape, (2, 1)) + other
+
+    args = narrow(32, 8), narrow(8, 64), narrow(1, 64, 32)
+    assert_as_accurate(program, *args)
+
+
 def test_siblings_that_meet_transposed_do_not_share_a_kernel():
     def program(x, w, v):
         return ((a := x @ w).T + x @ v) * a

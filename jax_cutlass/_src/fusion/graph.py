@@ -4,8 +4,9 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jax_cutlass._src import compat
 
@@ -136,7 +137,7 @@ class Graph:
             self.literals[value := self._add_value(atom.aval)] = atom.val
             return value
 
-        for equation in jaxpr.eqns:
+        for equation in _with_ordered_broadcasts(jaxpr.eqns):
             arguments = tuple(map(read, equation.invars))
             own = Scope(scope.name_stack + equation.source_info.name_stack, scope.calls)
             called = compat.called_jaxpr(equation.primitive.name, equation.params)
@@ -154,3 +155,24 @@ class Graph:
                 self.producers.update(dict.fromkeys(outputs, steps[-1]))
             values.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
+
+
+def _with_ordered_broadcasts(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yields the equations, with a transpose before each broadcast that also reorders axes.
+
+    Every pass may then assume that a broadcast keeps the order of its operand's axes.
+    """
+    for equation in equations:
+        is_broadcast = equation.primitive is lax.broadcast_in_dim_p
+        places = tuple(equation.params["broadcast_dimensions"]) if is_broadcast else ()
+        if places == (ordered := tuple(sorted(places))):
+            yield equation
+            continue
+        params = {"permutation": tuple(map(places.index, ordered))}
+        with equation.ctx.manager:
+            aval, _ = lax.transpose_p.abstract_eval(equation.invars[0].aval, **params)
+        transposed = Var(aval)
+        yield equation.replace(primitive=lax.transpose_p, params=params, outvars=[transposed])
+        yield equation.replace(
+            invars=[transposed], params=equation.params | {"broadcast_dimensions": ordered}
+        )
