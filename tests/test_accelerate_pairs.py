@@ -1,5 +1,6 @@
 """`accelerate` runs RoPE, and other work on pairs of columns, in a product's epilogue."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,7 +107,11 @@ def test_pairs_that_no_thread_holds_stay_as_they_are(width):
 def test_it_gains_at_the_size_of_a_model(rope):
     table = like(2048, 32, dtype="float32")
     sizes = like(4, 2048, 2048), like(2048, 2048), like(2048), table, table
-    assert flips(jc.accelerate(projection(rope)), *sizes) == [True]
+
+    def layer(x, w, *others):
+        return projection(rope)(x, w, *others).reshape(x.shape) @ w
+
+    assert flips(jc.accelerate(layer), *sizes) == [True, False]
 
 
 @each([tile for tile in TILES if tile.m != 192 and (tile.n, tile.ping_pong) != (192, True)])
@@ -116,6 +121,18 @@ def test_each_tile_flips(two_sms, tile, rope):
     with only_plans(hopper(tile)):
         assert flips(forced(fn), *args) == [True]
         assert_exact(fn, *args)
+
+
+def test_equinoxs_rope_under_vmap():
+    rope = eqx.nn.RotaryPositionalEmbedding(32, dtype=jnp.float32)
+
+    def project(x, w):
+        heads = jax.vmap(lambda token: w @ token)(x).reshape(len(x), -1, 32)
+        return jax.vmap(rope, in_axes=1, out_axes=1)(heads)
+
+    fn, args = jax.vmap(project, (0, None)), (narrow(2, 37, 24), narrow(96, 24))
+    assert flips(forced(fn), *args) == [True]
+    assert_as_accurate(fn, *args)
 
 
 def test_queries_and_keys_from_one_product_with_their_gradients(monkeypatch):

@@ -9,7 +9,10 @@ Runs = Sequence[tuple[int, int]]  # Each has a stride and an extent, with the in
 
 
 class Flip(NamedTuple):
-    """The inputs that vary by row and by column are tables, which a thread holds in registers."""
+    """A visitor's pairs of columns, and its tables.
+
+    Those are its inputs that vary by row and by column, which a thread holds in registers.
+    """
 
     distance: int  # The columns of a pair lie so far apart.
     period: int  # The tables repeat after so many columns.
@@ -18,11 +21,11 @@ class Flip(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """Returns how many hold the tables for one wgmma tile."""
+        """Returns how many registers hold the tables for one wgmma tile."""
         return self.tables * self.period // (4 if self.repeats else 2)
 
     def fits(self, tile_n: int) -> bool:
-        """A thread has two adjacent columns of every eight."""
+        """Returns whether one thread has both columns of a pair. It has two of every eight."""
         is_own = self.distance == 1 or self.distance % 8 == 0
         return is_own and tile_n % math.lcm(2 * self.distance, self.period) == 0
 

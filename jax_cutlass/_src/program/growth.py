@@ -147,8 +147,8 @@ def _adopt_operands(
 ) -> None:
     """Has a region also make another product's operand, if it reads all that this follows from.
 
-    Its kernel may then run sooner. No product has a part in two such moves, so none waits for
-    itself. `last` returns the position of the last product before some values.
+    That product must then wait for the region's kernel. Each product waits or is waited for at most
+    once, so that no cycle arises. `last` returns the position of the last product before some values.
     """
     origins, free = find_origins(uses), {step for own in regions for step in own.products}
     operands = list(recomputed_operands(uses, origins, free))

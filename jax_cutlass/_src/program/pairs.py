@@ -24,9 +24,9 @@ from jax_cutlass._src.program.ranges import Range, bind_with_shape, input_ranges
 from jax_cutlass._src.program.uses import Uses, is_exact
 
 _MAX_DEPTH = 12
-# It computes an array from the arrays that the rewrite reads, and adds it to them.
-Maker = Callable[[dict[Any, Any]], Any]
-Change = Callable[[jax.Array, Range], jax.Array]
+# A thunk computes an array later, from a dict with the rewrite's inputs and with earlier results.
+Thunk = Callable[[dict[Any, Any]], Any]
+Rearrange = Callable[[jax.Array, Range], jax.Array]
 
 
 class _NotPairsError(Exception):
@@ -58,11 +58,16 @@ class Join:
         self._axis = axis = step.params["dimension" if step.name == "concatenate" else "axis"]
         # In row-major order, the members of a pair lie so many elements apart.
         self._distance, self._size = math.prod(shape[axis:]) // 2, math.prod(shape)
-        for name in ("_follows", "_whole", "_flipped", "_changed"):  # Steps share their operands.
+        for name in (
+            "_follows",
+            "_unsliced",
+            "_flipped",
+            "_rearranged",
+        ):  # Steps share their operands.
             setattr(self, name, functools.cache(getattr(self, name)))
         if compat.is_annotated(step.equation) or not all(map(self._follows, step.inputs)):
             raise _NotPairsError
-        self._sides = [self._whole(value, side) for side, value in enumerate(step.inputs)]
+        self._sides = [self._unsliced(value, side) for side, value in enumerate(step.inputs)]
         if len(self._products) != 1:
             raise _NotPairsError
         (self.product,) = self._products
@@ -97,10 +102,10 @@ class Join:
             inputs = [*step.inputs] if 2 * size == self._size and ranges_of(step, graph) else []
         return any(self._follows(x, depth + 1) for x in inputs)
 
-    def _whole(self, value: int, side: int) -> Maker:
-        """Returns a value of half the size, computed as if each element were this side's member."""
+    def _unsliced(self, value: int, side: int) -> Thunk:
+        """Returns `f(z, flip(z))` for a value `f(first, second)`, or `f(flip(z), z)` for side 1."""
         graph, step = self._graph, self._graph.producers[value]
-        shape, pairs = self._doubled(graph.avals[value].shape)
+        shape, pairs = self._doubled_shape(graph.avals[value].shape)
         if ranges := ranges_of(step, graph):
             part, (source,) = ranges[step.outputs.index(value)], step.inputs
             half, inner = part.stop - part.start, graph.avals[source].shape[part.axis + 1 :]
@@ -109,19 +114,28 @@ class Join:
                 raise _NotPairsError
             is_own = part.start == side * half
             first = part._replace(start=0, stop=half)
-            maker = self._read(source) if is_own else self._flipped(source, first)
-            return lambda given: maker(given).reshape(shape)
+            thunk = self._read(source) if is_own else self._flipped(source, first)
+            return lambda given: thunk(given).reshape(shape)
         if step.name == "transpose":
-            raise _NotPairsError
-        makers = [
-            self._whole(x, side) if self._follows(x) else self._for_both(x, pairs, shape)
+            return self._transposed(step, self._unsliced(step.inputs[0], side), shape)
+        thunks = [
+            self._unsliced(x, side) if self._follows(x) else self._doubled_table(x, pairs, shape)
             for x in step.inputs
         ]
         if step.name == "broadcast_in_dim":
-            return lambda given: makers[0](given).reshape(shape)
-        return _bound(step, makers, shape)
+            return lambda given: thunks[0](given).reshape(shape)
+        return _bound(step, thunks, shape)
 
-    def _doubled(self, shape: Sequence[int]) -> tuple[tuple[int, ...], Range]:
+    def _transposed(self, step: Step, thunk: Thunk, shape: tuple[int, ...]) -> Thunk:
+        """Returns the transpose of a doubled array, if it moves only axes outside the pairs."""
+        order, before = step.params["permutation"], self._graph.avals[step.inputs[0]].shape
+        moved = 1 + max((place for place, axis in enumerate(order) if place != axis), default=-1)
+        if math.prod(before[moved:]) % self._distance:
+            raise _NotPairsError
+        outer, order = before[:moved], (*order[:moved], moved)
+        return _once(lambda given: thunk(given).reshape(*outer, -1).transpose(order).reshape(shape))
+
+    def _doubled_shape(self, shape: Sequence[int]) -> tuple[tuple[int, ...], Range]:
         """Returns the shape with an axis for the members of a pair, and the first's range."""
         for axis, size in enumerate(shape):
             half, rest = divmod(self._distance, math.prod(shape[axis + 1 :]))
@@ -130,39 +144,41 @@ class Join:
                 return doubled, Range(axis, 2 * half, 0, half)
         raise _NotPairsError
 
-    def _flipped(self, value: int, pairs: Range) -> Maker:
+    def _flipped(self, value: int, pairs: Range) -> Thunk:
         graph, step = self._graph, self._graph.producers[value]
         if step in self._candidates:
             self._products.add(step)
-            return self._changed(value, pairs, _flip)
+            return self._rearranged(value, pairs, _flip)
         if graph.avals[value].size != self._size:  # It is a slice that a later step broadcasts.
             raise _NotPairsError
         if step.name == "squeeze" or (sources := input_ranges(step, pairs, graph)) is None:
             raise _NotPairsError
-        makers = [
-            self._flipped(x, own) if own and self._follows(x) else self._small_flipped(x, own)
+        thunks = [
+            self._flipped(x, own) if own and self._follows(x) else self._flipped_table(x, own)
             for x, own in zip(step.inputs, sources, strict=True)
         ]
-        return _bound(step, makers, graph.avals[value].shape)
+        return _bound(step, thunks, graph.avals[value].shape)
 
-    def _for_both(self, value: int, pairs: Range, shape: tuple[int, ...]) -> Maker:
-        """Returns a small value in a doubled shape, with one entry for both members of a pair."""
-        maker, axes, own = self._small(value, pairs, _split)
+    def _doubled_table(self, value: int, pairs: Range, shape: tuple[int, ...]) -> Thunk:
+        """Returns a table in a doubled shape, with one entry for both members of a pair."""
+        thunk, axes, own = self._table(value, pairs, _split)
         places = [axis + 2 * (axis > pairs.axis) for axis in axes]
         places = sorted([*places, pairs.axis + 2]) if own else places
         dtype = self._graph.avals[value].dtype
-        return lambda given: lax.broadcast_in_dim(maker(given), shape, places).astype(dtype)
+        return lambda given: lax.broadcast_in_dim(thunk(given), shape, places).astype(dtype)
 
-    def _small_flipped(self, value: int, pairs: Range | None) -> Maker:
+    def _flipped_table(self, value: int, pairs: Range | None) -> Thunk:
         if pairs is None:
             return self._read(value)
-        (maker, axes, _), aval = self._small(value, pairs, _flip), self._graph.avals[value]
-        return lambda given: lax.broadcast_in_dim(maker(given), aval.shape, axes).astype(aval.dtype)
+        (thunk, axes, _), aval = self._table(value, pairs, _flip), self._graph.avals[value]
+        return lambda given: lax.broadcast_in_dim(thunk(given), aval.shape, axes).astype(aval.dtype)
 
-    def _small(self, value: int, pairs: Range, change: Change) -> tuple[Maker, list[int], bool]:
-        """Returns the array that a value broadcasts, where its axes lie, and whether it changed.
+    def _table(
+        self, value: int, pairs: Range, rearrange: Rearrange
+    ) -> tuple[Thunk, list[int], bool]:
+        """Returns the table that a value broadcasts, and where its axes lie in the value.
 
-        It changes if it varies along the axis of the pairs.
+        The last result says whether it varies along the pairs' axis, and so was rearranged.
         """
         graph, axes = self._graph, list(range(self._graph.avals[value].ndim))
         while (step := graph.producers.get(value)) and (
@@ -175,28 +191,28 @@ class Join:
             return self._read(value), axes, False
         if 2 * aval.size >= self._size:
             raise _NotPairsError
-        return self._changed(value, pairs._replace(axis=own), change), axes, True
+        return self._rearranged(value, pairs._replace(axis=own), rearrange), axes, True
 
-    def _changed(self, value: int, pairs: Range, change: Change) -> Maker:
+    def _rearranged(self, value: int, pairs: Range, rearrange: Rearrange) -> Thunk:
         read = self._read(value)
-        return _once(lambda given: change(read(given), pairs))
+        return _once(lambda given: rearrange(read(given), pairs))
 
-    def _read(self, value: int) -> Maker:
+    def _read(self, value: int) -> Thunk:
         self._inputs[value] = None
         return lambda given: given[value]
 
 
-def _once(maker: Maker) -> Maker:
+def _once(thunk: Thunk) -> Thunk:
     def make(given: dict[Any, Any]) -> Any:
         if make not in given:
-            given[make] = maker(given)
+            given[make] = thunk(given)
         return given[make]
 
     return make
 
 
-def _bound(step: Step, makers: Sequence[Maker], shape: tuple[int, ...]) -> Maker:
-    return _once(lambda given: bind_with_shape(step, [maker(given) for maker in makers], shape))
+def _bound(step: Step, thunks: Sequence[Thunk], shape: tuple[int, ...]) -> Thunk:
+    return _once(lambda given: bind_with_shape(step, [thunk(given) for thunk in thunks], shape))
 
 
 def _flip(array: jax.Array, pairs: Range) -> jax.Array:
