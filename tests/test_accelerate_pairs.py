@@ -105,8 +105,8 @@ def test_pairs_that_no_thread_holds_stay_as_they_are(width):
 
 @pytest.mark.parametrize("rope", SPELLINGS)
 def test_it_gains_at_the_size_of_a_model(rope):
-    table = like(2048, 32, dtype="float32")
-    sizes = like(4, 2048, 2048), like(2048, 2048), like(2048), table, table
+    table = like(1024, 32, dtype="float32")
+    sizes = like(8, 1024, 2048), like(2048, 2048), like(2048), table, table
 
     def layer(x, w, *others):
         return projection(rope)(x, w, *others).reshape(x.shape) @ w
