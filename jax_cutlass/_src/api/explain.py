@@ -221,7 +221,9 @@ def _shard(placed: Placed, is_fused: bool, outer: _Scope) -> tuple[str, str | No
     row = _our_row(local, graph, replace(outer, setting=setting, names=""))
     text = f"on each device {row.product}, {row.outcome}"
     if (devices := parts(placement.mesh, placement.summed)) > 1:
-        text += f", then a sum over {devices} devices" + ", then the epilogue in XLA" * is_fused
+        text += f", then a sum over {devices} devices"
+    text += ", then a move to other devices" * bool(placement.transfer)
+    text += ", then the epilogue in XLA" * bool(is_fused and (devices > 1 or placement.transfer))
     return text, row.kernel
 
 

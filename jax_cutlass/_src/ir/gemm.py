@@ -197,8 +197,9 @@ class Gemm:
     cotangent_dtype: Any = _static(None)
     # The result is the cotangent of a scaled sum, and nothing else uses it.
     feeds_scaled_sum: bool = _static(False)
-    # These index the operands in `(lhs, *rhs)` whose gather on a mesh no later product would share.
-    last_reads: tuple[int, ...] = _static(())
+    # These index the operands in `(lhs, *rhs)` that other products read too, and so share their
+    # moves on a mesh. It is None where the rest of the program is not known.
+    shared_reads: tuple[int, ...] | None = _static(None)
     remarks: tuple[str, ...] = _static(())  # `explain` prints these.
 
     @property

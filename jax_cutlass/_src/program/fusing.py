@@ -163,8 +163,9 @@ def fusion_of(
     unscaled, factor = (gemm.lhs, None) if is_plain else _without_factor(gemm, uses)
     (lhs,), rhs = operands([unscaled]), tuple(operands(gemm.rhs))
     readers = (uses.readers[uses.viewed(x.data.value)] for x in (gemm.lhs, *gemm.rhs))
-    last = tuple(i for i, own in enumerate(readers) if partitioned and own[-1] in region.products)
-    fused = replace(gemm, lhs=lhs, rhs=rhs, out=out, out_sharding=sharding(out), last_reads=last)
+    shared = tuple(i for i, own in enumerate(readers) if not {*own} <= {*region.products})
+    fused = replace(gemm, lhs=lhs, rhs=rhs, out=out, out_sharding=sharding(out))
+    fused = replace(fused, shared_reads=shared) if partitioned else fused
     if is_plain:
         return Fusion(region, results, fused)
     if region.may_gather:  # XLA chooses the cheapest step of the region at which to gather.

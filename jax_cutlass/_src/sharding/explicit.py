@@ -16,7 +16,7 @@ def run_explicitly(
 ) -> list[jax.Array]:
     """Returns arrays with the types `results`, which `run` makes on each device."""
     mesh = results[0].sharding.mesh
-    axes = {axis: size for axis, size in mesh.shape.items() if size > 1}
+    axes = {x: size for x, size in mesh.shape.items() if size > 1 and x not in mesh.manual_axes}
 
     def split(entry: Any) -> Split:
         return tuple(filter(axes.get, entry if isinstance(entry, tuple) else [entry]))

@@ -7,7 +7,7 @@ The devices' own code then makes the move.
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
@@ -15,8 +15,6 @@ from jax.sharding import PartitionSpec
 Mesh = Mapping[Hashable, int]  # The size of each axis.
 Split = tuple[Hashable, ...]  # The mesh axes along one axis of an array, major to minor.
 Splits = tuple[Split, ...]  # It has one for each axis of an array.
-
-_MAX_PERMUTATIONS = 24  # All of four axes. More would slow the compiler.
 
 
 class Step(NamedTuple):
@@ -27,12 +25,28 @@ class Step(NamedTuple):
     joins: int | None
 
 
+class Retiling(NamedTuple):
+    """A move that may use parts of mesh axes, and so is told in numbers of tiles.
+
+    Slices and all-to-alls make tiles of the right shape on the wrong devices. One permutation takes
+    them to the right devices, which then gather.
+    """
+
+    source: Splits
+    target: Splits
+    # Each has a factor, the axis that loses it, which is None for a slice, and the one that gains.
+    exchanges: tuple[tuple[int, int | None, int], ...]
+
+
+Steps = tuple[Step | Retiling, ...]
+
+
 class Move(NamedTuple):
     """An array's way between the rest of the program and the devices' product."""
 
     fraction: float  # Each device receives this much of the whole array.
     border: Splits  # XLA hands the array to the devices' own code so, or takes it from that.
-    steps: tuple[Step, ...] = ()  # That code takes these steps.
+    steps: Steps = ()  # That code takes these steps.
 
     @property
     def spec(self) -> PartitionSpec:
@@ -69,31 +83,52 @@ def cheapest_move(
         return Move(0, inside)
     nested = any(all(pair[i] % pair[1 - i] == 0 for pair in counts) for i in (0, 1))
     moves = [Move(block - held if kept == target else block if nested else 1, inside)]
-    for border in (*forms, *itertools.islice(_permuted(mesh, outside), _MAX_PERMUTATIONS)):
-        pairs = zip(shape * 2, border + inside, strict=True)
-        found = _stepwise(mesh, *((inside, border) if leaving else (border, inside)))
-        if found and all(size % parts(mesh, split) == 0 for size, split in pairs):
-            permuting = 0 if border in forms else 1 / parts(mesh, *outside)
-            moves.append(Move(permuting + found[0], border, found[1]))
+    for border in forms:
+        if found := own_move(mesh, shape, *((inside, border) if leaving else (border, inside))):
+            moves.append(Move(found[0], border, found[1]))
     best = min(moves, key=lambda move: move.fraction)
     # XLA's own exchange is made only once for all products.
-    lone = best.border == outside and [None in step for step in best.steps] == [False]
+    exchanges = [isinstance(step, Step) and None not in step for step in best.steps]
+    lone = best.border == outside and exchanges == [True]
     replicated = parts(mesh, *source) < math.prod(mesh.values())
     return Move(best.fraction, inside) if lone and (explicit or not replicated) else best
 
 
-def _permuted(mesh: Mesh, splits: Splits, used: Split = ()) -> Iterator[Splits]:
-    """Yields the splits that make blocks of the same shape, starting with the given ones."""
-    if not splits:
-        yield ()
-        return
-    free = [axis for axis in dict.fromkeys((*splits[0], *mesh)) if axis not in used]
-    for order in itertools.permutations(free, len(splits[0])):
-        if parts(mesh, order) == parts(mesh, splits[0]):
-            yield from ((order, *rest) for rest in _permuted(mesh, splits[1:], used + order))
+def own_move(
+    mesh: Mesh, shape: Sequence[int], source: Splits, target: Splits
+) -> tuple[float, Steps] | None:
+    """Returns the cost and the steps of the best move that the devices' own code can make."""
+    pairs = zip(shape, source, target, strict=True)
+    if any(size % parts(mesh, split) for size, *splits in pairs for split in splits):
+        return None
+    found = [_retiled(mesh, source, target, slices_most) for slices_most in (False, True)]
+    return min(filter(None, (_stepwise(mesh, source, target), *found)), key=lambda way: way[0])
 
 
-def _stepwise(mesh: Mesh, source: Splits, target: Splits) -> tuple[float, tuple[Step, ...]] | None:
+def _retiled(mesh: Mesh, source: Splits, target: Splits, slices_most: bool) -> tuple[float, Steps]:
+    """Returns a cost and a retiling. It slices either all that it can or only what it must."""
+    counts, wanted = ([parts(mesh, split) for split in x] for x in (source, target))
+    tiles, exchanges, fraction = math.prod(counts), [], 0.0
+    most = math.prod(mesh.values()) if slices_most else math.lcm(tiles, math.prod(wanted))
+    for leaves, joins in itertools.product((None, *range(len(counts))), range(len(counts))):
+        if leaves is None:
+            spare = most // tiles
+        else:
+            spare = counts[leaves] // math.gcd(counts[leaves], wanted[leaves])
+        factor = math.gcd(spare, wanted[joins] // math.gcd(counts[joins], wanted[joins]))
+        if factor > 1:
+            exchanges.append((factor, leaves, joins))
+            counts[joins] *= factor
+            if leaves is None:
+                tiles *= factor
+            else:
+                counts[leaves] //= factor
+                fraction += (1 - 1 / factor) / tiles
+    # The permutation and the gathers together bring each device its whole block.
+    return fraction + 1 / math.prod(wanted), (Retiling(source, target, tuple(exchanges)),)
+
+
+def _stepwise(mesh: Mesh, source: Splits, target: Splits) -> tuple[float, Steps] | None:
     """Returns a cost and steps. They slice first and gather last, so that small blocks move."""
     current, steps, fraction = list(source), [], 0.0
     while tuple(current) != target:

@@ -127,11 +127,12 @@ class Shard:
                     )
             return replace(operand, data=data)
 
-        blocks = (moved(x, way.steps) for x, way in zip(given, placement.inputs, strict=True))
+        mesh = placement.mesh
+        blocks = (moved(x, y.steps, mesh) for x, y in zip(given, placement.inputs, strict=True))
         gemm = filled(self.gemm, blocks).with_operands(unpadded)
         gemm = replace(gemm, groups=gemm.groups and self._own_groups(gemm.groups, placement))
         gemm = self._with_own_picks(gemm, placement)
-        if parts(placement.mesh, placement.summed) == 1:
+        if not (placement.summed or placement.transfer):
             results = multiply_locally(gemm)
         else:
             if gemm.batch_invariant:
@@ -141,6 +142,7 @@ class Shard:
             both = Elementwise(identity(2, dtype.name)) if len(gemm.rhs) == 2 else None
             partials = multiply_locally(replace(gemm, dtype=dtype, epilogue=both))
             results = [reduced(x, reduce, gemm.out, placement).astype(gemm.dtype) for x in partials]
+            results = [moved(x, placement.transfer, mesh) for x in results]
             results = evaluate(gemm.epilogue, results, gemm.out) if gemm.epilogue else results
         count = len(results) - sum(reduction.result_count for reduction in gemm.reductions)
         results, partial = results[:count], iter(results[count:])
@@ -151,7 +153,7 @@ class Shard:
                 order = [pick.labels.index(x) for x in gemm.out if x in pick.labels]
                 own = [jnp.where(lax.transpose(pick.data, order) >= 0, own[0], least)]
             results += merged(reduction, own, self.gemm.sizes, placement)
-        return [moved(x, way.steps) for x, way in zip(results, placement.results, strict=True)]
+        return [moved(x, y.steps, mesh) for x, y in zip(results, placement.results, strict=True)]
 
     def _with_own_picks(self, gemm: Gemm, placement: Placement) -> Gemm:
         """Makes each pick's indices count within the device's block, or -1 outside it."""
