@@ -30,7 +30,7 @@ _RECEIVED = {
 def make_mesh(shape, kinds=AUTO):
     devices = np.reshape(jax.devices()[: math.prod(shape)], shape)
     kinds = kinds if isinstance(kinds, tuple) else (kinds,) * len(shape)
-    return Mesh(devices, ("x", "y")[: len(shape)], axis_types=kinds)
+    return Mesh(devices, ("x", "y", "z")[: len(shape)], axis_types=kinds)
 
 
 def put(mesh, array, *spec):
@@ -59,6 +59,17 @@ def received_bytes(text):
         bits = sum(int(b or 8) * math.prod(map(int, re.findall(r"\d+", s))) for b, s in arrays)
         total += bits / 8 * _RECEIVED[name](_group_size(attributes))
     return total
+
+
+def local_flops(text):
+    """Of XLA's products, in a compiled program."""
+    shapes = dict(re.findall(r"(%\S+) = \w+\[([\d,]*)\]", text))
+    found = re.findall(r"\[([\d,]*)\]\S* dot\((%[^,]+),.*lhs_contracting_dims=\{([\d,]*)\}", text)
+    sizes = (
+        [*out.split(","), *(shapes[lhs].split(",")[int(i)] for i in k.split(","))]
+        for out, lhs, k in found
+    )
+    return sum(2 * math.prod(map(int, own)) for own in sizes)
 
 
 def gathered(tree):

@@ -20,6 +20,7 @@ from tests.meshes import (
     ONE_AXIS,
     TWO_AXES,
     gathered,
+    local_flops,
     make_mesh,
     put,
     received_bytes,
@@ -50,17 +51,6 @@ def step(layout, mesh, x, up, bias, down):
     specs = (layout.x, layout.x, layout.up, bias_spec(layout), layout.down)
     place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
     return place((result, *pull_back(result)), tuple(NamedSharding(mesh, x) for x in specs))
-
-
-def local_flops(text):
-    """Of XLA's products, in a compiled program."""
-    shapes = dict(re.findall(r"(%\S+) = \w+\[([\d,]*)\]", text))
-    found = re.findall(r"\[([\d,]*)\]\S* dot\((%[^,]+),.*lhs_contracting_dims=\{([\d,]*)\}", text)
-    sizes = (
-        [*out.split(","), *(shapes[lhs].split(",")[int(i)] for i in k.split(","))]
-        for out, lhs, k in found
-    )
-    return sum(2 * math.prod(map(int, own)) for own in sizes)
 
 
 def our_local_flops(row):

@@ -222,8 +222,9 @@ def _shard(placed: Placed, is_fused: bool, outer: _Scope) -> tuple[str, str | No
     text = f"on each device {row.product}, {row.outcome}"
     if (devices := parts(placement.mesh, placement.summed)) > 1:
         text += f", then a sum over {devices} devices"
-    text += ", then a move to other devices" * bool(placement.transfer)
-    text += ", then the epilogue in XLA" * bool(is_fused and (devices > 1 or placement.transfer))
+    text += ", then a move to other devices" if placement.transfer.steps else ""
+    if is_fused and (devices > 1 or placement.transfer.steps):
+        text += ", then the epilogue in XLA"
     return text, row.kernel
 
 

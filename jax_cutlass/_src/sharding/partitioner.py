@@ -36,7 +36,7 @@ def predict(
         first = next((x for x, own in factors.items() if split[: len(own)] == own), None)
         return () if first is None else (first, *whole_axes(split[len(factors[first]) :]))
 
-    fine: Mesh = {**primes}
+    fine = dict[Hashable, int](primes.items())
     arrays = ({label: factored(split) for label, split in x.items()} for x in layouts)
     found = _Dot(fine, labels, sizes, *arrays).splits()
     counts = {label: parts(fine, split) for label, split in found.items()}

@@ -18,7 +18,6 @@ from jax_cutlass._src.sharding.moves import (
     Move,
     Split,
     Splits,
-    Steps,
     cheapest_move,
     common,
     own_move,
@@ -58,7 +57,7 @@ class Sharded(NamedTuple):
         count = parts(mesh, *(splits.get(label, ()) for label in self.labels))
         return math.prod(self.shape) * self.element_bytes / count
 
-    def along(self, label: int) -> Split:
+    def along(self, label: int | None) -> Split:
         return dict(zip(self.labels, self.forms[0], strict=True)).get(label, ())
 
 
@@ -70,7 +69,7 @@ class Placement:
     result: ByLabel  # and these during the epilogue.
     summed: Split  # Devices add their partial results over these axes.
     adds_a_sum: bool  # XLA may add fewer partial results, and so round less often.
-    transfer: Steps  # These take the accumulators from `scattered` to `result`.
+    transfer: Move  # It takes the accumulators from `scattered` to `result`.
     inputs: tuple[Move, ...]
     results: tuple[Move, ...]
 
@@ -92,54 +91,36 @@ def place(
     matrices, results = ([x for x in arrays if x.role is y] for y in (Role.MATRIX, Role.RESULT))
     whole = _accumulators(gemm, matrices, results[0])
     every = list(dict.fromkeys(labels.lhs + labels.rhs + labels.out))
-    xla = _prediction(gemm, mesh, matrices, whole)
+    # Without us, a constraint on an epilogue's result would leave the dot's own sharding open.
+    is_open = gemm.epilogue is not None and not explicit
+    xla = _prediction(gemm, mesh, matrices, _propagated(whole, matrices) if is_open else whole)
 
     def allowed(label: int, split: Split) -> list[Split]:
         return [start for start in starts(split) if units.get(label, 0) % parts(mesh, start) == 0]
 
-    pinned = dict[int, Split]()
-    for label in labels.contracting if batch_invariant else ():
-        pinned[label] = allowed(label, common(*(x.along(label) for x in matrices)))[0]
-    if ragged:
-        # Experts stay where they are: all of them together may not fit into one device's memory.
-        holder = next(x for x in (*matrices, whole) if ragged.groups in x.labels)
-        pinned[ragged.groups] = holder.along(ragged.groups)
-    taken = set().union(*pinned.values())
-    fixed = {
-        label: next(filter(taken.isdisjoint, allowed(label, xla.splits.get(label, ()))))
-        for label in every
-    } | pinned
-    busy = set().union(*fixed.values())
-    sharers = math.prod(xla.counts.values())
-    # XLA adds so many partial results in the result's type, since both operands split K.
-    sure_terms = min(
+    pinned = {x: allowed(x, split)[0] for x, split in _pinned(gemm, matrices, whole).items()}
+    is_free = set().union(*pinned.values()).isdisjoint
+    # These are XLA's splits, as far as whole mesh axes and our own limits let us follow them.
+    usual = {x: next(filter(is_free, allowed(x, xla.splits.get(x, ())))) for x in every} | pinned
+    followed: ByLabel = {x: usual[x] for x, n in xla.counts.items() if parts(mesh, usual[x]) == n}
+    can_follow = len(followed) == len(xla.counts)
+    # Where we cannot see which moves other products share, every split of XLA's stays.
+    keeps_splits = gemm.shared_reads is None and can_follow and not ragged
+    arrays = _with_shared_moves(arrays, () if ragged else gemm.shared_reads or (), followed)
+    # XLA is sure to add so many partial results in the result's type.
+    summands = min(
         math.prod(xla.counts.get(label, 1) for label in labels.contracting),
         *(parts(mesh, *map(x.along, labels.contracting)) for x in matrices),
     )
-    # Otherwise XLA uses a part of a mesh axis, or cuts where we may not.
-    can_follow = all(parts(mesh, fixed[x]) == count for x, count in xla.counts.items())
-    sizes = {x: size for array in (*matrices, whole) for x, size in array.sizes.items()}
-
-    # XLA moves an operand once for all the products that read it. If another one does, avoiding
-    # that move may save nothing, so it counts as made. If that is not known, XLA's splits stay.
-    keeps_splits = gemm.shared_reads is None and can_follow and not ragged
-    if gemm.shared_reads is not None and not ragged:
-        arrays = list(arrays)
-        places = (i for i, x in enumerate(arrays) if x.role is Role.MATRIX)
-        for operand, (i, x) in enumerate(zip(places, matrices, strict=True)):
-            form = tuple(fixed[label] for label in x.labels)
-            is_xlas = all(parts(mesh, fixed[label]) == xla.counts[label] for label in x.labels)
-            if is_xlas and operand in gemm.shared_reads:
-                arrays[i] = x._replace(forms=(*x.forms, form))
 
     def options(label: int) -> list[Split]:
         if batch_invariant and label in labels.contracting:
-            return [fixed[label]]
-        given = [*(x.along(label) for x in (whole, *results, *arrays)), fixed[label]]
+            return [usual[label]]
+        given = [*(x.along(label) for x in (whole, *results, *arrays)), usual[label]]
         if not (can_follow or ragged):  # Other mesh axes may have to take on the work.
             given += [(*x, axis) for x in given for axis in mesh if axis not in x]
         found = (start for split in given for start in allowed(label, split))
-        least = fixed[label] if keeps_splits or label in pinned else ()
+        least = usual[label] if keeps_splits or label in pinned else ()
         return list(dict.fromkeys(start for start in found if start[: len(least)] == least))
 
     @functools.cache
@@ -149,53 +130,73 @@ def place(
     def move(array: Sharded, by_label: ByLabel, leaving: bool = False) -> Move:
         return move_to(array, tuple(by_label.get(label, ()) for label in array.labels), leaving)
 
-    def placements() -> Iterator[tuple[float, Placement]]:
-        """Yields each with the bytes that it moves."""
-        for chosen in _disjoint([options(label) for label in every]):
-            if not ragged or busy <= {*sum(chosen, ())}:
-                yield from finishes(dict(zip(every, chosen, strict=True)))
-
-    def finishes(product: ByLabel) -> Iterator[tuple[float, Placement]]:
+    def placements(product: ByLabel) -> Iterator[Placement]:
         summed = sum((product[label] for label in labels.contracting), ())
-        adds = parts(mesh, summed) > sure_terms
-        accumulator_bytes = math.prod(whole.shape) * partial_bytes(adds)
+        adds = parts(mesh, summed) > summands
         for scattered in _scatters(mesh, product, summed, whole):
-            before, after = (tuple(x[label] for label in labels.out) for x in (product, scattered))
-            # A reduce-scatter comes first, and then an all-reduce over the axes that are left.
-            summing = (1 - 2 / parts(mesh, summed)) / parts(mesh, *before) + 1 / parts(mesh, *after)
-            ways: list[tuple[ByLabel, float, Steps]] = [(scattered, 0, ())]
+            own = tuple(scattered[label] for label in labels.out)
+            ways = [(scattered, Move(0, own))]
             # XLA moves the accumulators alone, which may be less than an epilogue reads and writes.
-            may_wait = gemm.epilogue and not batch_invariant and after != whole.forms[0]
-            if may_wait and (found := own_move(mesh, whole.shape, after, whole.forms[0])):
-                ways.append(({label: whole.along(label) for label in every}, *found))
-            for result, fraction, transfer in ways:
+            may_wait = gemm.epilogue and not batch_invariant and own != whole.forms[0]
+            if may_wait and (found := own_move(mesh, whole.shape, own, whole.forms[0])):
+                ways.append(({x: whole.along(x) for x in every}, Move(found[0], own, found[1])))
+            for result, transfer in ways:
                 given = (x for x in arrays if x.role is not Role.RESULT)
-                inputs = tuple(
-                    move(x, result if x.role is Role.EPILOGUE else product) for x in given
-                )
-                leaving = tuple(move(x, result, leaving=True) for x in results)
-                pairs = zip(arrays, inputs + leaving, strict=True)
-                moved = sum(math.prod(x.shape) * x.element_bytes * way.fraction for x, way in pairs)
-                yield (
-                    moved + accumulator_bytes * (summing + fraction),
-                    Placement(
-                        mesh, product, scattered, result, summed, adds, transfer, inputs, leaving
-                    ),
-                )
+                inputs = (move(x, result if x.role is Role.EPILOGUE else product) for x in given)
+                moves = tuple(inputs), tuple(move(x, result, leaving=True) for x in results)
+                yield Placement(mesh, product, scattered, result, summed, adds, transfer, *moves)
 
-    def cost(candidate: tuple[float, Placement]) -> tuple[float, float, bool, int]:
-        moved, placement = candidate
+    def cost(placement: Placement) -> tuple[float, float, bool, int]:
+        pairs = zip(arrays, placement.inputs + placement.results, strict=True)
+        moved = sum(math.prod(x.shape) * x.element_bytes * way.fraction for x, way in pairs)
+        partials = whole._replace(element_bytes=partial_bytes(placement.adds_a_sum))
+        before, after, everything = (
+            partials.block_bytes(mesh, x) for x in (placement.product, placement.scattered, {})
+        )
+        # A reduce-scatter, and then an all-reduce over the axes that are left.
+        moved += before + after - 2 * before / parts(mesh, placement.summed)
+        moved += everything * placement.transfer.fraction
         devices = parts(mesh, *placement.product.values())
+        repeats = max(math.prod(xla.counts.values()) / devices, 1)
         if ragged:  # Its placements differ in each device's work and memory too.
-            terms = math.prod(size for label, size in sizes.items() if label != ragged.groups)
-            held = sum(x.block_bytes(mesh, placement.product) for x in matrices)
-            partials = whole._replace(element_bytes=partial_bytes(placement.adds_a_sum))
-            moved += held + partials.block_bytes(mesh, placement.product)
-            moved += terms / devices / _TERMS_PER_BYTE
-        repeats = 1 if ragged else max(sharers / devices, 1)
-        return repeats, round(moved, 3), bool(placement.transfer), -devices
+            terms = gemm.size(without(tuple(gemm.sizes), (ragged.groups,)))
+            held = sum(x.block_bytes(mesh, placement.product) for x in matrices) + before
+            repeats, moved = 1, moved + held + terms / devices / _TERMS_PER_BYTE
+        return repeats, round(moved, 3), bool(placement.transfer.steps), -devices
 
-    return min(placements(), key=cost)[1]
+    # A ragged product's weights may dwarf its rows, so XLA's mesh axes may split any of its labels.
+    busy = set().union(*usual.values()) if ragged else set()
+    chosen = (x for x in _disjoint(list(map(options, every))) if busy <= {*sum(x, ())})
+    products = (dict[int | None, Split](zip(every, splits, strict=True)) for splits in chosen)
+    return min((x for product in products for x in placements(product)), key=cost)
+
+
+def _pinned(gemm: Gemm, matrices: Sequence[Sharded], whole: Sharded) -> dict[int, Split]:
+    """Returns the splits that hold whatever XLA would do."""
+    invariant = gemm.contraction.contracting if gemm.batch_invariant else ()
+    pinned = {label: common(*(x.along(label) for x in matrices)) for label in invariant}
+    if ragged := gemm.groups:
+        # Experts stay where they are: all of them together may not fit into one device's memory.
+        holder = next(x for x in (*matrices, whole) if ragged.groups in x.labels)
+        pinned[ragged.groups] = holder.along(ragged.groups)
+    return pinned
+
+
+def _with_shared_moves(
+    arrays: Sequence[Sharded], shared_reads: Sequence[int], splits: ByLabel
+) -> list[Sharded]:
+    """Counts the forms in which XLA would multiply these operands as made already.
+
+    XLA moves an operand once for all the products that read it, so one of them alone saves nothing
+    by avoiding that move.
+    """
+    arrays = list(arrays)
+    matrices = [i for i, array in enumerate(arrays) if array.role is Role.MATRIX]
+    for i in map(matrices.__getitem__, shared_reads):
+        form = tuple(splits[label] for label in arrays[i].labels if label in splits)
+        if len(form) == len(arrays[i].labels):
+            arrays[i] = arrays[i]._replace(forms=(*arrays[i].forms, form))
+    return arrays
 
 
 def _prediction(gemm: Gemm, mesh: Mesh, matrices: Sequence[Sharded], whole: Sharded) -> Prediction:
@@ -205,6 +206,18 @@ def _prediction(gemm: Gemm, mesh: Mesh, matrices: Sequence[Sharded], whole: Shar
     pairs = zip((*matrices[:2], whole), labels, strict=True)
     layouts = ({label: array.along(label) for label in own} for array, own in pairs)
     return predict(mesh, labels, {x: gemm.sizes[x] for own in labels for x in own}, *layouts)
+
+
+def _propagated(result: Sharded, matrices: Sequence[Sharded]) -> Sharded:
+    """Splits the result further as its operands are split, the larger one first, as Shardy does."""
+    splits = dict(zip(result.labels, result.forms[0], strict=True))
+    for matrix in sorted(matrices[:2], key=lambda x: -math.prod(x.shape)):
+        for label in splits:
+            used = {axis for other, split in splits.items() if other != label for axis in split}
+            longest = next(filter(used.isdisjoint, starts(matrix.along(label))))
+            if common(longest, splits[label]) == splits[label]:
+                splits[label] = longest
+    return result._replace(forms=(tuple(splits.values()),))
 
 
 def _disjoint(options: Sequence[Sequence[Split]], used: Split = ()) -> Iterator[Splits]:

@@ -132,7 +132,7 @@ class Shard:
         gemm = filled(self.gemm, blocks).with_operands(unpadded)
         gemm = replace(gemm, groups=gemm.groups and self._own_groups(gemm.groups, placement))
         gemm = self._with_own_picks(gemm, placement)
-        if not (placement.summed or placement.transfer):
+        if not (placement.summed or placement.transfer.steps):
             results = multiply_locally(gemm)
         else:
             if gemm.batch_invariant:
@@ -142,7 +142,7 @@ class Shard:
             both = Elementwise(identity(2, dtype.name)) if len(gemm.rhs) == 2 else None
             partials = multiply_locally(replace(gemm, dtype=dtype, epilogue=both))
             results = [reduced(x, reduce, gemm.out, placement).astype(gemm.dtype) for x in partials]
-            results = [moved(x, placement.transfer, mesh) for x in results]
+            results = [moved(x, placement.transfer.steps, mesh) for x in results]
             results = evaluate(gemm.epilogue, results, gemm.out) if gemm.epilogue else results
         count = len(results) - sum(reduction.result_count for reduction in gemm.reductions)
         results, partial = results[:count], iter(results[count:])
