@@ -212,7 +212,7 @@ def _propagated(result: Sharded, matrices: Sequence[Sharded]) -> Sharded:
     """Splits the result further as its operands are split, the larger one first, as Shardy does."""
     splits = dict(zip(result.labels, result.forms[0], strict=True))
     for matrix in sorted(matrices[:2], key=lambda x: -math.prod(x.shape)):
-        for label in splits:
+        for label in result.labels:
             used = {axis for other, split in splits.items() if other != label for axis in split}
             longest = next(filter(used.isdisjoint, starts(matrix.along(label))))
             if common(longest, splits[label]) == splits[label]:
