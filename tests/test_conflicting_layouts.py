@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
@@ -170,8 +169,8 @@ def test_devices_can_make_any_move_themselves(shape):
         specs = {"in_specs": P(*source), "out_specs": P(*target), "check_vma": False}
         return jax.shard_map(lambda x: moved(x, steps, mesh.shape), mesh=mesh, **specs)
 
-    out_shardings = [NamedSharding(mesh, P(*target)) for _, target in pairs]
-    program = jax.jit(lambda x: [move(*pair)(x) for pair in pairs], out_shardings=out_shardings)
-    for pair, result in zip(pairs, program(whole), strict=True):
+    arrays = [put(mesh, whole, *source) for source, _ in pairs]
+    program = jax.jit(lambda *xs: [move(*pair)(x) for pair, x in zip(pairs, xs, strict=True)])
+    for pair, result in zip(pairs, program(*arrays), strict=True):
         for shard in result.addressable_shards:
             np.testing.assert_array_equal(shard.data, whole[shard.index], str(pair))
