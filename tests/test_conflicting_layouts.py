@@ -80,7 +80,10 @@ def check(case, kind):
         jitted = [constrained(fn) for fn in (forced(program), program)]
         ours, theirs = (fn.lower(a, b, c).compile() for fn in jitted)
         found = rows(jitted[0], a, b, c)
-    assert_same(ours(a, b, c), theirs(a, b, c))
+    # XLA is no oracle here: in JAX 0.10.2 its own result is wrong for a few layouts.
+    for i, result in enumerate(ours(a, b, c)):
+        expected = np.einsum(case.product, np.asarray(a), np.asarray(b) + i)
+        assert_same(result, abs(expected + np.asarray(c)) if case.fused else expected)
     assert " dot(" not in ours.as_text()
     assert sum(map(flops, found)) <= local_flops(theirs.as_text()), case
     assert received_bytes(ours.as_text()) <= received_bytes(theirs.as_text()), case
@@ -119,6 +122,9 @@ HARD = {
     "a replicated result": Case((2, 4), MATRICES, (16, 64, 32), "-,xy x,y -,-", True),
     "rows that are split anew": Case((2, 2, 2), STACKED, (32, 32, 8, 8), "y,-,z yz,- xy,z,-"),
     "a moving result": Case((2, 4), BATCHED, (8, 32, 64, 32), "yx,-,- yx,-,- x,y,-", True),
+    "an operand that follows the other": Case(
+        (2, 2, 2), BATCHED, (16, 16, 64, 64), "-,-,xyz y,x,z -,x,y", True
+    ),
     "half of a mesh axis": Case((2, 4), MATRICES, (32, 32, 32), "-,x x,- x,-"),
     "a shared gather": Case((2, 4), MATRICES, (32, 64, 64), "y,- -,x -,x", True, readers=3),
     "a shared exchange": Case((2, 4), BATCHED, (8, 16, 64, 16), "x,-,y -,xy,- yx,-,-", readers=3),

@@ -115,13 +115,8 @@ class _Dot:
     def _replicated(self, own: Layout, other: Layout, outer: Layout) -> Layout:
         """Returns an operand's layout once every group has a copy of it."""
         k, free, count = self.labels.contracting, self._free(own), self._count(outer)
-        holders = _holders(own, _axes(outer))
-        if self._copies(own) % count == 0:
-            unused = tuple(axis for axis in self.mesh if axis not in _axes(own))
-            swapped = (x for x, split in own.items() if {*_axes(outer)} <= {*split})
-            return {**own, **dict.fromkeys(swapped, unused)}
-        if holders:
-            return _whole(own, holders)
+        if found := self._vacated(own, outer):
+            return found
         gathers_k = self._count(own, k) == count
         gathers_k &= self._count(own, free) == self._count(self.out, free)
         gathers_free = self._count(own, free) == count
@@ -130,9 +125,22 @@ class _Dot:
             return _whole(own, k)
         if gathers_free:
             return _whole(own, free)
-        wanted = {label: self.out.get(label, ()) for label in own}
-        fits = {*_axes(wanted)}.isdisjoint(_axes(_only(other, k)))
-        return wanted | _only(other, k) if fits else wanted
+        # It is sharded anew as the result and the other operand imply, or else as the finer does.
+        first, second = (_only(x, tuple(own)) for x in (self.out, other))
+        merged = {label: max(first[label], second[label], key=len) for label in own}
+        agree = all(merged[x][: len(y[x])] == y[x] for x in own for y in (first, second))
+        fits = agree and len({*_axes(merged)}) == len(_axes(merged))
+        implied = merged if fits else max(first, second, key=self._count)
+        return self._vacated(implied, outer) or _whole(own, own)
+
+    def _vacated(self, own: Layout, outer: Layout) -> Layout | None:
+        """Returns that layout if the operand has spare copies, or dimensions on just these axes."""
+        if self._copies(own) % self._count(outer) == 0:
+            unused = tuple(axis for axis in self.mesh if axis not in _axes(own))
+            swapped = (x for x, split in own.items() if {*_axes(outer)} <= {*split})
+            return {**own, **dict.fromkeys(swapped, unused)}
+        holders = _holders(own, _axes(outer))
+        return _whole(own, holders) if holders else None
 
     def _by_k(self, permutes: bool) -> "Grouping | None":
         k = self.labels.contracting
