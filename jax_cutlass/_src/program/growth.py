@@ -148,7 +148,7 @@ def _adopt_operands(
     """Has a region also make another product's operand, if it reads all that this follows from.
 
     That product must then wait for the region's kernel. Each product waits or is waited for at most
-    once, so that no cycle arises. `last` returns the position of the last product before some values.
+    once, so no cycle arises. `last` returns the position of the last product before some values.
     """
     origins, free = find_origins(uses), {step for own in regions for step in own.products}
     operands = list(recomputed_operands(uses, origins, free))
