@@ -1,5 +1,6 @@
 """A jaxpr as a graph of numbered values, with its plain `jit` calls inlined."""
 
+import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ class Step:
     outputs: tuple[int, ...]
     body: Sequence["Step"] | None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.equation.primitive.name
 

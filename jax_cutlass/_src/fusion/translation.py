@@ -1,5 +1,6 @@
 """Which JAX primitives work element by element, and how a kernel's operations spell each."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,12 @@ def _is_elementwise(step: Step, graph: Graph) -> bool:
     # The transpose of a cast names the sharding that its operand has anyway.
     if others and others != {"sharding": graph.avals[step.inputs[0]].sharding}:
         return False
-    dtypes = [graph.avals[value].dtype for value in step.inputs + step.outputs]
+    return _takes_types(name, *(graph.avals[value].dtype for value in step.inputs + step.outputs))
+
+
+@functools.cache
+def _takes_types(name: str, *dtypes: Any) -> bool:
+    """Returns whether the operation takes these types, of which the last is its result's."""
     read_only = name == "convert" and dtypes[0].name in FP8_TYPES
     if any(dtype.name not in VALUE_TYPES for dtype in {*dtypes[read_only:]}):
         return False
@@ -60,7 +66,7 @@ def _is_elementwise(step: Step, graph: Graph) -> bool:
         narrow = any(dtype.name in NARROW_TYPES for dtype in dtypes)
         return dtypes[0].itemsize == dtypes[1].itemsize and not narrow
     if name == "select":
-        return dtypes[0] == np.bool_ and len(step.inputs) == 3
+        return dtypes[0] == np.bool_ and len(dtypes) == 4
     return name in _MIXED or len(set(dtypes)) == 1
 
 

@@ -5,7 +5,6 @@ through the region. All else that it reads then follows from earlier products, s
 for itself.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,12 +33,11 @@ class Frame:
 
     def finest(self, labels: Sequence[int | None]) -> Labels:
         """Returns the labels that these consist of, from major to minor."""
-        found = (
-            self.finest(self._parts[x]) if x in self._parts else (x,)
-            for x in labels
-            if x is not None
-        )
-        return tuple(itertools.chain(*found))
+        found: list[int] = []
+        for label in labels:
+            if label is not None:
+                found += self.finest(self._parts[label]) if label in self._parts else (label,)
+        return tuple(found)
 
     def reshaped(self, axes: Axes, shape: Sequence[int], *, may_regroup: bool) -> Axes | None:
         """Returns the axes after a reshape, or None if no splits of the labels give that shape."""
