@@ -390,14 +390,14 @@ class RegisterEpilogue {
     });
   }
 
+  typename Visitor::template Inputs<kWidth> tables_[kFlip > 0 ? kMmasM * kTableFragments : 1];
+  Broadcasts broadcasts_;
   const Params& params_;
   const typename Visitor::Params& visitor_params_;
   BatchCoord batch_;
   OutputWindow window_;
   float* shared_;
   int lane_;
-  Broadcasts broadcasts_;
-  typename Visitor::template Inputs<kWidth> tables_[kFlip > 0 ? kMmasM * kTableFragments : 1];
   bool has_sparse_work_ = false;
 };
 
