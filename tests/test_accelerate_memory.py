@@ -56,6 +56,31 @@ def test_the_same_loss_is_fused_where_the_peak_lies_elsewhere():
     assert "reduce_sum" in rows(jc.accelerate(step()), *args)[2].fused
 
 
+def language_model(wrap):
+    def loss(layers, table, x, labels):
+        for up, down in layers:
+            x = wrap(lambda x, up, down: x + jax.nn.gelu(x @ up) @ down)(x, up, down)
+        logits = (x @ table.T).astype("float32")
+        return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, len(table))).sum(-1).mean()
+
+    layers = [(like(768, 3072), like(3072, 768))] * 2
+    args = layers, like(32768, 768), like(4096, 768), like(4096, dtype="int32")
+    return jc.accelerate(jax.value_and_grad(loss, (0, 1))), *args
+
+
+def test_a_one_hot_cross_entropy_takes_the_memory_that_other_kernels_save():
+    found = language_model(lambda layer: layer)
+    assert not withheld(*found)
+    assert any("reduce_max" in row.fused and "relaxed_exp" in row.fused for row in rows(*found))
+
+
+def test_a_cross_entropy_that_would_raise_the_peak_is_withheld_alone():
+    """The layers save nothing at the peak, and XLA overwrites the logits with their gradient."""
+    found = language_model(jax.checkpoint)
+    assert withheld(*found) == ["bf16[4096,768] x bf16[768,32768] -> bf16[4096,32768]"]
+    assert sum("tanh" in " ".join(row.fused) for row in kernels(*found)) >= 4
+
+
 def test_an_operand_that_xla_computes_as_it_reads_is_not_stored_for_a_kernel():
     """XLA keeps only `z`, whereas a kernel would also need `sin(z)` until the backward pass."""
     found = withheld(jc.accelerate(step(jnp.sin)), *arguments(64, 512, 4096, count=32768))

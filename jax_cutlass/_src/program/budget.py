@@ -38,6 +38,9 @@ class Ban(NamedTuple):
     spares_simple: bool = False  # A kernel may still have one result and no reductions.
 
 
+_NO_LOSSES = Ban("cross-entropy")
+
+
 class _Choice(NamedTuple):
     kind: Hashable
     number: int
@@ -55,6 +58,11 @@ class Budget:
     choices: list[_Choice] = field(default_factory=list)
     _places: dict[Growth, tuple[Hashable, int]] = field(default_factory=dict)
     _counts: Counter[Hashable] = field(default_factory=Counter)
+
+    @property
+    def allows_losses(self) -> bool:
+        """Returns whether the gradient of a cross-entropy may be rewritten."""
+        return not self.is_closed and _NO_LOSSES not in self.bans
 
     def start(self, regions: list[Growth], uses: Uses) -> list[Growth]:
         """Numbers the regions of each kind and returns them. Earlier choices no longer count."""
@@ -99,6 +107,7 @@ class Trial(NamedTuple):
     splicer: Splicer
     reasons: Mapping[Step, str]  # It says why each of the other products stays with XLA.
     final: Uses  # This is the graph with the kernels.
+    has_losses: bool  # It has rewritten the gradient of a cross-entropy.
     room: float = 0  # The jaxprs inside it may take so many bytes without raising the peak.
 
 
@@ -122,6 +131,9 @@ def within_budget(
         donate_inputs(trial.final, splicer := Splicer(trial.final.graph), waits=trial.budget.waits)
         return _Estimated(trial, liveness(trial.final, splicer))
 
+    def run(budget: Budget) -> _Estimated:
+        return estimated(attempt(budget))
+
     first = attempt(Budget())
     if first.final is first.original and not any(map(_has_jaxprs, first.final.steps)):
         return first
@@ -130,15 +142,23 @@ def within_budget(
     best = estimated(first)
     if best.liveness.peak > limit:
         # On a mesh, a kernel would also wait for the all-reduce of a weight gradient.
-        first.budget.waits = not setting.partitioned
-        best = _search(estimated(first), lambda budget: estimated(attempt(budget)), limit)
+        first.budget.waits = waits = not setting.partitioned
+        found = _search(estimated(first), run, limit)
+        if not found and first.has_losses:  # That rewrite is no fusion, so no other ban undoes it.
+            found = _search(run(Budget(frozenset([_NO_LOSSES]), waits=waits)), run, limit)
+        best = found or run(Budget(is_closed=True))
     usage = zip(best.liveness.schedule, best.liveness.usage, strict=True)
     used = max((nbytes for step, nbytes in usage if _has_jaxprs(step)), default=0)
     return best.trial._replace(room=max(peak, room) - used)
 
 
-def _search(best: _Estimated, run: Callable[[Budget], _Estimated], limit: float) -> _Estimated:
-    """Adds bans until the peak is within the limit, and then lifts those that were not needed."""
+def _search(
+    best: _Estimated, run: Callable[[Budget], _Estimated], limit: float
+) -> _Estimated | None:
+    """Adds bans until the peak is within the limit, and then lifts those that were not needed.
+
+    Returns None if no bans are found that lower it enough.
+    """
     tried, doubtful, waits = list[Ban](), list[Ban](), best.trial.budget.waits
     while best.liveness.peak > limit:
         # One later region of a kind is tried alone. If that is not enough, the cause repeats.
@@ -146,7 +166,7 @@ def _search(best: _Estimated, run: Callable[[Budget], _Estimated], limit: float)
         fresh = (x for x in _remedies(*best) if not (x.number and x.kind in singles))
         ban = next((x for x in fresh if x not in tried), None)
         if ban is None or len(tried) == _MAX_BANS:
-            return run(Budget(is_closed=True))
+            return None
         tried.append(ban)
         own = run(Budget(best.trial.budget.bans | {ban}, waits=waits))
         if own.liveness.peak <= best.liveness.peak:

@@ -114,7 +114,7 @@ class Rewriter:
             inner = uses if is_same else read(splicer.jaxpr(traceback_of), self.stacked)
             may_flip = may_slice and (paired or sliced) and not budget.is_closed
             inner = self._with_pairs(inner) if may_flip else inner
-            inner, losses = (inner, set()) if budget.is_closed else self._with_losses(inner)
+            inner, losses = self._with_losses(inner) if budget.allows_losses else (inner, set())
             parts = {splicer.atoms.get(x.outputs[0]): step for step in sliced for x in sliced[step]}
             fused = Splicer(inner.graph)
             reasons, gains = self._fuse(inner, fused, parts, budget)
@@ -124,7 +124,7 @@ class Rewriter:
             kept = {step: x for step, x in maxima.items() if splicer.atoms.get(x) in written}
             if not losers and kept == maxima:
                 final = _uses(fused.jaxpr(traceback_of)) if fused.substitutes else inner
-                return Trial(budget, uses, inner, fused, reasons, final)
+                return Trial(budget, uses, inner, fused, reasons, final, bool(losses))
             gemms = {step: gemm for step, gemm in gemms.items() if step not in losers}
             maxima = kept
 
