@@ -37,7 +37,8 @@ def finish(*processes, seconds=240):
     finally:
         for process in processes:
             process.kill()
-    assert not any(process.returncode for process in processes), [err for _, err in outputs]
+    codes = [process.returncode for process in processes]
+    assert not any(codes), (codes, [err for _, err in outputs])
     return outputs[0][0].splitlines()[-1]
 
 

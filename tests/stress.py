@@ -89,6 +89,8 @@ def threads(rounds, launches):
                 check(jitted, *own)
                 check(shared[index], *common)
 
+    # jaxlib makes an iterator's type in its first call, and crashes if two threads meet there.
+    jax.jit(lambda x: x + 1)(np.ones(3, "float32"))
     sys.setswitchinterval(1e-4)
     with ThreadPoolExecutor(THREADS) as pool:
         print(len(list(pool.map(work, range(THREADS)))), "threads were right")

@@ -13,6 +13,8 @@ from jax import lax
 import jax_cutlass as jc
 from benchmarks.programs import layer_norm, rms_norm
 from benchmarks.reductions import REDUCTIONS
+from jax_cutlass._src.program.rewrite import _uses
+from jax_cutlass._src.program.thresholds import find_thresholds
 from tests.accelerated import assert_as_accurate, forced, like, rows
 from tests.support import assert_close, assert_same, gpu, hopper, integers, normal, only_plans
 
@@ -296,6 +298,17 @@ def test_a_norms_statistics_come_from_the_product_before_it(norm):
 
     found = rows(jc.accelerate(block), like(16384, 1024), like(1024, 4096), like(4096, 1024))
     assert "reduce_sum" in found[1].fused
+
+
+def test_a_relus_threshold_is_tried_but_not_that_of_a_variance():
+    def thresholds(activation):
+        def clipped(x):
+            return jnp.maximum(y := activation(x), 0), y > 0
+
+        return len(find_thresholds(_uses(jax.make_jaxpr(clipped)(like(8, 16)).jaxpr)))
+
+    assert thresholds(lambda x: x - x.mean(1, keepdims=True)) == 1
+    assert thresholds(lambda x: (x * x).mean(1, keepdims=True) - x.mean(1, keepdims=True) ** 2) == 0
 
 
 @pytest.mark.usefixtures("eager_to_reduce")
