@@ -31,6 +31,7 @@ FLOORS = {
     "program-kmeans": 2.5,
     "program-llama": 1.05,
     "program-llama-scan": 1.08,
+    "program-mixture": 1.18,
     "program-vit": 1.28,
     "reduce-argmin": 4.0,
     "reduce-kernel-sum": 2.4,
@@ -99,7 +100,7 @@ def outcome(name: str, program: Compiled) -> list[jax.Array]:
 
 
 @jax.jit
-def _difference(actual: jax.Array, expected: jax.Array) -> Any:
+def difference(actual: jax.Array, expected: jax.Array) -> Any:
     if jnp.issubdtype(expected.dtype, jnp.integer):  # These are indices.
         return jnp.mean(actual != expected)
     wide = expected.astype("float32").ravel()
@@ -109,7 +110,7 @@ def _difference(actual: jax.Array, expected: jax.Array) -> Any:
 
 def checked_difference(name: str, ours: Compiled, baseline: Compiled) -> float:
     """Returns the largest difference of any array, relative to its norm."""
-    differences = map(_difference, outcome(name, ours), outcome(name, baseline))
+    differences = map(difference, outcome(name, ours), outcome(name, baseline))
     worst = float(np.max(list(differences)))
     if not worst < _TOLERANCES.get(name, _TOLERANCE):
         raise RuntimeError(f"{name}: a result differs from the baseline's by {worst:.2g}")
@@ -120,7 +121,7 @@ def measure(
     name: str, programs: Sequence[Compiled], seconds: float, *, profiles: bool = False
 ) -> dict[str, Any]:
     """Returns the figures of ours and the baseline, from samples that take so many seconds."""
-    difference = checked_difference(name, *programs)
+    worst = checked_difference(name, *programs)
     runner = Runner(PROGRAMS[name]()[1]())
     steps = [math.ceil(seconds / runner.seconds(program, 4)) for program in programs]
     runner.seconds(programs[0], steps[0])  # The clock falls until it has settled under this load.
@@ -128,7 +129,7 @@ def measure(
     memories: list[Any] = [program.memory_analysis() for program in programs]
     return {
         "name": name,
-        "difference": difference,
+        "difference": worst,
         "milliseconds": [1e3 * statistics.median(own) for own in zip(*samples, strict=True)],
         "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
         "kernels": list(map(runner.kernel_milliseconds, programs)) if profiles else [],

@@ -109,7 +109,7 @@ struct Pipeline {
     [
         (
             [
-                "RegisterTileLoader<float, TileA, 32, Negate>",
+                "RegisterTileLoader<float, TileA, 32, false, Negate>",
                 "RegisterTileLoader<float, TileB, 32>",
             ],
             2,

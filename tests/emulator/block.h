@@ -8,6 +8,7 @@
 #include <exception>
 #include <functional>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "emulator/grid.h"
@@ -81,6 +82,7 @@ struct PhaseBarrier {
   long long bytes;
   unsigned phase;
   std::vector<BoxCopy> copies;
+  std::vector<std::pair<int, Copy>> thread_copies;  // Each has the thread that started it.
 };
 
 // What TMA and wgmma are doing to 128 bytes of shared memory.

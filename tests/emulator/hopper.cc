@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "emulator/block.h"
 
@@ -49,6 +50,13 @@ void land_copies(Block& block, PhaseBarrier& barrier) {
     barrier.bytes -= static_cast<long long>(copy.bytes.size());
   }
   barrier.copies.clear();
+  for (const auto& [thread, copy] : barrier.thread_copies) {
+    std::memcpy(block.shared.data() + copy.first_word, copy.source, copy.bytes);
+    block.shared.note_arrival(copy.first_word, copy.bytes, thread);
+    block.lines[copy.first_word * sizeof(float) / kLineBytes].filling = false;
+    barrier.bytes -= static_cast<long long>(copy.bytes);
+  }
+  barrier.thread_copies.clear();
   complete_if_due(barrier);
 }
 
@@ -158,7 +166,7 @@ float round_to_tf32(float value) {
 }
 
 void mbarrier_init(unsigned barrier, int arrivals) {
-  cluster().block->barriers[barrier] = {arrivals, arrivals, 0, 0, {}};
+  cluster().block->barriers[barrier] = {arrivals, arrivals, 0, 0, {}, {}};
 }
 
 void mbarrier_wait(unsigned barrier, unsigned parity, Site site) {
@@ -177,6 +185,19 @@ void mbarrier_arrive(unsigned barrier, int rank, int expected_bytes, Site site) 
   state.bytes += expected_bytes;
   complete_if_due(state);
   wait_until([] { return true; }, site);  // Whoever waits for this goes first.
+}
+
+void mbarrier_arrive_after_copies(unsigned barrier, Site site) {
+  Block& block = *cluster().block;
+  int bytes = 0;
+  for (const Copy& copy : std::exchange(cluster().thread().copies.open, {})) {
+    Line& line = line_at(block, copy.first_word * sizeof(float), site);
+    if (line.readers > 0) fault("race: copy to a stage that is still in use", site);
+    line.filling = true;
+    barrier_at(block, barrier, site).thread_copies.emplace_back(thread_index(), copy);
+    bytes += static_cast<int>(copy.bytes);
+  }
+  mbarrier_arrive(barrier, -1, bytes, site);
 }
 
 void tma_load(unsigned target, const EncodedTensorMap& tensor, const int* at, unsigned barrier,

@@ -16,6 +16,7 @@ void mbarrier_init(unsigned barrier, int arrivals);
 void mbarrier_wait(unsigned barrier, unsigned parity, Site site);
 // A negative rank is this block.
 void mbarrier_arrive(unsigned barrier, int rank, int expected_bytes, Site site);
+void mbarrier_arrive_after_copies(unsigned barrier, Site site);
 
 // What the fake driver puts into a tensor map. A swizzled box's lines are kLineBytes long.
 struct EncodedTensorMap {

@@ -184,6 +184,7 @@ def _our_row(step: Step, graph: Graph, scope: _Scope) -> Row:
         outcome = "; ".join(["; or ".join(shards) or unknown, *remarks])
         return row(outcome, kernel=next(iter(shards.values()), None), fused=fused)
     facts = [f"kernel {plan.name}" if scope.is_accelerated else plan.describe()]
+    facts += ["gathers its rows"] if plan.problem.row_index.table_rows else []
     if gemm.epilogue:
         facts.append(f"fuses {' '.join(fused) or 'nothing'}")
         facts += [f"writes {len(function.results)} arrays"] if len(function.results) > 1 else []
@@ -207,7 +208,7 @@ def _copies(gemm: Gemm, plan: Plan, graph: Graph, values: Sequence[int]) -> Iter
         elif isinstance(buffer, Argument) and buffer.repacking:
             transposes = buffer.repacking.inner > 1 or buffer.order
             yield f"{'transposes' if transposes else 'pads'} {buffer.name}"
-        elif isinstance(buffer, Argument) and (buffer.order or buffer.spreading):
+        elif isinstance(buffer, Argument) and (buffer.order or buffer.is_rewritten):
             yield f"copies {buffer.name}"
     if layout.copies_result(plan.problem):
         yield "copies the result"

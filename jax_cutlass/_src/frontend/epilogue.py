@@ -1,7 +1,6 @@
 """A call with an epilogue: what it means, and how it reaches the fusion pass."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,21 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import JaxprEqn
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import Call
-from jax_cutlass._src.frontend.reuse import Comparable, comparable
-from jax_cutlass._src.fusion.graph import Graph
+from jax_cutlass._src.frontend.fused_call import call_fused
 from jax_cutlass._src.fusion.views import without_transposes
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.lowering.fallback import warn_once
 from jax_cutlass._src.primitives.gemm import Fused, fuse, fuse_with_second_apart, multiply
 from jax_cutlass._src.trees import filled
 
-# program/rewrite.py fuses the body of a `jit` with this name, once JAX has transformed it.
-REDUCING_CALL = "jax_cutlass_epilogue"
-# With implementation="cuda", that body's results have this name for program/required.py.
+# With implementation="cuda", a reducing epilogue's results have this name for program/required.py.
 REQUIRED_RESULT = "jax_cutlass_required"
 
 
@@ -135,11 +130,9 @@ def _reducing(fused: Fused) -> Any:
     gemm, graph = without_transposes(fused.gemm), fused.region.graph
     if gemm.batch_invariant and not gemm.kernel_required:
         warn_once("a part of this product: the reductions of its epilogue")
-    is_eager, traced = not compat.is_staging(), jax.tree.leaves((gemm, graph.consts))
-    if is_eager and not any(isinstance(x, jax.core.Tracer) for x in traced):
-        # Nothing differentiates this call, so it needs none of the rules, which are closures.
-        gemm, consts = gemm.without_definitions(), [*graph.consts.values()]
-        graph = Graph(graph.jaxpr, consts[: len(graph.jaxpr.constvars)], _needs_no_call)
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((gemm, graph.consts)))
+    if not (traced or compat.is_staging()):
+        gemm = gemm.without_definitions()  # Nothing differentiates this call.
 
     def body(leaves: Sequence[Any], captured: dict[int, Any]) -> list[Any]:
         accumulators = map(multiply, filled(gemm, leaves).products())
@@ -147,34 +140,7 @@ def _reducing(fused: Fused) -> Any:
         results = graph.evaluate(captured | dict(enumerate(accumulators)), graph.outputs, effects)
         return checkpoint_name(results, REQUIRED_RESULT) if gemm.kernel_required else results
 
-    arguments = jax.tree.leaves(gemm), graph.consts
-    with jax.disable_jit(False):  # The reductions fuse only when the call is compiled.
-        # A staged call keeps its own equations, which have its source lines.
-        closed = jax.make_jaxpr(body)(*arguments) if is_eager else None
-        if closed and not closed.consts and (program := comparable(closed.jaxpr)):
-            return _run_comparable(program, *jax.tree.leaves(arguments))
-        outer = functools.partial(_in_reducing_call, body)
-        return jax.jit(outer, inline=compat.INLINE_WHILE_TRACING)(*arguments)
-
-
-def _needs_no_call(equation: JaxprEqn) -> bool:
-    is_free = equation.primitive.name != "jit" and not compat.is_annotated(equation)
-    return is_free or compat.is_plain_jit(equation)
-
-
-def _in_reducing_call(body: Callable[..., Any], *arrays: Any) -> Any:
-    """Calls it in the named `jit`, which JAX lowers by our rule only inside another `jit`."""
-
-    def named(*own: Any) -> Any:
-        return body(*own)
-
-    named.__name__ = named.__qualname__ = REDUCING_CALL
-    return jax.jit(named)(*arrays)
-
-
-@functools.partial(jax.jit, static_argnums=0, inline=compat.INLINE_WHILE_TRACING)
-def _run_comparable(program: Comparable, *arrays: Any) -> Any:
-    return _in_reducing_call(functools.partial(jax.core.eval_jaxpr, program.jaxpr, ()), *arrays)
+    return call_fused(body, jax.tree.leaves(gemm), graph.consts)
 
 
 def weights_of(rhs: Any) -> tuple[Any, ...]:

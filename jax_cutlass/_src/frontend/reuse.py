@@ -19,13 +19,13 @@ class Comparable:
     jaxpr: Jaxpr = field(compare=False)
 
 
-def comparable(jaxpr: Jaxpr) -> Comparable | None:
+def comparable(jaxpr: ClosedJaxpr) -> Comparable | None:
     """Returns None if it holds arrays or Python functions, which no cache may keep or reuse."""
     try:
         hash(key := _key(jaxpr))
     except TypeError:
         return None
-    return Comparable(key, jaxpr)
+    return Comparable(key, jaxpr.jaxpr)
 
 
 def _key(value: Any) -> Any:

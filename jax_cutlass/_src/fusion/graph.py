@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -52,6 +52,10 @@ class Step:
             yield self
         for step in self.body or ():
             yield from step.innermost()
+
+    def unscoped(self) -> "Step":
+        """Returns it without the named scopes that splicing adds again."""
+        return replace(self, scope=self.scope._replace(name_stack=source_info_util.new_name_stack()))
 
     def bind(self, *inputs: Any) -> list[Any]:
         return compat.bind_again(self.equation, self.scope.name_stack, inputs)

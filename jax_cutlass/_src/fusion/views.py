@@ -88,9 +88,7 @@ def without_transposes(gemm: Gemm) -> Gemm:
         (lhs,), rhs = _as_stored([gemm.lhs]), _as_stored(gemm.rhs)
         gemm = replace(gemm, lhs=lhs, rhs=tuple(rhs))
     if gemm.epilogue:
-        inputs = (
-            x if x.data is None or x.row_index else _as_stored([x])[0] for x in gemm.epilogue.inputs
-        )
+        inputs = (x if x.data is None else _as_stored([x])[0] for x in gemm.epilogue.inputs)
         gemm = replace(gemm, epilogue=replace(gemm.epilogue, inputs=tuple(inputs)))
     return gemm
 
@@ -119,7 +117,7 @@ def _as_stored(parts: Sequence[Part]) -> Sequence[Part]:
     """Returns arrays that share their labels, with their axes in the order of the first one's."""
     shape = jax.typeof(parts[0].data).shape
     order: list[int] = _stored_order(shape, _traced_links(parts[0].data))[0]
-    if order == sorted(order):
+    if order == sorted(order) or parts[0].row_index is not None:
         return parts
     narrow: list[int] = [axis for axis in range(len(shape)) if axis not in order]
 

@@ -49,10 +49,16 @@ class Operand:
     quantization: Quantization | None = _static(None)
     # It is a tangent that primitives/scaled_sum.py made.
     is_scaled_sum: bool = _static(False)
+    # With this int32 vector, `data` is a table and the operand is `data[row_index]`. An entry
+    # outside the table gives zeros. Only the rewrite of a program on one device makes it, for one
+    # operand of a ragged product whose first label is that of the rows.
+    row_index: Array = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Returns the shape of the values that it stands for."""
+        if self.row_index is not None:
+            return (*self.row_index.shape, *self.data.shape[1:])
         if self.quantization is None or self.quantization.padding is None:
             return tuple(self.data.shape)
         (*batch, runs, width), (packing, padding, _) = self.data.shape, self.quantization

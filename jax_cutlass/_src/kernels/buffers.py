@@ -34,6 +34,12 @@ class Argument:
     order: tuple[int, ...] | None = None  # The kernel needs its axes so, from major to minor.
     repacking: Repacking | None = None
     spreading: Spreading | None = None
+    rounds_to_tf32: bool = False
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Returns whether XLA makes another array of it, which a change of order may not."""
+        return bool(self.repacking or self.spreading or self.rounds_to_tf32)
 
     @property
     def size(self) -> int:

@@ -10,7 +10,7 @@ from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm, Operand
 from jax_cutlass._src.ir.sizes import round_up
 from jax_cutlass._src.kernels.buffers import Result
-from jax_cutlass._src.kernels.matrices import Matrices
+from jax_cutlass._src.kernels.matrices import Matrices, RowIndex
 from jax_cutlass._src.kernels.params import BATCH_AXES
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.reducer import Coordinates
@@ -142,7 +142,9 @@ def _problem(
         given, labels = (gemm.rhs, order.rhs) if is_rhs else ((gemm.lhs,), order.lhs)
         major = k_major[side] if k_major else along_k == 1 or (along_k == 0 and outer > 1)
         buffers = tuple(_in_order(gemm, x, labels) for x in given)
-        return Matrices(buffers, given[0].dtype, outer if major else along_k, strides, major)
+        entries, stride = given[0].row_index, outer if major else along_k
+        index = RowIndex(entries, given[0].data.shape[0]) if entries else None
+        return Matrices(buffers, given[0].dtype, stride, strides, major, index)
 
     coordinates = Coordinates(sum((axis.labels for axis in batch), ()), m.labels, n.labels)
     if (visitor := visitor_of(gemm, coordinates)) is None:

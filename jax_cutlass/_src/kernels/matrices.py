@@ -2,10 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, NIBBLE_TYPES
 from jax_cutlass._src.kernels.buffers import Buffer
-from jax_cutlass._src.kernels.params import Int64, Struct, padded
+from jax_cutlass._src.kernels.params import NULL, Int64, Struct, padded
+
+
+class RowIndex(NamedTuple):
+    """The `RowIndex` of tile/row_index.h. By default it is one that no kernel reads."""
+
+    entries: Buffer | Int64 = NULL
+    table_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,7 @@ class Matrices:
     stride: int
     batch_strides: tuple[int, ...]  # A stride is zero along an axis that shares one matrix.
     k_major: bool = False  # Whether an operand is contiguous along K. A result is so along N.
+    row_index: RowIndex | None = None  # With it, the lines are gathered from the buffer's.
 
     def alignment(self, line: int) -> int:
         """Returns the most elements that divide lines of that length and every stride."""

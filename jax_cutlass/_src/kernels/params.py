@@ -19,6 +19,9 @@ class Int64(NamedTuple):
     value: int
 
 
+NULL = Int64(0)  # It stands for the address of a buffer that a kernel does not use.
+
+
 @dataclass(frozen=True)
 class TensorMap:
     """TMA's view of a buffer, which the driver encodes. Without a buffer it stays zero."""

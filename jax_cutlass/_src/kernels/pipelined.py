@@ -115,6 +115,8 @@ class PipelinedPlan(TiledPlan):
                 "kMinBlocks": self.min_blocks,
                 "kKMajorA": problem.a.k_major,
                 "kKMajorB": problem.b.k_major,
+                "kGathersA": problem.a.row_index is not None,
+                "kGathersB": problem.b.row_index is not None,
                 **config,
             },
             params={
@@ -126,6 +128,7 @@ class PipelinedPlan(TiledPlan):
                 "schedule": schedule_params,
                 "visitor": self.visitor.params(self.out, self.slots),
                 "warp": warp,
+                "row_index": problem.row_index._asdict(),
             },
             grid=(self.tiles, self.splits, 1),
             threads=tile.threads,

@@ -70,4 +70,5 @@ class Plan(abc.ABC):
         problem = self.problem
         types = type_names(SHORT_TYPES[problem.a.dtype], SHORT_TYPES[problem.b.dtype], visitor.name)
         ragged = f"ragged_{problem.ragged}_" if problem.ragged else ""
+        ragged += "gather_" if problem.row_index.table_rows else ""
         return f"{ragged}{types}_{'n' if a_k_major else 't'}{'t' if b_k_major else 'n'}"

@@ -8,7 +8,7 @@ from typing import Literal
 from jax_cutlass._src.ir.contraction import Labels
 from jax_cutlass._src.ir.dtypes import registers
 from jax_cutlass._src.ir.gemm import Gemm
-from jax_cutlass._src.kernels.matrices import Matrices
+from jax_cutlass._src.kernels.matrices import Matrices, RowIndex
 from jax_cutlass._src.kernels.reducer import Coordinates
 from jax_cutlass._src.kernels.visitor import Visitor
 
@@ -52,6 +52,11 @@ class Problem:
     def is_plain(self) -> bool:
         """Returns whether it is a dense product that multiplies and adds in float32."""
         return not (self.ragged or self.gemm.semiring) and self.accumulator_dtype == "float32"
+
+    @property
+    def row_index(self) -> RowIndex:
+        """Returns that of the operand that has one."""
+        return self.a.row_index or self.b.row_index or RowIndex()
 
     @property
     def matrices(self) -> int:

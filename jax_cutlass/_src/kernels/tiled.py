@@ -122,7 +122,7 @@ class TiledPlan(Plan):
 
     @functools.cached_property
     def launches(self) -> list[Launch]:
-        before = [self._group_table()] if self.problem.ragged else []
+        before = [self._group_table()] if self.problem.ragged and not self.scans_groups else []
         after = [self._reduce()] if self.splits > 1 else []
         for reducer, slots in zip(self.visitor.reducers, self.slots, strict=True):
             if reducer.is_top_k:
@@ -135,6 +135,11 @@ class TiledPlan(Plan):
     def prologue(self) -> list[Launch]:
         """Returns the kernels that prepare its operands."""
         return []
+
+    @property
+    def scans_groups(self) -> bool:
+        """Returns whether the main kernel finds its tiles from the group sizes, without a table."""
+        return False
 
     @property
     def ragged_k_step(self) -> int | None:
@@ -156,6 +161,9 @@ class TiledPlan(Plan):
         problem, (height, width) = self.problem, self.result_tile
         m, n, k = problem.m, problem.n, problem.k
         down, across = ceil_div(m, height), ceil_div(n * problem.accumulators, width)
+        if self.scans_groups:
+            name = f"jc::{'Swapped' * self.swap_ab}ScanningSchedule"
+            return name, {"groups": self._sizes(), "n": n, "k": k, "tiles_across": divisor(across)}
         if problem.ragged == "m":
             band = divisor(_BAND_TILES * across)
             name = f"jc::{'Swapped' * self.swap_ab}RaggedMSchedule"
@@ -203,13 +211,19 @@ class TiledPlan(Plan):
             threads=_REDUCE_THREADS,
         )
 
-    def _group_table(self) -> Launch:
-        problem, groups, by_rows = (
-            self.problem,
-            self.problem.gemm.groups,
-            self.problem.ragged == "m",
-        )
+    def _sizes(self) -> Struct:
+        """Returns tile/schedule.h's `GroupSizes`."""
+        problem, groups = self.problem, self.problem.gemm.groups
         assert groups is not None
+        return {
+            "sizes": groups.sizes,
+            "groups": problem.matrices,
+            "has_row_offset": int(groups.has_row_offset),
+            "rows": problem.m if problem.ragged == "m" else problem.k,
+        }
+
+    def _group_table(self) -> Launch:
+        problem, by_rows = self.problem, self.problem.ragged == "m"
         step = self.result_tile[0] if by_rows else self.ragged_k_step
         return Launch(
             name="jc_group_table",
@@ -217,11 +231,8 @@ class TiledPlan(Plan):
             headers=["kernel/group_table.h"],
             config={"kThreads": _TABLE_THREADS},
             params={
-                "sizes": groups.sizes,
+                "groups": self._sizes(),
                 "table": self.group_table,
-                "groups": problem.matrices.to_bytes(2, "little"),
-                "has_row_offset": int(groups.has_row_offset),
-                "rows": problem.m if by_rows else problem.k,
                 "group_entries": 0 if by_rows else problem.matrices,
                 "by_tiles": int(step is not None),
                 "tile_rows": divisor(step or WARP),

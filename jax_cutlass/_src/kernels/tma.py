@@ -48,6 +48,7 @@ def addressable(operand: Matrices, outer: int, k: int, *, k_major: bool = False)
         pitch if transposes else stride,
         tuple(batch_strides),
         operand.k_major or transposes,
+        operand.row_index,
     )
 
 

@@ -26,6 +26,8 @@ _SHARED_FLOATS = 227 * 256  # One block may have this many.
 _WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
 _MAX_WARP_TILES = 4
 _MIN_STAGES = 3
+# Up to these sizes a block has few tiles, and finds them sooner than a kernel makes their table.
+_MAX_SCANNED_ROWS, _MAX_SCANNED_GROUPS = 256, 512
 _MAX_UNROLLED_INSTRUCTIONS = 20
 _MAX_HELD_REGISTERS = 192  # Beside more accumulators and tables, a consumer would spill.
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
@@ -135,6 +137,12 @@ class WarpSpecializedPlan(TiledPlan):
         """Returns the rows and columns that the kernel's tiles cover."""
         m, n = self.problem.m, self.problem.n * self.problem.accumulators
         return (n, m) if self.swap_ab else (m, n)
+
+    @property
+    def scans_groups(self) -> bool:
+        problem = self.problem
+        is_short = problem.m <= _MAX_SCANNED_ROWS and problem.matrices <= _MAX_SCANNED_GROUPS
+        return problem.ragged == "m" and is_short
 
     def variants(self, *, may_split: bool) -> Iterator[Self]:
         """Yields itself if it fits the GPU, and the splits of K that fill one wave or two."""
@@ -290,6 +298,8 @@ class WarpSpecializedPlan(TiledPlan):
                 "kConsumers": tile.consumers,
                 "kKMajorA": first.k_major,
                 "kKMajorB": second.k_major,
+                "kGathersA": first.row_index is not None,
+                "kGathersB": second.row_index is not None,
                 "kSwapAB": self.swap_ab,
                 "kSubtileM": self.subtile_m,
                 **self.mainloop_config(),

@@ -1,7 +1,7 @@
 """Emits the custom call that runs a plan, and the copies that its arguments need."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,16 +11,21 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
+from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels.buffers import Argument, Buffer, Partials, Workspace
 from jax_cutlass._src.kernels.layout import copies_result
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.problem import Problem
+from jax_cutlass._src.kernels.source import Launch
 from jax_cutlass._src.lowering.partials import merged
 from jax_cutlass._src.lowering.top_k_layouts import note_product
 from jax_cutlass._src.quantized.codes import spread
 from jax_cutlass._src.runtime.backend import Backend
 from jax_cutlass._src.runtime.handler import TARGET
 from jax_cutlass._src.runtime.record import launch_record
+
+# A value or a type, and its layout from minor to major, which by default is row-major.
+_Placed = tuple[Any, Sequence[int] | None]
 
 
 def emit(
@@ -56,7 +61,7 @@ def _custom_call(
     buffers, gemm = plan.buffers(), plan.problem.gemm
     overwritten = overwritten_inputs(plan.problem)
     arguments = [x for x in dict.fromkeys([*buffers, *overwritten]) if isinstance(x, Argument)]
-    # Layouts go from minor to major. XLA copies an array whose own differs.
+    # XLA copies an array whose own layout differs.
     layout = tuple(map(gemm.out.index, reversed(plan.problem.out_order)))
 
     def prepared(argument: Argument) -> tuple[Any, Sequence[int]]:
@@ -66,29 +71,47 @@ def _custom_call(
         (value,) = emit(ctx, lambda x: [x.reshape(gemm.shape)], [values[argument.index]], [aval])
         return value, layout
 
-    operands, layouts = zip(*map(prepared, arguments), strict=True)
+    stored = zip(plan.problem.out.buffers, ctx.avals_out, strict=False)
+    results: dict[Buffer, _Placed] = {x: (aval, layout) for x, aval in stored}
+    for partials in (x for x in buffers if isinstance(x, Partials)):
+        results[partials] = ShapedArray(partials.shape, np.dtype(partials.dtype)), None
+    aliases = {arguments.index(x): i for x, i in overwritten.items()}
+    operands = {argument: prepared(argument) for argument in arguments}
+    return run_launches(ctx, backend, plan.gpu, plan.launches, operands, results, aliases)
+
+
+def run_launches(
+    ctx: mlir.LoweringRuleContext,
+    backend: Backend,
+    gpu: Gpu,
+    launches: Sequence[Launch],
+    operands: Mapping[Argument, _Placed],
+    results: Mapping[Any, _Placed],
+    aliases: Mapping[int, int] | None = None,
+) -> dict[Buffer, Any]:
+    """Emits one custom call of these MLIR values, and returns its results, given their types."""
     inputs: dict[Buffer, Any] = {
         argument: ShapedArray(tuple(value.type.shape), argument.dtype)
-        for argument, value in zip(arguments, operands, strict=True)
+        for argument, (value, _) in operands.items()
     }
-    stored: dict[Buffer, Any] = dict(zip(plan.problem.out.buffers, ctx.avals_out, strict=False))
-    results = stored | {
-        x: ShapedArray(x.shape, np.dtype(x.dtype)) for x in buffers if isinstance(x, Partials)
+    outputs = dict(results) | {
+        x: (ShapedArray((x.floats,), np.float32), None)
+        for launch in launches
+        for x in launch.buffers
+        if isinstance(x, Workspace)
     }
-    scratch = {x: ShapedArray((x.floats,), np.float32) for x in buffers if isinstance(x, Workspace)}
-    sizes = {x: aval.size * aval.dtype.itemsize for x, aval in (inputs | results | scratch).items()}
-    record = launch_record(sizes, plan.launches, plan.gpu.arch, backend.compile)
+    avals = inputs | {x: aval for x, (aval, _) in outputs.items()}
+    sizes = {x: aval.size * aval.dtype.itemsize for x, aval in avals.items()}
+    record = launch_record(sizes, launches, gpu.arch, backend.compile)
     call = jax.ffi.ffi_lowering(
         TARGET,
-        operand_layouts=layouts,
-        result_layouts=[layout if x in stored else None for x in (*results, *scratch)],
-        operand_output_aliases={arguments.index(x): i for x, i in overwritten.items()},
+        operand_layouts=[layout for _, layout in operands.values()],
+        result_layouts=[layout for _, layout in outputs.values()],
+        operand_output_aliases=aliases or {},
     )
-    inner = ctx.replace(
-        avals_in=[*inputs.values()], avals_out=[*results.values(), *scratch.values()]
-    )
-    outputs: Any = call(inner, *operands, record=record)
-    return dict(zip(results, outputs, strict=False))
+    inner = ctx.replace(avals_in=[*inputs.values()], avals_out=[avals[x] for x in outputs])
+    made: Any = call(inner, *(value for value, _ in operands.values()), record=record)
+    return dict(zip(results, made, strict=False))
 
 
 def overwritten_inputs(problem: Problem) -> dict[Argument, int]:
@@ -119,15 +142,19 @@ def _prepared(
     order = argument.order or tuple(range(len(argument.shape)))
 
     def rewritten(array: jax.Array) -> list[jax.Array]:
+        if argument.rounds_to_tf32:
+            array = lax.reduce_precision(array, exponent_bits=8, mantissa_bits=10)
         if argument.spreading:
             block, line, pitch = argument.spreading
             array = spread(array, (1, block), (array.shape[-2], line))
         elif argument.repacking:
             line, inner, pitch = argument.repacking
             array = lax.transpose(array, order).reshape(-1, line, inner).mT.reshape(-1, line)
+        else:
+            return [array]
         return [jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, pitch - line)])]
 
-    if not (argument.repacking or argument.spreading):
+    if not argument.is_rewritten:
         return value, order[::-1]
     (value,) = emit(ctx, rewritten, [value], [ShapedArray(argument.shape, argument.dtype)])
     return value, tuple(reversed(range(value.type.rank)))

@@ -86,7 +86,7 @@ def route(gemm: Gemm, setting: Setting) -> Plan | str:
         return obstacle
     if (call := with_arguments(gemm)) not in setting.plans:
         plan = planner.choose(call, gpu)
-        obstacle = None if isinstance(plan, str) else backend.why_unavailable(plan)
+        obstacle = None if isinstance(plan, str) else backend.why_unavailable(plan.launches, gpu)
         setting.plans[call] = obstacle or plan
     return setting.plans[call]
 

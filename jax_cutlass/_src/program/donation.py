@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from jax import lax
-from jax.extend.source_info_util import new_name_stack
 
 from jax_cutlass._src.fusion.graph import Step
 from jax_cutlass._src.fusion.splicing import Splicer
@@ -99,22 +98,17 @@ def add_barriers(waits: Waits, splicer: Splicer) -> None:
             for value in values:
                 if value not in splicer.substitutes:
                     step = producers[value]
-                    splicer.splice(step, _bound(step), step.inputs, step.outputs)
+                    splicer.splice(step, step.unscoped().bind, step.inputs, step.outputs)
                 place = kernel.inputs.index(array)
                 both = inputs[place], splicer.substitutes[value]
                 _, passed = splicer.add(kernel, _barrier, both)
                 inputs[place], splicer.substitutes[value] = passed
         marked = replace(kernel, equation=splicer.equations.get(kernel, kernel.equation))
-        splicer.splice(kernel, _bound(marked), inputs, kernel.outputs)
+        splicer.splice(kernel, marked.unscoped().bind, inputs, kernel.outputs)
 
 
 def _barrier(*arrays: Any) -> Any:
     return lax.optimization_barrier(arrays)
-
-
-def _bound(step: Step) -> Any:
-    """Returns the step as a function, without the named scopes that splicing adds again."""
-    return replace(step, scope=step.scope._replace(name_stack=new_name_stack())).bind
 
 
 def _last_view(product: Step, uses: Uses) -> int:

@@ -118,7 +118,7 @@ def fusion_of(
         return without(frame.finest(labels), frame.finest(axes)) + frame.finest(axes)
 
     def operands(given: Sequence[Operand]) -> list[Operand]:
-        if gemm.quantization:
+        if gemm.quantization or given[0].row_index:
             return list(given)
         own = [(x.data.value, wide_axes(x.labels, x.shape)) for x in given]
         found = [source_of(graph, value, axes, passes) for value, axes in own]

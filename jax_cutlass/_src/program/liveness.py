@@ -239,7 +239,7 @@ class Liveness:
         sizes = [x.nbytes for x in buffers if isinstance(x, Workspace | Partials)]
         for buffer in made:
             buffer.is_in_tuple = len(made) > 1 or bool(sizes)
-        copied = (x for x in buffers if isinstance(x, Argument) and (x.repacking or x.spreading))
+        copied = (x for x in buffers if isinstance(x, Argument) and x.is_rewritten)
         sizes += (x.size * x.dtype.itemsize for x in copied)
         self._scratch += (_Buffer(x, time, time + 1, [step], is_surplus=True) for x in sizes)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import (
@@ -30,7 +31,7 @@ class Options(NamedTuple):
 
     batch_invariant: bool = False
     implementation: Implementation = None
-    # The function is our own call with an epilogue that reduces, so JAX's products stay.
+    # The function is our own, such as an epilogue that reduces, so JAX's products stay.
     is_epilogue: bool = False
 
     @property
@@ -48,13 +49,19 @@ class View:
     dtype: Any
 
 
+def is_ragged(equation: JaxprEqn) -> bool:
+    if equation.primitive is gemm_p:
+        return equation.params["gemm"].groups is not None
+    return equation.primitive.name == "ragged_dot_general"
+
+
 def own_product(step: Step, graph: Graph) -> Gemm | None:
-    """Returns a call of ours with `View`s as its leaves, if it could take an epilogue."""
+    """Returns a call of ours with `View`s as its leaves, unless it must stay as it is."""
     views = (View(x, graph.avals[x].shape, graph.avals[x].dtype) for x in step.inputs)
     gemm: Gemm = filled(step.params["gemm"], views).without_definitions()
     avals = [graph.avals[value] for value in step.inputs]
     is_placed = compat.is_annotated(step.equation) or compat.runs_on_host(step.equation.ctx, avals)
-    return None if is_placed or gemm.epilogue or (gemm.groups and gemm.groups.mapped) else gemm
+    return None if is_placed or (gemm.groups and gemm.groups.mapped) else gemm
 
 
 def product_of(step: Step, graph: Graph, options: Options) -> Gemm | str:

@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import ASKED
-from jax_cutlass._src.frontend.epilogue import REDUCING_CALL
+from jax_cutlass._src.frontend.fused_call import FUSED_CALL
 from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.fusion.splicing import Splicer
 from jax_cutlass._src.ir.gemm import Gemm
@@ -27,6 +27,7 @@ from jax_cutlass._src.lowering.routing import EMPTY, Setting, route
 from jax_cutlass._src.program.budget import Budget, Trial, within_budget
 from jax_cutlass._src.program.choice import best_way, gains_from_flip, try_loss
 from jax_cutlass._src.program.donation import add_barriers, donate_inputs
+from jax_cutlass._src.program.experts.layers import rewrite_experts
 from jax_cutlass._src.program.fusing import splice
 from jax_cutlass._src.program.growth import grow
 from jax_cutlass._src.program.losses import may_have_loss
@@ -35,6 +36,7 @@ from jax_cutlass._src.program.products import (
     ALL_PRODUCTS,
     PRODUCTS,
     Options,
+    is_ragged,
     own_product,
     product_of,
 )
@@ -51,7 +53,7 @@ _NAMES = {
     for invariant in (False, True)
     for chosen in (None, "cuda", "xla")
     for options in [Options(invariant, chosen)]
-} | {REDUCING_CALL: Options(is_epilogue=True)}
+} | {FUSED_CALL: Options(is_epilogue=True)}
 # The pass enters the jaxprs of these primitives, and leaves those of all others alone.
 _CONTAINERS = """closed_call compute_on cond custom_jvp_call custom_linear_solve custom_vjp_call
 custom_vmap_call jit linear_call remat2 scan shard_map while""".split()  # noqa: SIM905
@@ -83,15 +85,28 @@ class Rewriter:
         """Returns an equivalent jaxpr, which is the same object if nothing gains."""
         if not any(x.primitive.name in ALL_PRODUCTS for x in compat.all_equations(jaxpr)):
             return jaxpr
-        attempt = functools.partial(self._attempt, jaxpr)
+        read = functools.partial(_uses, drops_barrier=self.is_loop and _is_one_checkpoint(jaxpr))
+        attempt = functools.partial(self._attempt, read, jaxpr, self._with_experts(read, jaxpr))
         if self.options.needs_kernels or self.options.is_epilogue:
             return self._finish(attempt(Budget()))
         return self._finish(
             within_budget(attempt, self.setting, is_loop=self.is_loop, room=self.room)
         )
 
-    def _attempt(self, jaxpr: Jaxpr, budget: Budget) -> Trial:
-        read = functools.partial(_uses, drops_barrier=self.is_loop and _is_one_checkpoint(jaxpr))
+    def _with_experts(self, read: Callable[..., Uses], jaxpr: Jaxpr) -> Jaxpr:
+        """Returns the jaxpr with the gathers and the sums around its ragged products rewritten."""
+        is_off = self.options.batch_invariant or self.options.implementation == "xla"
+        if is_off or self.setting.partitioned or not any(map(is_ragged, compat.all_equations(jaxpr))):
+            return jaxpr
+        uses = read(jaxpr)
+        gemms = self._gemms(uses, with_epilogues=True)[0].items()
+        ragged = {step: gemm for step, gemm in gemms if gemm.groups and not gemm.out_sharding}
+        return rewrite_experts(uses, ragged, read)
+
+    def _attempt(
+        self, read: Callable[..., Uses], original: Jaxpr, jaxpr: Jaxpr, budget: Budget
+    ) -> Trial:
+        """`jaxpr` is the original with its expert layers rewritten."""
         uses = read(jaxpr)
         gemms = self._gemms(uses)[0]
         # A comparison reads a maximum on trial, and stays as it was unless a kernel writes that.
@@ -124,18 +139,20 @@ class Rewriter:
             kept = {step: x for step, x in maxima.items() if splicer.atoms.get(x) in written}
             if not losers and kept == maxima:
                 final = _uses(fused.jaxpr(traceback_of)) if fused.substitutes else inner
-                return Trial(budget, uses, inner, fused, reasons, final, bool(losses))
+                first = uses if jaxpr is original else read(original)
+                return Trial(budget, first, inner, fused, reasons, final, bool(losses))
             gemms = {step: gemm for step, gemm in gemms.items() if step not in losers}
             maxima = kept
 
-    def _gemms(self, uses: Uses) -> tuple[dict[Step, Gemm], dict[Step, str]]:
+    def _gemms(self, uses: Uses, *, with_epilogues: bool = False) -> tuple[dict[Step, Gemm], dict[Step, str]]:
         """Returns the products that a kernel can take, and the reason for each of the others."""
         gemms, reasons = {}, {}
         asked = self.options.implementation == "xla"
         for step in (step for step in uses.steps if step.name in ALL_PRODUCTS):
             if step.name not in PRODUCTS:
                 own = None if asked else own_product(step, uses.graph)
-                if own and not isinstance(route(own, self.setting), str):
+                is_wanted = own and (with_epilogues or own.epilogue is None)
+                if own and is_wanted and not isinstance(route(own, self.setting), str):
                     gemms[step] = own
                 continue
             if self.options.is_epilogue:
@@ -209,7 +226,11 @@ class Rewriter:
                 splice(best.fusion, splicer, uses)
                 budget.note(best.fusion, range(first, len(uses.graph.avals)))
                 self.on_chosen(best.plan)
-            elif not is_ours:
+            elif is_ours:
+                plans = (route(gemms[step], self.setting) for step in region.products)
+                for plan in (plan for plan in plans if isinstance(plan, Plan)):
+                    self.on_chosen(plan)
+            else:
                 reason = _NO_MEMORY if best and best.is_withheld else _NO_GAIN
                 reasons |= dict.fromkeys(region.products, reason)
         return reasons, gains

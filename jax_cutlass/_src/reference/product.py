@@ -84,11 +84,18 @@ def for_each_member(multiply: Callable[[Gemm], Any], gemm: Gemm, *, in_turn: boo
     return jnp.moveaxis(results, 0, gemm.out.index(label))
 
 
+def _gathered(operand: Operand) -> Operand:
+    if operand.row_index is None:
+        return operand
+    rows = operand.data.at[operand.row_index]
+    return Operand(rows.get(mode="fill", fill_value=0, wrap_negative_indices=False), operand.labels)
+
+
 def _product(gemm: Gemm, platform: str) -> Any:
     if gemm.lhs.scales is not None:
         # TF32 would round scaled codes, which kernels multiply exactly.
         gemm = replace(gemm, precision=lax.Precision.HIGHEST)
-    gemm = gemm.with_operands(dequantized)
+    gemm = gemm.with_operands(dequantized).with_operands(_gathered)
     if "cpu" in platform and gemm.preferred_dtype == np.float32:
         # There XLA has bfloat16 products with float32 accumulators only in some layouts.
         gemm = gemm.with_operands(lambda x: replace(x, data=x.data.astype(np.float32)))

@@ -2,13 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
 from jax_cutlass._src.ir.gpu import GPUS, Gpu, gpu_named
-from jax_cutlass._src.kernels.plan import Plan
-from jax_cutlass._src.kernels.source import Source
+from jax_cutlass._src.kernels.source import Launch, Source
 from jax_cutlass._src.runtime import cache, handler
 from jax_cutlass._src.runtime.binary import Binary
 
@@ -19,8 +18,8 @@ _ARCH_VARIABLE = "JAX_CUTLASS_ARCH"
 class Backend:
     gpu: Callable[[], Gpu | str]  # It returns the GPU, or why there is none to plan for.
     compile: Callable[[Source, str], Binary]
-    # It returns why a plan's kernels cannot be had, or None if they can.
-    why_unavailable: Callable[[Plan], str | None] = lambda _: None
+    # It returns why these kernels cannot be had, or None if they can.
+    why_unavailable: Callable[[Sequence[Launch], Gpu], str | None] = lambda *_: None
 
 
 def _cuda_devices() -> list[jax.Device]:
@@ -62,8 +61,8 @@ def _cuda_compile(source: Source, arch: str) -> Binary:
     return cache.kernel_binary(source, arch, handler.driver_major())
 
 
-def _why_cuda_unavailable(plan: Plan) -> str | None:
-    sources, arch = (launch.source for launch in plan.launches), plan.gpu.arch
+def _why_cuda_unavailable(launches: Sequence[Launch], gpu: Gpu) -> str | None:
+    sources, arch = (launch.source for launch in launches), gpu.arch
     return handler.register() or cache.why_unavailable(sources, arch, handler.driver_major())
 
 

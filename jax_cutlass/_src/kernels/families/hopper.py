@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from jax_cutlass._src.ir.dtypes import BYTE_TYPES, DOUBLE_TYPES, NARROW_TYPES
+from jax_cutlass._src.ir.dtypes import BYTE_TYPES, DOUBLE_TYPES, ELEMENT_BYTES, NARROW_TYPES
 from jax_cutlass._src.ir.gpu import WARP, Gpu
 from jax_cutlass._src.ir.sizes import ceil_div
 from jax_cutlass._src.kernels import cost, packed, tma
 from jax_cutlass._src.kernels.buffers import Argument, Workspace
-from jax_cutlass._src.kernels.matrices import Matrices
+from jax_cutlass._src.kernels.matrices import Matrices, RowIndex
 from jax_cutlass._src.kernels.params import Int64, Struct, divisor
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import Launch
@@ -72,6 +72,7 @@ RAGGED_TILES = {
 
 _SWIZZLE_COLUMNS = 64  # Each weight of a pair needs whole chunks of a swizzled tile.
 _HOT_ELEMENTS = 2**13  # All SMs ask one part of L2 for a B that is this small.
+_MAX_GATHERED_ROWS = 128  # Each of the producer's threads holds the index of one.
 _TF32_TILE_K = tma.LINE_BYTES // 4
 _TRANSPOSE_THREADS = 4 * WARP
 
@@ -100,7 +101,8 @@ def plans(problem: Problem, gpu: Gpu) -> Iterator["HopperPlan"]:
     """Without splits, every tile adds a row's terms in the same order."""
     for a, b, swap_ab in operand_forms(problem):
         for tile in RAGGED_TILES[problem.ragged] if problem.ragged else TILES:
-            plan = HopperPlan(problem, gpu, tile, problem.k, a, b, swap_ab=swap_ab)
+            kind = GatheringPlan if a.row_index or b.row_index else HopperPlan
+            plan = kind(problem, gpu, tile, problem.k, a, b, swap_ab=swap_ab)
             yield from plan.variants(may_split=tile in SPLITTING_TILES)
 
 
@@ -108,7 +110,7 @@ def operand_forms(problem: Problem) -> Iterator[tuple[Matrices, Matrices, bool]]
     """Yields A and B as a kernel may take them, and whether it swaps them."""
 
     def a(*, k_major: bool = False) -> Matrices:
-        return tma.addressable(problem.a, problem.m, problem.k, k_major=k_major)
+        return _rounded(tma.addressable(problem.a, problem.m, problem.k, k_major=k_major))
 
     def b(*, k_major: bool = False) -> Matrices:
         return tma.addressable(problem.b, problem.n, problem.k, k_major=k_major)
@@ -129,6 +131,14 @@ def operand_forms(problem: Problem) -> Iterator[tuple[Matrices, Matrices, bool]]
         yield a(), b(k_major=True), False
         if not problem.b.k_major and problem.accumulators == 1:
             yield a(k_major=True), b(), True
+
+
+def _rounded(operand: Matrices) -> Matrices:
+    """TMA rounds float32 to TF32 and cp.async does not, so XLA rounds a gathered operand's table."""
+    if operand.row_index is None or operand.dtype != "float32":
+        return operand
+    tables = (x for x in operand.buffers if isinstance(x, Argument))
+    return replace(operand, buffers=tuple(replace(x, rounds_to_tf32=True) for x in tables))
 
 
 @dataclass(frozen=True)
@@ -197,6 +207,7 @@ class HopperPlan(WarpSpecializedPlan):
         (a, m), (b, n) = sides[::-1] if self.swap_ab else sides
         a_rows = min(tile.m, m) if a.k_major else tile.m
         b_lines = (tile.n // problem.accumulators if b.k_major else self.tile_k) // tile.cluster
+        tma_lines = (0 if a.row_index else a_rows, 0 if b.row_index else self.b_lines)
         is_packed = problem.gemm.quantization is not None
         return {
             "a": self.tma_operands(a, m, a_rows if a.k_major else self.tile_k)[0],
@@ -207,7 +218,8 @@ class HopperPlan(WarpSpecializedPlan):
                     else self.tma_operands(b, n, b_lines)
                 )
             ],
-            "transaction_bytes": (a_rows + self.b_lines) * tma.LINE_BYTES,
+            "transaction_bytes": sum(tma_lines) * tma.LINE_BYTES,
+            "row_index": (a.row_index or b.row_index or RowIndex())._asdict(),
         }
 
     def tma_operands(self, operand: Matrices, outer: int, lines: int) -> list[Struct]:
@@ -217,6 +229,9 @@ class HopperPlan(WarpSpecializedPlan):
         before its window, where TMA fills in zeros.
         """
         problem, k = self.problem, self.tile_k
+        if index := operand.row_index:
+            extent = (problem.k if operand.k_major else outer, index.table_rows)
+            return tma.operands(operand, problem.batch, extent, lines)
         if problem.ragged != "k":
             extent = (problem.k, outer) if operand.k_major else (outer, problem.k)
             return tma.operands(operand, problem.batch, extent, lines)
@@ -237,10 +252,15 @@ class HopperPlan(WarpSpecializedPlan):
             name="jc_group_transpose",
             template="GroupTranspose<Config>",
             headers=["kernel/group_transpose.h"],
-            config={"kThreads": _TRANSPOSE_THREADS, "kTileK": self.tile_k},
+            config={
+                "kThreads": _TRANSPOSE_THREADS,
+                "kTileK": self.tile_k,
+                "kGathers": problem.b.row_index is not None,
+            },
             params={
                 "table": self.group_table,
                 "source": problem.b.buffers[0],
+                "row_index": problem.row_index._asdict(),
                 "stages": self.b.buffers[0],
                 "stride": Int64(problem.b.stride),
                 "first_entry": problem.matrices,
@@ -251,3 +271,18 @@ class HopperPlan(WarpSpecializedPlan):
             threads=_TRANSPOSE_THREADS,
         )
         return [transpose]
+
+
+@dataclass(frozen=True)
+class GatheringPlan(HopperPlan):
+    """One operand has a row index."""
+
+    mainloop: ClassVar[str] = "GatheringMainloop"
+    header: ClassVar[str] = "mainloop/gathering_mainloop.h"
+
+    def variants(self, *, may_split: bool) -> Iterator[Self]:
+        table = self.a if self.a.row_index else self.b
+        is_short = table.stride * ELEMENT_BYTES[table.dtype] < 2**32
+        rows = (self.tile.n if self.swap_ab else self.tile.m) * table.k_major
+        if is_short and rows <= _MAX_GATHERED_ROWS:
+            yield from super().variants(may_split=may_split)

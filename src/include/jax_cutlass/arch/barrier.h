@@ -46,6 +46,11 @@ JC_DEVICE void mbarrier_arrive(SharedAddress barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Arrives once all the cp.async copies that this thread has started are done.
+JC_DEVICE void mbarrier_arrive_after_copies(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Arrives at the barrier that has the same address in block `rank` of the cluster.
 JC_DEVICE void mbarrier_arrive_cluster(SharedAddress barrier, unsigned rank) {
   asm volatile(

@@ -15,6 +15,20 @@ JC_DEVICE unsigned shfl_sync(unsigned word, int lane) { return __shfl_sync(~0U, 
 
 JC_DEVICE bool any_sync(bool predicate) { return __any_sync(~0U, predicate ? 1 : 0) != 0; }
 
+// Returns for how many lanes the predicate holds.
+JC_DEVICE int count_sync(bool predicate) { return __popc(__ballot_sync(~0U, predicate ? 1 : 0)); }
+
+// These count the lanes that have one value: those below this lane, and all of them.
+struct Peers {
+  int lower;
+  int all;
+};
+
+JC_DEVICE Peers match_sync(int value) {
+  const unsigned lanes = __match_any_sync(~0U, value);
+  return {__popc(lanes & ((1U << threadIdx.x % kWarpSize) - 1)), __popc(lanes)};
+}
+
 // Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane l gives the address of row l
 // % 8 of matrix l / 8, and receives word l % 4 of row l / 4 of each matrix, or of its transpose.
 template <bool kTransposed = false>

@@ -3,11 +3,13 @@
 #pragma once
 
 #include "jax_cutlass/arch/thread.h"
+#include "jax_cutlass/tile/row_index.h"
 #include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
-// Config gives kThreads and kTileK. A block takes one stage of kThreads columns.
+// Config gives kThreads, kTileK and kGathers, which says whether B has a row index. A block takes
+// one stage of kThreads columns.
 template <class Config>
 struct GroupTranspose {
   static constexpr int kThreads = Config::kThreads;
@@ -18,6 +20,7 @@ struct GroupTranspose {
   struct Params {
     const GroupRows* table;
     const float* source;
+    RowIndex row_index;
     float* stages;
     Offset stride;
     int first_entry;  // The entries for the stages start here in the table.
@@ -38,9 +41,14 @@ struct GroupTranspose {
     Vector<float, kVectorWidth> line[kTileK / kVectorWidth];
     JC_UNROLL
     for (int k = 0; k < kTileK; ++k) {
-      const float* value = params.source + (first + k) * params.stride + column;
-      line[k / kVectorWidth][k % kVectorWidth] =
-          first + k < rows.begin ? 0.0F : load_global<1>(value)[0];
+      int row = first + k;
+      bool valid = row >= rows.begin;
+      if constexpr (Config::kGathers) {
+        row = valid ? params.row_index.load(row) : RowIndex::kNoRow;
+        valid = params.row_index.has(row);
+      }
+      const float* value = params.source + row * params.stride + column;
+      line[k / kVectorWidth][k % kVectorWidth] = valid ? load_global<1>(value)[0] : 0.0F;
     }
     float* target = params.stages + (Offset{block.quotient} * params.columns + column) * kTileK;
     const bool aligned = is_aligned(target);

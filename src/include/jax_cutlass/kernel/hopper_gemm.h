@@ -8,18 +8,20 @@
 #include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/epilogue/register_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
+#include "jax_cutlass/tile/scanning_schedule.h"
 #include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
-// Config gives kPingPong, kConsumers, kSwapAB, Schedule, and what the mainloop and the epilogue
-// need. An epilogue is made for each tile before the mainloop, with a window that starts at the
+// Config gives kPingPong, kConsumers, kSwapAB, kGathersA, kGathersB, Schedule, and what the
+// mainloop and the epilogue need. An epilogue is made for each tile before the mainloop, with a window that starts at the
 // warp's first row. A mainloop has these members:
 //
 //   Ring, kSharedBytes    its StageRing, and all the shared memory that it takes
 //   Operands              its parameters, whose for_each visits each one that has a tensor map
 //   steps(work)           how many stages a tile takes
 //   load, load_unaligned  fill those stages, with TMA from one thread or from a whole warpgroup
+//   gather                replaces `load` for a whole warpgroup, if an operand has a row index
 //   multiply              consumes and releases them, and leaves the accumulators in wgmma's order
 //
 // TMA needs addresses and strides that are multiples of 16 bytes. The planner has XLA pad the
@@ -42,8 +44,13 @@ struct HopperGemm {
   static constexpr int kConsumers = Config::kConsumers;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kMinBlocks = 1;
+  static constexpr bool kGathers = Config::kGathersA || Config::kGathersB;
+  // This many of the producer's threads go through the tiles, if the operands are aligned.
+  static constexpr int kLoadingThreads =
+      kGathers ? kWarpgroupThreads : (Schedule::kNeedsWarp ? kWarpSize : 1);
   // The reducers' states need every register that the producer can spare.
-  static constexpr int kProducerRegisters = kReduces<Visitor> && kConsumers == 2 ? 24 : 40;
+  static constexpr int kProducerRegisters =
+      kReduces<Visitor> && kConsumers == 2 && kLoadingThreads == 1 ? 24 : 40;
   static constexpr int kCluster = Config::kCluster;
   static constexpr int kConsumersPerTile = Config::kPingPong ? 1 : kConsumers;
   static constexpr int kMmasM = Config::kTileM / kConsumersPerTile / kWgmmaM;
@@ -92,12 +99,20 @@ struct HopperGemm {
   static JC_DEVICE void produce(const Params& params, Ring ring) {
     const unsigned end = items(params);
     for (unsigned item = block_index_x() / kCluster; item < end; item += params.clusters) {
-      if constexpr (kUsesTma) {
-        Mainloop::load(params.operands, locate(params, item), rank(), ring);
-      } else {
-        Mainloop::template load_unaligned<kWarpgroupThreads>(params.operands, locate(params, item),
-                                                             thread_index(), ring);
+      const Work work = locate(params, item);
+      if constexpr (!kUsesTma) {
+        Mainloop::template load_unaligned<kWarpgroupThreads>(params.operands, work, thread_index(),
+                                                             ring);
+      } else if constexpr (kGathers) {
+        Mainloop::gather(params.operands, work, thread_index(), ring);
+      } else if (kLoadingThreads == 1 || thread_index() == 0) {
+        Mainloop::load(params.operands, work, rank(), ring);
       }
+    }
+    // A thread must not exit while its copies are in flight.
+    if constexpr (kUsesTma && kGathers) {
+      cp_async_commit();
+      cp_async_wait<0>();
     }
     if constexpr (kCluster > 1) {
       // The block must stay until the others have arrived at its barriers for the last time.
@@ -169,7 +184,8 @@ struct HopperGemm {
       if (uses_tma) {
         params.operands.for_each([](const auto& operand) { prefetch_tensor_map(operand.map); });
       }
-      ring.initialize(uses_tma ? 1 : kWarpgroupThreads, kConsumersPerTile * kWarpgroupWarps);
+      const int arrivals = uses_tma ? 1 + (kGathers ? kWarpgroupThreads : 0) : kWarpgroupThreads;
+      ring.initialize(arrivals, kConsumersPerTile * kWarpgroupWarps);
       for (int consumer = 0; consumer < 2; ++consumer)
         mbarrier_init(order_barriers + 8 * consumer, kWarpgroupWarps);
     }
@@ -180,7 +196,7 @@ struct HopperGemm {
       setmaxnreg_dec<kProducerRegisters>();
       if (!uses_tma) {
         produce<false>(params, ring);
-      } else if (thread_index() == 0) {
+      } else if (static_cast<unsigned>(thread_index()) < kLoadingThreads) {
         produce<true>(params, ring);
       }
     } else {

@@ -11,7 +11,7 @@ namespace jc {
 // With a pair of weights, each has half of the tile's columns.
 //
 // Config gives kTileM, kTileN and kMinBlocks; ElementA and ElementB; kKMajorA and
-// kKMajorB; Visitor; and Schedule. Pipeline gives what PipelinedMainloop needs, Layout and
+// kKMajorB; kGathersA and kGathersB; Visitor; and Schedule. Pipeline gives what PipelinedMainloop needs, Layout and
 // Epilogue.
 template <class Config, class Pipeline>
 struct TiledGemm {
@@ -40,15 +40,17 @@ struct TiledGemm {
     typename Schedule::Params schedule;
     typename Visitor::Params visitor;
     typename WarpOp::Params warp;
+    RowIndex row_index;
   };
 
-  template <bool kKMajor, class T>
-  static JC_DEVICE Panel<T> panel(const TensorRef<const T>& operand, const Work& work, int outer,
-                                  int outer_end, bool cached) {
-    const int k = work.k;
-    const Offset offset = kKMajor ? outer * operand.stride + k : k * operand.stride + outer;
+  template <bool kKMajor, bool kGathers, class T>
+  static JC_DEVICE Panel<T> panel(const Params& params, const TensorRef<const T>& operand,
+                                  const Work& work, int outer, int outer_end, bool cached) {
+    const int line = kKMajor ? outer : work.k;
+    const Offset offset = (kGathers ? 0 : line * operand.stride) + (kKMajor ? work.k : outer);
+    const RowIndex& index = params.row_index;
     return {operand.matrix(work.operands) + offset, operand.stride, outer_end - outer,
-            work.k_extent, cached};
+            work.k_extent, cached, kGathers ? RowIndex{index.entries + line, index.table_rows} : RowIndex{}};
   }
 
   static JC_DEVICE void run(const Params& params) {
@@ -62,9 +64,9 @@ struct TiledGemm {
     const OutputWindow window = work.window;
 
     const auto a =
-        panel<Config::kKMajorA>(params.a, work, window.row, window.rows, params.cache_a != 0);
+        panel<Config::kKMajorA, Config::kGathersA>(params, params.a, work, window.row, window.rows, params.cache_a != 0);
     const auto b = [&](int part) {
-      return panel<Config::kKMajorB>(params.b[part], work, window.column, window.columns,
+      return panel<Config::kKMajorB, Config::kGathersB>(params, params.b[part], work, window.column, window.columns,
                                      params.cache_b != 0);
     };
     const auto weights = [&]() -> typename Pipeline::LoaderB {

@@ -52,6 +52,7 @@ class StageRing {
   }
 
   JC_DEVICE void fill() const { mbarrier_arrive(full(stage_)); }
+  JC_DEVICE void fill_after_copies() const { mbarrier_arrive_after_copies(full(stage_)); }
 
   JC_DEVICE void wait_until_full() const { mbarrier_wait(full(stage_), parity_); }
 

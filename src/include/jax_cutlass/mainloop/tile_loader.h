@@ -1,6 +1,6 @@
 // These two loaders move tiles from global to shared memory. Both take the next tile along K in two
 // steps, `start` and `finish`, between which the block multiplies. Whatever lies outside the panel
-// becomes zero.
+// becomes zero. With kGathers, the panel's lines come from a table through a row index.
 #pragma once
 
 #include "jax_cutlass/arch/memory.h"
@@ -13,7 +13,7 @@ namespace jc {
 
 // Copies values as they are with cp.async, so that several stages can be in flight without
 // registers.
-template <class Tile, int kThreads>
+template <class Tile, int kThreads, bool kGathers = false>
 class AsyncTileLoader {
   using T = typename Tile::Value;
 
@@ -75,7 +75,7 @@ class AsyncTileLoader {
   bool vectors_;
   bool through_l1_;
   int first_;
-  PredicatedTileIterator<T, Tile::kKMajor, Tile::kTileK> iterator_;
+  TileIterator<T, Tile, kGathers> iterator_;
 };
 
 // This transform widens an operand to the type of the arithmetic.
@@ -92,7 +92,7 @@ struct Widen {
 };
 
 // Holds a tile in registers from `start` to `finish`, and applies Transform as it stores it.
-template <class T, class Tile, int kThreads, class Transform = Widen<typename Tile::Value>>
+template <class T, class Tile, int kThreads, bool kGathers = false, class Transform = Widen<typename Tile::Value>>
 class RegisterTileLoader {
   static constexpr int kAcross = Tile::kContiguous / kVectorWidth;
   static_assert(kAcross <= kThreads);
@@ -148,7 +148,7 @@ class RegisterTileLoader {
   bool active_;
   bool vectors_;
   int first_;
-  PredicatedTileIterator<T, Tile::kKMajor, Tile::kTileK> iterator_;
+  TileIterator<T, Tile, kGathers> iterator_;
   Line lines_[VectorMap::kIterationsStrided] = {};
 };
 
@@ -172,14 +172,14 @@ struct PairLoader {
   Loader second;
 };
 
-template <class T, class Tile, int kThreads, bool kAsync>
+template <class T, class Tile, int kThreads, bool kAsync, bool kGathers = false>
 using LoaderFor =
-    Select<kAsync, AsyncTileLoader<Tile, kThreads>, RegisterTileLoader<T, Tile, kThreads>>;
+    Select<kAsync, AsyncTileLoader<Tile, kThreads, kGathers>, RegisterTileLoader<T, Tile, kThreads, kGathers>>;
 
 // This loader takes kParts operands side by side.
-template <class T, class Tile, int kThreads, bool kAsync, int kParts>
+template <class T, class Tile, int kThreads, bool kAsync, int kParts, bool kGathers = false>
 using WeightLoaderFor =
-    Select<kParts == 1, LoaderFor<T, Tile, kThreads, kAsync>,
+    Select<kParts == 1, LoaderFor<T, Tile, kThreads, kAsync, kGathers>,
            PairLoader<LoaderFor<T, HalfTile<Tile>, kThreads, kAsync>, HalfTile<Tile>>>;
 
 }  // namespace jc

@@ -5,6 +5,7 @@
 #include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/mainloop/stage_ring.h"
 #include "jax_cutlass/mainloop/tma_operand.h"
+#include "jax_cutlass/tile/row_index.h"
 #include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
@@ -32,6 +33,7 @@ struct WarpgroupMainloop {
     // TMA is slow at filling lines with zeros, so A's box ends where a short matrix does. The rest
     // of the stage keeps stale values, which reach only rows that are not stored.
     int transaction_bytes;
+    RowIndex row_index;  // Only mainloop/gathering_mainloop.h reads it.
 
     template <class Visit>
     JC_DEVICE void for_each(Visit visit) const {
@@ -137,7 +139,6 @@ struct WarpgroupMainloop {
     }
   }
 
- private:
   struct Source {
     BatchCoord batch;
     int k;
@@ -155,13 +156,20 @@ struct WarpgroupMainloop {
     }
   }
 
+ private:
+  static JC_DEVICE void wait_for_stage(const Ring& ring) {
+    ring.wait_until_full();
+    // wgmma must see what cp.async wrote, for which the producer does not wait.
+    if constexpr (Config::kGathersA || Config::kGathersB) fence_proxy_async();
+  }
+
   template <int kMmasM, int kCount, class Issued>
   static JC_DEVICE void multiply_in_place(int steps, int row, unsigned lane, Ring& ring,
                                           float (&accum)[kMmasM][kCount], Issued issued) {
     unsigned previous = 0;
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait_until_full();
+      wait_for_stage(ring);
       wgmma_fence();
       JC_UNROLL
       for (int i = 0; i < kInstructions; ++i) {
@@ -188,7 +196,7 @@ struct WarpgroupMainloop {
                                                    float (&accum)[kCount]) {
     JC_UNROLL_BY(1)
     for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait_until_full();
+      wait_for_stage(ring);
       Vector<unsigned, 4> a[kInstructions];
       load_a_fragments(ring.data(), row, lane, a);
       wgmma_fence();

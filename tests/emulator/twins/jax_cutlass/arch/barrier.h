@@ -31,6 +31,10 @@ inline void mbarrier_arrive(SharedAddress barrier, Site site = Site::caller()) {
   emulator::mbarrier_arrive(barrier, -1, 0, site);
 }
 
+inline void mbarrier_arrive_after_copies(SharedAddress barrier, Site site = Site::caller()) {
+  emulator::mbarrier_arrive_after_copies(barrier, site);
+}
+
 inline void mbarrier_arrive_cluster(SharedAddress barrier, unsigned rank,
                                     Site site = Site::caller()) {
   emulator::mbarrier_arrive(barrier, static_cast<int>(rank), 0, site);

@@ -15,6 +15,28 @@ inline bool any_sync(bool predicate, Site site = Site::caller()) {
   return predicate;
 }
 
+inline int count_sync(bool predicate, Site site = Site::caller()) {
+  const auto* words = emulator::words_of_warp({predicate ? 1U : 0U}, site);
+  int count = 0;
+  for (int lane = 0; lane < kWarpSize; ++lane) count += words[lane][0] != 0 ? 1 : 0;
+  return count;
+}
+
+struct Peers {
+  int lower;
+  int all;
+};
+
+inline Peers match_sync(int value, Site site = Site::caller()) {
+  const auto* words = emulator::words_of_warp({static_cast<unsigned>(value)}, site);
+  Peers peers{};
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    if (lane == emulator::thread_index() % kWarpSize) peers.lower = peers.all;
+    peers.all += words[lane][0] == static_cast<unsigned>(value) ? 1 : 0;
+  }
+  return peers;
+}
+
 // Calls visit(i, rows) for each matrix, where rows(r) is the address of its row r.
 template <class Visit>
 void for_each_matrix(const float* row, Site site, Visit visit) {

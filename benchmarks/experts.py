@@ -1,0 +1,186 @@
+"""Times expert layers, router included. docs/performance.md describes the method."""
+
+import argparse
+import functools
+import json
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Compiled
+
+import jax_cutlass as jc
+from benchmarks.programs import bf16, experts, f32
+from benchmarks.timing import WORKING_BYTES, describe_machine
+from benchmarks.whole import Runner, difference
+
+_TOLERANCE = 0.02
+_SAMPLES = 5
+HEADER = """\
+| Layer | Tokens, width, expert width | Ours, µs | TFLOP/s | Speedup | Temporaries, MB |
+|---|---|--:|--:|--:|--:|"""
+
+
+class Layer(NamedTuple):
+    tokens: int
+    width: int
+    hidden: int
+    floor: float
+    is_step: bool = False  # It also computes all gradients.
+    experts: int = 128
+    top: int = 8
+
+    @property
+    def flops(self) -> int:
+        return (18 if self.is_step else 6) * self.tokens * self.top * self.width * self.hidden
+
+    @property
+    def sets(self) -> int:
+        """Returns how many sets of arrays one call works through, so that L2 cannot keep them."""
+        used = min(self.tokens * self.top, self.experts)
+        return math.ceil(WORKING_BYTES / (6 * self.width * (used * self.hidden + self.tokens)))
+
+
+LAYERS = {
+    "experts-fine": Layer(24576, 1536, 256, 1.30),
+    "experts-fine-step": Layer(24576, 1536, 256, 2.0, is_step=True),
+    "experts-mid": Layer(8192, 2048, 768, 1.12),
+    "experts-mid-step": Layer(8192, 2048, 768, 1.40, is_step=True),
+    "experts-wide": Layer(16384, 4096, 1024, 1.10),
+    "experts-wide-step": Layer(16384, 4096, 1024, 1.35, is_step=True),
+    "experts-decode-1": Layer(1, 2048, 768, 1.40),
+    "experts-decode-16": Layer(16, 2048, 768, 1.02),
+}
+
+
+def _with_moe(p: Any, x: jax.Array, top: int) -> jax.Array:
+    weights, chosen = jax.lax.top_k(jax.nn.softmax((x @ p["router"]).astype(f32)), top)
+    return jc.moe(x, chosen, weights, (p["gate"], p["up"]), p["down"])
+
+
+def contenders(layer: Layer) -> list[Callable[..., Any]]:
+    """Returns plain JAX under `accelerate`, `jc.moe`, and the baseline with `jc.ragged_dot`."""
+
+    def on_each_set(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+        def run(p: Any, x: jax.Array, cotangent: jax.Array) -> Any:
+            if not layer.is_step:
+                return fn(p, x, layer.top)
+            y, pull_back = jax.vjp(lambda p, x: fn(p, x, layer.top), p, x)
+            return y, pull_back(cotangent)
+
+        return lambda sets: [run(*own) for own in sets]
+
+    baseline = functools.partial(experts, ragged_dot=jc.ragged_dot)
+    return [jc.accelerate(on_each_set(experts)), on_each_set(_with_moe), on_each_set(baseline)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _random_set(layer: Layer, key: jax.Array) -> Any:
+    count, d, h = layer.experts, layer.width, layer.hidden
+    shapes = {"router": (d, count), "gate": (count, d, h), "up": (count, d, h)}
+    shapes["down"] = (count, h, d)
+    *keys, first, second = jax.random.split(key, len(shapes) + 2)
+    p = {
+        name: jax.random.normal(own, shape, bf16) * shape[-2] ** -0.5
+        for own, (name, shape) in zip(keys, shapes.items(), strict=True)
+    }
+    return p, *(jax.random.normal(own, (layer.tokens, d), bf16) for own in (first, second))
+
+
+def random_sets(layer: Layer) -> list[Any]:
+    like = layer._replace(floor=0, is_step=False)
+    return [_random_set(like, jax.random.key(seed)) for seed in range(layer.sets)]
+
+
+def compile_layer(layer: Layer, fn: Callable[..., Any]) -> Compiled:
+    return jax.jit(fn).lower(jax.eval_shape(lambda: random_sets(layer))).compile()
+
+
+def check(name: str, programs: Sequence[Compiled], sets: Sequence[Any]) -> None:
+    """A near tie may change an expert, so here the router's scores are exact in bfloat16."""
+    exact = [(p | {"router": jnp.eye(*p["router"].shape, dtype=bf16)}, *xs) for p, *xs in sets]
+    expected = jax.tree.leaves(programs[-1](exact))
+    for program in programs[:-1]:
+        worst = float(np.max([*map(difference, jax.tree.leaves(program(exact)), expected)]))
+        if not worst < _TOLERANCE:
+            raise RuntimeError(f"{name}: a result differs from the baseline's by {worst:.2g}")
+
+
+def measure(
+    name: str, programs: Sequence[Compiled], seconds: float, *, profiles: bool = False
+) -> dict[str, Any]:
+    """Returns the contenders' figures, from samples that take so many seconds."""
+    sets = random_sets(LAYERS[name])
+    check(name, programs, sets)
+    runner = Runner([sets])
+    calls = [math.ceil(seconds / runner.seconds(program, 4)) for program in programs]
+    runner.seconds(programs[0], 4 * calls[0])  # The clock falls until it settles under this load.
+    samples = [list(map(runner.seconds, programs, calls)) for _ in range(_SAMPLES)]
+    memories: list[Any] = [program.memory_analysis() for program in programs]
+    times = (statistics.median(own) / len(sets) for own in zip(*samples, strict=True))
+    return {
+        "name": name,
+        "microseconds": [1e6 * time for time in times],
+        "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
+        "kernels": list(map(runner.kernel_milliseconds, programs)) if profiles else [],
+    }
+
+
+def table_line(figures: dict[str, Any]) -> str:
+    """Brackets hold the baseline's time and memory, and the speedup of `jc.moe`."""
+    layer, (ours, moe, baseline) = LAYERS[figures["name"]], figures["microseconds"]
+    own_bytes, _, baseline_bytes = (size / 1e6 for size in figures["temporary_bytes"])
+    cells = (
+        f"{layer.tokens}, {layer.width}, {layer.hidden}",
+        f"{ours:.0f} ({baseline:.0f})",
+        f"{layer.flops / ours / 1e6:.0f}",
+        f"{baseline / ours:.2f} ({baseline / moe:.2f})",
+        f"{own_bytes:.1f} ({baseline_bytes:.1f})",
+    )
+    return f"| {figures['name']} | {' | '.join(cells)} |"
+
+
+def misses_its_floor(figures: dict[str, Any]) -> bool:
+    times, sizes = figures["microseconds"], figures["temporary_bytes"]
+    return round(times[-1] / times[0], 2) < LAYERS[figures["name"]].floor or sizes[0] > sizes[-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.experts", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"default: {', '.join(LAYERS)}")
+    parser.add_argument("--output", type=Path, default=Path("build/experts.json"))
+    parser.add_argument("--profile", action="store_true", help="also save each kernel's time")
+    parser.add_argument("--seconds", type=float, default=0.25, help="of each sample")
+    args = parser.parse_args()
+    if unknown := set(args.names) - LAYERS.keys():
+        parser.error(f"no layer is named {min(unknown)!r}")
+    try:
+        machine = describe_machine()
+    except ValueError as error:
+        parser.error(str(error))
+
+    with ThreadPoolExecutor() as pool:  # All compiling ends before any timing starts.
+        jobs = {
+            name: [pool.submit(compile_layer, LAYERS[name], fn) for fn in contenders(LAYERS[name])]
+            for name in args.names or LAYERS
+        }
+    print(machine, HEADER, sep="\n")
+    rows = []
+    for name, own in jobs.items():
+        programs = [job.result() for job in own]
+        rows.append(measure(name, programs, args.seconds, profiles=args.profile))
+        print(table_line(rows[-1]), flush=True)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    args.output.write_text(json.dumps({"machine": machine, "rows": rows}), encoding="utf-8")
+    if missed := [row["name"] for row in rows if misses_its_floor(row)]:
+        raise SystemExit(f"under their floors, or over the baseline's memory: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Rewrites the expert layers of a graph. What is elementwise in them then fuses like any other."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+from jax.extend.core import Jaxpr
+
+from jax_cutlass._src.fusion.graph import Step
+from jax_cutlass._src.fusion.translation import is_elementwise
+from jax_cutlass._src.ir.gemm import Gemm
+from jax_cutlass._src.program.experts.editor import Editor
+from jax_cutlass._src.program.experts.operands import gather_operands
+from jax_cutlass._src.program.experts.sorts import replace_sorts
+from jax_cutlass._src.program.experts.sums import replace_sums
+from jax_cutlass._src.program.sources import traceback_of
+from jax_cutlass._src.program.uses import VIEWS, Uses
+
+
+def rewrite_experts(uses: Uses, gemms: Mapping[Step, Gemm], read: Callable[[Jaxpr], Uses]) -> Jaxpr:
+    """Returns the graph's jaxpr, rewritten around these ragged products. `read` makes a graph."""
+    sizes = (size for aval in uses.graph.avals for size in getattr(aval, "shape", ()))
+    if not gemms or any(map(jax.export.is_symbolic_dim, sizes)):
+        return uses.graph.jaxpr
+    editor = Editor(uses)
+    backwards = gather_operands(editor, gemms)
+    replace_sums(editor, _near(uses, gemms), backwards)
+    editor = Editor(read(editor.splicer.jaxpr(traceback_of)))
+    replace_sorts(editor)
+    return editor.splicer.jaxpr(traceback_of)
+
+
+def _near(uses: Uses, gemms: Mapping[Step, Gemm]) -> set[int]:
+    """Returns the arrays that elementwise steps and views link to the products' rows."""
+    graph, pending = uses.graph, list[int]()
+    for step, gemm in gemms.items():
+        assert gemm.groups is not None
+        operands = (gemm.lhs, *gemm.rhs)
+        pending += (x.data.value for x in operands if gemm.groups.rows in x.labels)
+        pending += step.outputs if gemm.groups.rows in gemm.out else ()
+    found = set(pending)
+    while pending:
+        value = pending.pop()
+        for step in filter(None, (graph.producers.get(value), *uses.users[value])):
+            if step.name in VIEWS or is_elementwise(step, graph):
+                size = graph.avals[value].size
+                linked = {x for x in (*step.inputs, *step.outputs) if graph.avals[x].size == size}
+                pending += linked - found
+                found |= linked
+    return found
