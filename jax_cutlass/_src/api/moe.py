@@ -66,11 +66,17 @@ def moe(
     check_options(False, implementation)
     if not callable(activation):
         raise TypeError(f"activation must be a function such as jax.nn.silu, not {activation!r}")
-    x, ids, experts = _array(x), jnp.asarray(_unwrapped(expert_ids)), _experts(up, down, up_bias, down_bias)
+    x, ids, experts = (
+        _array(x),
+        jnp.asarray(_unwrapped(expert_ids)),
+        _experts(up, down, up_bias, down_bias),
+    )
     _check_tokens(x, ids, weights := _array(expert_weights), experts)
     offset = None if group_offset is None else _checked_offset(group_offset)
     dtype = jnp.result_type(x, *experts.up, experts.down)
-    layer = _Layer(_hidden_layer(activation, len(experts.up)), dtype, dtype, precision, implementation)
+    layer = _Layer(
+        _hidden_layer(activation, len(experts.up)), dtype, dtype, precision, implementation
+    )
     tokens = _Tokens(x, _narrowed(ids), weights)
     shardings = map(compat.explicit_sharding, map(jax.typeof, jax.tree.leaves((tokens, experts))))
     if sharding := next(filter(None, shardings), None):
@@ -121,7 +127,11 @@ class _Layer:
         def product(rows: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
             options: Any = {"precision": self.precision, "implementation": self.implementation}
             result = ragged_dot(rows, weights.astype(self.dtype), sizes, **options)
-            return result if bias is None else _biased(result, bias, owners, sizes, self.implementation)
+            return (
+                result
+                if bias is None
+                else _biased(result, bias, owners, sizes, self.implementation)
+            )
 
         # Both gathers are permutations, so even XLA's gradients add in a fixed order.
         wide = _wide(self.dtype)
@@ -265,7 +275,11 @@ def _experts(up: Any, down: Any, up_bias: Any, down_bias: Any) -> _Experts:
     if is_pair and len(up) != 2:
         raise ValueError(f"up must be one array or a pair (gate, up), not {len(up)} arrays")
     ups, down = [*map(_array, up if is_pair else [up])], _array(down)
-    if up_bias is not None and is_pair and not (isinstance(up_bias, tuple | list) and len(up_bias) == 2):
+    if (
+        up_bias is not None
+        and is_pair
+        and not (isinstance(up_bias, tuple | list) and len(up_bias) == 2)
+    ):
         raise ValueError("with a pair (gate, up), up_bias must be a pair too")
     given = [None] * len(ups) if up_bias is None else up_bias if is_pair else [up_bias]
     *biases, down_bias = (None if x is None else _array(x) for x in (*given, down_bias))
@@ -275,7 +289,10 @@ def _experts(up: Any, down: Any, up_bias: Any, down_bias: Any) -> _Experts:
             "up and down need the shapes (experts, width, hidden) and (experts, hidden, out), not "
             f"{', '.join(str(x.shape) for x in ups)} and {down.shape}"
         )
-    wanted = [*(("up_bias", x, first[::2]) for x in biases), ("down_bias", down_bias, down.shape[::2])]
+    wanted = [
+        *(("up_bias", x, first[::2]) for x in biases),
+        ("down_bias", down_bias, down.shape[::2]),
+    ]
     for name, bias, shape in wanted:
         if bias is not None and bias.shape != shape:
             raise ValueError(f"{name} needs the shape {shape}, not {bias.shape}")

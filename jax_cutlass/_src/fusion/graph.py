@@ -55,7 +55,9 @@ class Step:
 
     def unscoped(self) -> "Step":
         """Returns it without the named scopes that splicing adds again."""
-        return replace(self, scope=self.scope._replace(name_stack=source_info_util.new_name_stack()))
+        return replace(
+            self, scope=self.scope._replace(name_stack=source_info_util.new_name_stack())
+        )
 
     def bind(self, *inputs: Any) -> list[Any]:
         return compat.bind_again(self.equation, self.scope.name_stack, inputs)

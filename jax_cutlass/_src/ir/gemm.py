@@ -85,6 +85,8 @@ class Groups:
     has_row_offset: bool = _static(False)
     mapped: Labels = _static(())  # `vmap` has added these labels to the product.
     batch: Labels = _static(())  # The sizes have these of them, before their axis of groups.
+    # A product that keeps its rows may take the table of tiles that the sort of a few rows has made.
+    tiles: Array = None
 
     def outer_first(self, labels: Labels) -> Labels:
         """Returns the labels with those of the groups and the rows first, in that order."""

@@ -1,7 +1,7 @@
 """The launches of kernel/counting_sort.h, which sorts rows by their groups."""
 
 from jax_cutlass._src.ir.gpu import WARP
-from jax_cutlass._src.ir.sizes import ceil_div, round_up
+from jax_cutlass._src.ir.sizes import LISTED_TILE_ROWS, ceil_div, round_up
 from jax_cutlass._src.kernels import params
 from jax_cutlass._src.kernels.buffers import Argument, Result, Workspace
 from jax_cutlass._src.kernels.source import Launch
@@ -15,15 +15,23 @@ _MAX_BLOCKS = 128
 _MIN_WARP_ROWS = 4 * WARP  # One block sorts so many rows for each warp sooner than two launches do.
 
 
-def launches(keys: Argument, groups: int, divisor: int) -> list[Launch]:
-    """Returns kernels whose results are the order, its tokens, its inverse and the group sizes."""
+def launches(keys: Argument, groups: int, divisor: int, table_groups: int) -> list[Launch]:
+    """Returns kernels whose results are the order, its tokens, its inverse, the sizes and a table.
+
+    The table has the tiles of so many groups. It is left out if that is 0.
+    """
     warp_rows = round_up(ceil_div(keys.size, _WARPS * _MAX_BLOCKS), WARP)
     warp_rows = max(warp_rows, min(_MIN_WARP_ROWS, round_up(ceil_div(keys.size, _WARPS), WARP)))
     blocks = ceil_div(keys.size, _WARPS * warp_rows)
+    tile_rows = LISTED_TILE_ROWS if table_groups else 0
     members: params.Struct = {
         "keys": keys,
         "block_counts": Workspace("counts", blocks * groups),
-        **{name: Result(i) for i, name in enumerate(("order", "tokens", "places", "sizes"))},
+        **{
+            name: Result(i)
+            for i, name in enumerate(("order", "tokens", "places", "sizes", "table"))
+        },
+        "table_groups": table_groups,
         "rows": keys.size,
         "groups": groups,
         "warp_rows": warp_rows,
@@ -35,7 +43,7 @@ def launches(keys: Argument, groups: int, divisor: int) -> list[Launch]:
             name="jc_count_keys" if only_counts else "jc_counting_sort",
             template="CountingSort<Config>",
             headers=["kernel/counting_sort.h"],
-            config={"kThreads": _WARPS * WARP, "kOnlyCounts": only_counts},
+            config={"kThreads": _WARPS * WARP, "kOnlyCounts": only_counts, "kTileRows": tile_rows},
             params=members,
             grid=(blocks, 1, 1),
             threads=_WARPS * WARP,

@@ -9,13 +9,13 @@ import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from jax_cutlass._src.ir.dtypes import registers
 from jax_cutlass._src.ir.function import identity
 from jax_cutlass._src.ir.gpu import WARP
-from jax_cutlass._src.ir.sizes import ceil_div, round_up
-from jax_cutlass._src.kernels.buffers import Workspace
+from jax_cutlass._src.ir.sizes import LISTED_TILE_ROWS, TILE_ENTRY_WORDS, ceil_div, round_up
+from jax_cutlass._src.kernels.buffers import Argument, Buffer, Workspace
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import BATCH_AXES, Struct, batch_shape, divisor
 from jax_cutlass._src.kernels.plan import Plan
@@ -26,8 +26,8 @@ from jax_cutlass._src.kernels.visitor import Visitor
 # Partial results should stay in L2 until they are added, and should not surprise anyone's memory.
 _MAX_WORKSPACE_FLOATS = 2**23
 _BAND_TILES = 8  # TileOrder::kBandTiles
-_ENTRY_WORDS = 4  # GroupRows in tile/schedule.h has this many.
 _REDUCE_THREADS, _TABLE_THREADS = 4 * WARP, 8 * WARP
+CLAIMED_ITEMS = Workspace("claimed", 1)  # The kernel that makes the table clears this counter.
 
 
 def ragged_tiles(problem: Problem, height: int) -> int:
@@ -69,7 +69,7 @@ class TiledPlan(Plan):
         problem, (rows, columns) = self.problem, self.result_tile
         across = ceil_div(problem.n * problem.accumulators, columns)
         if problem.ragged == "m":
-            return ragged_tiles(problem, rows) * across
+            return ragged_tiles(problem, rows if self.makes_table else LISTED_TILE_ROWS) * across
         return ceil_div(problem.m, rows) * across * problem.matrices
 
     @functools.cached_property
@@ -122,7 +122,7 @@ class TiledPlan(Plan):
 
     @functools.cached_property
     def launches(self) -> list[Launch]:
-        before = [self._group_table()] if self.problem.ragged and not self.scans_groups else []
+        before = [self._group_table()] if self.makes_table else []
         after = [self._reduce()] if self.splits > 1 else []
         for reducer, slots in zip(self.visitor.reducers, self.slots, strict=True):
             if reducer.is_top_k:
@@ -137,33 +137,34 @@ class TiledPlan(Plan):
         return []
 
     @property
-    def scans_groups(self) -> bool:
-        """Returns whether the main kernel finds its tiles from the group sizes, without a table."""
-        return False
-
-    @property
     def ragged_k_step(self) -> int | None:
         """Returns the step in which the table also lists each group's range of K, if it does."""
         return None
 
     @property
-    def group_table(self) -> Workspace:
+    def makes_table(self) -> bool:
+        """Returns whether a first kernel must turn the group sizes into a table of tiles."""
+        groups = self.problem.gemm.groups
+        is_listed = groups and groups.tiles and self.result_tile[0] >= LISTED_TILE_ROWS
+        return bool(self.problem.ragged and not is_listed)
+
+    @property
+    def group_table(self) -> Buffer:
         problem = self.problem
+        if problem.gemm.groups and not self.makes_table:
+            return cast(Argument, problem.gemm.groups.tiles)
         if problem.ragged == "m":
             entries = ragged_tiles(problem, self.result_tile[0])
         else:
             step = self.ragged_k_step
             entries = problem.matrices + (ragged_tiles(problem, step) if step else 0)
-        return Workspace("groups", _ENTRY_WORDS * entries)
+        return Workspace("groups", TILE_ENTRY_WORDS * entries)
 
     def schedule(self) -> tuple[str, Struct]:
         """Returns the template of its schedule in tile/schedule.h, and that one's parameters."""
         problem, (height, width) = self.problem, self.result_tile
         m, n, k = problem.m, problem.n, problem.k
         down, across = ceil_div(m, height), ceil_div(n * problem.accumulators, width)
-        if self.scans_groups:
-            name = f"jc::{'Swapped' * self.swap_ab}ScanningSchedule"
-            return name, {"groups": self._sizes(), "n": n, "k": k, "tiles_across": divisor(across)}
         if problem.ragged == "m":
             band = divisor(_BAND_TILES * across)
             name = f"jc::{'Swapped' * self.swap_ab}RaggedMSchedule"
@@ -211,19 +212,13 @@ class TiledPlan(Plan):
             threads=_REDUCE_THREADS,
         )
 
-    def _sizes(self) -> Struct:
-        """Returns tile/schedule.h's `GroupSizes`."""
-        problem, groups = self.problem, self.problem.gemm.groups
-        assert groups is not None
-        return {
-            "sizes": groups.sizes,
-            "groups": problem.matrices,
-            "has_row_offset": int(groups.has_row_offset),
-            "rows": problem.m if problem.ragged == "m" else problem.k,
-        }
-
     def _group_table(self) -> Launch:
-        problem, by_rows = self.problem, self.problem.ragged == "m"
+        problem, groups, by_rows = (
+            self.problem,
+            self.problem.gemm.groups,
+            self.problem.ragged == "m",
+        )
+        assert groups is not None
         step = self.result_tile[0] if by_rows else self.ragged_k_step
         return Launch(
             name="jc_group_table",
@@ -231,8 +226,12 @@ class TiledPlan(Plan):
             headers=["kernel/group_table.h"],
             config={"kThreads": _TABLE_THREADS},
             params={
-                "groups": self._sizes(),
+                "sizes": groups.sizes,
                 "table": self.group_table,
+                "claimed_items": CLAIMED_ITEMS,
+                "groups": problem.matrices.to_bytes(2, "little"),
+                "has_row_offset": int(groups.has_row_offset),
+                "rows": problem.m if by_rows else problem.k,
                 "group_entries": 0 if by_rows else problem.matrices,
                 "by_tiles": int(step is not None),
                 "tile_rows": divisor(step or WARP),

@@ -17,17 +17,19 @@ from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div
 from jax_cutlass._src.kernels import cost, packed, tma
 from jax_cutlass._src.kernels.buffers import Argument
 from jax_cutlass._src.kernels.matrices import Matrices
-from jax_cutlass._src.kernels.params import BATCH_AXES, Struct, TensorMap, divisor
+from jax_cutlass._src.kernels.params import BATCH_AXES, NULL, Struct, TensorMap, divisor
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import CXX_TYPES, Config, Launch
-from jax_cutlass._src.kernels.tiled import TiledPlan
+from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS, TiledPlan
 
 _SHARED_FLOATS = 227 * 256  # One block may have this many.
 _WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
 _MAX_WARP_TILES = 4
 _MIN_STAGES = 3
-# Up to these sizes a block has few tiles, and finds them sooner than a kernel makes their table.
-_MAX_SCANNED_ROWS, _MAX_SCANNED_GROUPS = 256, 512
+_MAX_DRIFTING_STEPS = (
+    32  # With no longer a K, L2 holds what blocks share although they drift apart.
+)
+_QUEUE_FLOATS = 20  # ItemQueue::kFloats
 _MAX_UNROLLED_INSTRUCTIONS = 20
 _MAX_HELD_REGISTERS = 192  # Beside more accumulators and tables, a consumer would spill.
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
@@ -139,10 +141,13 @@ class WarpSpecializedPlan(TiledPlan):
         return (n, m) if self.swap_ab else (m, n)
 
     @property
-    def scans_groups(self) -> bool:
-        problem = self.problem
-        is_short = problem.m <= _MAX_SCANNED_ROWS and problem.matrices <= _MAX_SCANNED_GROUPS
-        return problem.ragged == "m" and is_short
+    def claims_items(self) -> bool:
+        """Returns whether blocks take their tiles from a counter (mainloop/item_queue.h).
+
+        Ping-pong consumers need to know their next tile sooner than the queue tells them.
+        """
+        is_long = self.problem.ragged == "m" and self.problem.k > _MAX_DRIFTING_STEPS * self.tile_k
+        return is_long and self.makes_table and not self.tile.ping_pong
 
     def variants(self, *, may_split: bool) -> Iterator[Self]:
         """Yields itself if it fits the GPU, and the splits of K that fill one wave or two."""
@@ -231,10 +236,11 @@ class WarpSpecializedPlan(TiledPlan):
         return self._stages_beside(self.epilogue_buffers)
 
     def _epilogue_floats(self, buffers: int) -> int:
-        """Returns the shared memory of the consumer warps' slices, and of two barriers."""
+        """Returns the shared memory of the consumer warps' slices, and of what follows them."""
         staged = self.subtile_m * 20 if self.swap_ab else 8 * (math.gcd(self.tile.n, 128) + 8)
         tiles = buffers * self.warp_tiles * _WARP_TILE_ROWS * tma.LINE_BYTES // 4
-        return 4 * self.tile.consumers * (tiles if self.visits_registers else staged) + 4
+        slices = 4 * self.tile.consumers * (tiles if self.visits_registers else staged)
+        return slices + 4 + _QUEUE_FLOATS * self.claims_items
 
     def _stages_beside(self, buffers: int) -> int:
         """Returns how many stages fit, each with its two barriers."""
@@ -293,6 +299,7 @@ class WarpSpecializedPlan(TiledPlan):
                 "kSparsePass": any(x.indices or x.selects for x in self.visitor.reducers),
                 "kEdgePass": self.has_partial_slots,
                 "kRaggedM": self.problem.ragged == "m",
+                "kClaimsItems": self.claims_items,
                 "kCluster": tile.cluster,
                 "kPingPong": tile.ping_pong,
                 "kConsumers": tile.consumers,
@@ -312,6 +319,7 @@ class WarpSpecializedPlan(TiledPlan):
                 "schedule": schedule_params,
                 "visitor": self.visitor.params(self.out, self.slots),
                 "epilogue": self._epilogue_params(),
+                "claimed_items": CLAIMED_ITEMS if self.claims_items else NULL,
             },
             grid=(self.clusters * tile.cluster, 1, 1),
             threads=4 * WARP * (1 + tile.consumers),

@@ -1,4 +1,4 @@
-"""The two kernels around an expert layer's products, which sort its rows and sum them back.
+"""The kernels around an expert layer's products, which choose experts, sort rows and sum them.
 
 Their primitives exist only while a program on one device is lowered, so they have no other rules.
 """
@@ -15,15 +15,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.kernels import counting_sort, row_sum
+from jax_cutlass._src.ir.sizes import LISTED_TILE_ROWS, TILE_ENTRY_WORDS
+from jax_cutlass._src.kernels import counting_sort, row_sum, short_top_k
 from jax_cutlass._src.kernels.buffers import Argument, Result
 from jax_cutlass._src.kernels.source import Launch
 from jax_cutlass._src.lowering.custom_call import emit, run_launches
 from jax_cutlass._src.lowering.routing import Setting
 from jax_cutlass._src.runtime.backend import BACKENDS
 
-sort_p, sum_p = Primitive("jax_cutlass_counting_sort"), Primitive("jax_cutlass_row_sum")
-sort_p.multiple_results = sum_p.multiple_results = True
+top_k_p = Primitive("jax_cutlass_short_top_k")
+sort_p = Primitive("jax_cutlass_counting_sort")
+sum_p = Primitive("jax_cutlass_row_sum")
+top_k_p.multiple_results = sort_p.multiple_results = sum_p.multiple_results = True
 
 
 class Sorted(NamedTuple):
@@ -33,11 +36,20 @@ class Sorted(NamedTuple):
     tokens: Any  # This is `order // divisor`.
     places: Any  # This is the inverse of `order`.
     sizes: Any
+    tiles: Any  # This is for `Groups.tiles`.
 
 
-def sort_by_group(keys: jax.Array, groups: int, divisor: int) -> Sorted:
-    """Sorts int32 keys from 0 to before `groups`, which is at most `counting_sort.MAX_KEYS`."""
-    return Sorted(*sort_p.bind(keys, groups=groups, divisor=divisor))
+def top_k(scores: jax.Array, k: int) -> Sequence[jax.Array]:
+    """Returns `lax.top_k`, within the limits in kernels/short_top_k.py."""
+    return list(top_k_p.bind(scores, k=k))
+
+
+def sort_by_group(keys: jax.Array, groups: int, divisor: int, table_groups: int) -> Sorted:
+    """Sorts int32 keys from 0 to before `groups`, which is at most `counting_sort.MAX_KEYS`.
+
+    If there are at most `MAX_LISTED_ROWS`, it can list the tiles of the first `table_groups` groups.
+    """
+    return Sorted(*sort_p.bind(keys, groups=groups, divisor=divisor, table_groups=table_groups))
 
 
 def sum_rows(
@@ -56,9 +68,18 @@ def sum_rows(
     return result  # type: ignore[no-any-return]
 
 
+@top_k_p.def_abstract_eval
+def _chosen_avals(scores: Any, *, k: int) -> Sequence[ShapedArray]:
+    shape, dtypes = (*scores.shape[:-1], k), (scores.dtype, np.dtype(np.int32))
+    return [compat.result_aval(scores, shape, dtype, False, None) for dtype in dtypes]
+
+
 @sort_p.def_abstract_eval
-def _sorted_avals(keys: Any, *, groups: int, divisor: int) -> Sequence[ShapedArray]:
-    sizes = (keys.size, keys.size, keys.size, groups)
+def _sorted_avals(
+    keys: Any, *, groups: int, divisor: int, table_groups: int
+) -> Sequence[ShapedArray]:
+    entries = keys.size if table_groups else 1
+    sizes = (keys.size, keys.size, keys.size, groups, TILE_ENTRY_WORDS * entries)
     return [compat.result_aval(keys, (size,), keys.dtype, False, None) for size in sizes]
 
 
@@ -69,10 +90,21 @@ def _summed_avals(*avals: Any, tree: Any, dtype: Any) -> Sequence[ShapedArray]:
     return [compat.result_aval(table, (rows, table.shape[1]), dtype, False, None)]
 
 
-def _sort_in_jax(keys: jax.Array, *, groups: int, divisor: int) -> Sequence[jax.Array]:
-    order = jnp.argsort(keys, dtype=np.int32)
-    sizes = jnp.bincount(keys, length=groups).astype(np.int32)
-    return order, order // np.int32(divisor), jnp.argsort(order, dtype=np.int32), sizes
+def _sort_in_jax(keys: jax.Array, *, groups: int, divisor: int, table_groups: int) -> Sorted:
+    rows = jax.lax.iota(np.int32, len(keys))
+    owners, order = jax.lax.sort((keys, rows), num_keys=1)
+    places, sizes = jnp.argsort(order), jnp.bincount(keys, length=groups)
+    ends = jnp.cumsum(sizes)[owners]
+    is_first = (rows - ends + sizes[owners]) % LISTED_TILE_ROWS == 0
+    entries = (
+        jnp.where(owners < table_groups, owners, -1),
+        rows,
+        jnp.minimum(rows + LISTED_TILE_ROWS, ends),
+        jnp.full_like(rows, is_first.sum()),
+    )
+    (firsts,) = jnp.nonzero(is_first, size=len(keys) if table_groups else 1)
+    results = (order, order // divisor, places, sizes, jnp.stack(entries, 1)[firsts].ravel())
+    return Sorted(*(result.astype(np.int32) for result in results))
 
 
 def _sum_in_jax(*leaves: jax.Array, tree: Any, dtype: Any) -> Sequence[jax.Array]:
@@ -110,6 +142,7 @@ def _lower(
 
 
 for _primitive, _rules in {
+    top_k_p: (short_top_k.launches, jax.lax.top_k),
     sort_p: (counting_sort.launches, _sort_in_jax),
     sum_p: (_sum_launches, _sum_in_jax),
 }.items():

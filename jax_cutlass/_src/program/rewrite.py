@@ -96,12 +96,18 @@ class Rewriter:
     def _with_experts(self, read: Callable[..., Uses], jaxpr: Jaxpr) -> Jaxpr:
         """Returns the jaxpr with the gathers and the sums around its ragged products rewritten."""
         is_off = self.options.batch_invariant or self.options.implementation == "xla"
-        if is_off or self.setting.partitioned or not any(map(is_ragged, compat.all_equations(jaxpr))):
+        if (
+            is_off
+            or self.setting.partitioned
+            or not any(map(is_ragged, compat.all_equations(jaxpr)))
+        ):
             return jaxpr
-        uses = read(jaxpr)
-        gemms = self._gemms(uses, with_epilogues=True)[0].items()
-        ragged = {step: gemm for step, gemm in gemms if gemm.groups and not gemm.out_sharding}
-        return rewrite_experts(uses, ragged, read)
+
+        def ragged(uses: Uses) -> dict[Step, Gemm]:
+            gemms = self._gemms(uses, with_epilogues=True)[0].items()
+            return {step: gemm for step, gemm in gemms if gemm.groups and not gemm.out_sharding}
+
+        return rewrite_experts(jaxpr, read, ragged)
 
     def _attempt(
         self, read: Callable[..., Uses], original: Jaxpr, jaxpr: Jaxpr, budget: Budget
@@ -144,7 +150,9 @@ class Rewriter:
             gemms = {step: gemm for step, gemm in gemms.items() if step not in losers}
             maxima = kept
 
-    def _gemms(self, uses: Uses, *, with_epilogues: bool = False) -> tuple[dict[Step, Gemm], dict[Step, str]]:
+    def _gemms(
+        self, uses: Uses, *, with_epilogues: bool = False
+    ) -> tuple[dict[Step, Gemm], dict[Step, str]]:
         """Returns the products that a kernel can take, and the reason for each of the others."""
         gemms, reasons = {}, {}
         asked = self.options.implementation == "xla"

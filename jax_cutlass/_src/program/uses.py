@@ -22,7 +22,7 @@ _REDUCTIONS = ("reduce_", "argmax", "argmin")
 # These turn a difference in the last bit of an operand into another result. The derivative of
 # `max`, for one, tests whether an operand equals the result.
 _DISCONTINUOUS = """argmax argmin ceil clamp eq floor ge gt is_finite le lt max min ne reduce_max
-reduce_min rem round sign top_k""".split()  # noqa: SIM905
+reduce_min rem round sign top_k jax_cutlass_short_top_k""".split()  # noqa: SIM905
 # A kernel recomputes no longer chain than this.
 _MAX_DEPTH = 24
 _MAX_CAP = 128

@@ -70,6 +70,12 @@ RAGGED_TILES = {
     },
 }
 
+# A gather costs more for each row, so it has these further factors against the narrow tiles.
+_GATHERING_FACTORS = {
+    HopperTile(128, 256): 0.92,
+    HopperTile(128, 128): 1.1,
+    HopperTile(128, 128, ping_pong=True): 1.12,
+}
 _SWIZZLE_COLUMNS = 64  # Each weight of a pair needs whole chunks of a swizzled tile.
 _HOT_ELEMENTS = 2**13  # All SMs ask one part of L2 for a B that is this small.
 _MAX_GATHERED_ROWS = 128  # Each of the producer's threads holds the index of one.
@@ -286,3 +292,7 @@ class GatheringPlan(HopperPlan):
         rows = (self.tile.n if self.swap_ab else self.tile.m) * table.k_major
         if is_short and rows <= _MAX_GATHERED_ROWS:
             yield from super().variants(may_split=may_split)
+
+    def cycles(self) -> float:
+        factor = _GATHERING_FACTORS.get(self.tile, 1) if self.problem.ragged else 1
+        return super().cycles() * factor

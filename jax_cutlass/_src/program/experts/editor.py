@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_cutlass._src import compat
 from jax_cutlass._src.fusion.graph import Step
 from jax_cutlass._src.fusion.splicing import Splicer
 from jax_cutlass._src.program.experts.indices import Indices, Source
@@ -37,6 +38,16 @@ class Editor:
 
             self._made[key] = self.splicer.add(self.step, traced, inputs)[1]
         return self._made[key]
+
+    def may_replace(self, step: Step) -> bool:
+        """Returns False if the program says where or how XLA must run the step."""
+        avals = [
+            x for x in map(self.graph.avals.__getitem__, step.inputs) if hasattr(x, "sharding")
+        ]
+        is_placed = compat.runs_on_host(step.equation.ctx, avals) or any(
+            map(compat.explicit_sharding, avals)
+        )
+        return not (is_placed or compat.is_annotated(step.equation))
 
     def copy(self, step: Step, inputs: Sequence[int]) -> list[int]:
         """Returns the outputs of the same step on other inputs."""

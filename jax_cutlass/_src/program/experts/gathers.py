@@ -77,7 +77,9 @@ def read_rows(editor: Editor, value: int, column: int = -1) -> Rows | None:
     return _Reader(editor).read(value, column % aval.ndim) if is_float else None
 
 
-def move_rows(editor: Editor, rows: Rows, fn: Callable[..., jax.Array], *more: int, **static: Any) -> Rows:
+def move_rows(
+    editor: Editor, rows: Rows, fn: Callable[..., jax.Array], *more: int, **static: Any
+) -> Rows:
     """Returns the rows that a transpose, a broadcast or a gather makes of these."""
     index = editor.make(_count, shape=rows.shape) if rows.index is None else rows.index
     index = editor.make(fn, index, *more, **static)
@@ -103,7 +105,7 @@ class _Reader(NamedTuple):
         step = graph.producers.get(value)
         is_open = self.depth < _MAX_DEPTH and value not in self.editor.uses.outputs
         rows = None
-        if step and is_open and not compat.is_annotated(step.equation):
+        if step and is_open and self.editor.may_replace(step):
             rows = self._replace(depth=self.depth + 1)._of_step(step, column)
         return rows or self._table(value, column)
 

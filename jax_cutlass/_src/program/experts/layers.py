@@ -10,22 +10,26 @@ from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.program.experts.editor import Editor
 from jax_cutlass._src.program.experts.operands import gather_operands
-from jax_cutlass._src.program.experts.sorts import replace_sorts
+from jax_cutlass._src.program.experts.sorts import replace_sorts, replace_top_k
 from jax_cutlass._src.program.experts.sums import replace_sums
 from jax_cutlass._src.program.sources import traceback_of
 from jax_cutlass._src.program.uses import VIEWS, Uses
 
 
-def rewrite_experts(uses: Uses, gemms: Mapping[Step, Gemm], read: Callable[[Jaxpr], Uses]) -> Jaxpr:
-    """Returns the graph's jaxpr, rewritten around these ragged products. `read` makes a graph."""
+def rewrite_experts(
+    jaxpr: Jaxpr, read: Callable[[Jaxpr], Uses], ragged: Callable[[Uses], Mapping[Step, Gemm]]
+) -> Jaxpr:
+    """`read` makes a jaxpr's graph, and `ragged` finds the ragged products that kernels take."""
+    uses = read(jaxpr)
     sizes = (size for aval in uses.graph.avals for size in getattr(aval, "shape", ()))
-    if not gemms or any(map(jax.export.is_symbolic_dim, sizes)):
-        return uses.graph.jaxpr
+    if any(map(jax.export.is_symbolic_dim, sizes)) or not (gemms := ragged(uses)):
+        return jaxpr
     editor = Editor(uses)
     backwards = gather_operands(editor, gemms)
     replace_sums(editor, _near(uses, gemms), backwards)
     editor = Editor(read(editor.splicer.jaxpr(traceback_of)))
-    replace_sorts(editor)
+    replace_sorts(editor, ragged(editor.uses))
+    replace_top_k(editor)
     return editor.splicer.jaxpr(traceback_of)
 
 

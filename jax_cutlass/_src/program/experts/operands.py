@@ -9,18 +9,15 @@ Its epilogue recomputes the hidden layer, and makes all that needs both:
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutlass._src import compat
 from jax_cutlass._src.fusion.graph import Step
-from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.fusion.views import source_of, wide_axes
 from jax_cutlass._src.ir.gemm import Gemm, Groups, Operand
 from jax_cutlass._src.primitives.gemm import bind

@@ -54,7 +54,7 @@ def replace_sums(editor: Editor, near: Collection[int], backwards: Backwards) ->
         if step.name not in ("dot_general", "reduce_sum", "scatter-add"):
             continue
         result = graph.avals[step.outputs[0]]
-        if result.dtype.name not in PLAIN_TYPES or compat.is_annotated(step.equation):
+        if result.dtype.name not in PLAIN_TYPES or not editor.may_replace(step):
             continue
         editor.at(step)
         if not 0 < result.size <= MAX_EXTENT:
@@ -133,14 +133,14 @@ def _replace_scatter(editor: Editor, step: Step, near: Collection[int]) -> None:
     graph, (operand, places, updates), (output,) = editor.graph, step.inputs, step.outputs
     aval, count = graph.avals[output], graph.avals[places].size
     if not (0 < count <= MAX_EXTENT and indexes_first_axis(step, graph)):
-        return
+        return None
     source = editor.indices.permutation(places)
     if source and aval.shape[0] == count == aval.size:  # These are the routing weights' cotangents.
         moved = editor.make(take, updates, editor.permutation(source.inverse))
         return editor.replace(output, editor.make(_added, operand, moved))
     rows = read_rows(editor, updates) if aval.ndim == 2 and _is_near(step, near) else None
     if rows is None:
-        return
+        return None
     starts, segments = None, aval.shape[0]
     rows = reshape_rows(editor, rows, (count,))
     if (terms := _regular_terms(editor, places, segments)) is None:

@@ -29,6 +29,9 @@ JC_DEVICE void store_global(T* target, const Vector<T, kCount>& value) {
   *reinterpret_cast<Vector<T, kCount>*>(target) = value;
 }
 
+// Adds 1 to a counter in global memory, and returns its old value.
+JC_DEVICE unsigned atomic_increment(unsigned* counter) { return atomicAdd(counter, 1U); }
+
 // Prefetches the cache line at `address` into L2.
 JC_DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

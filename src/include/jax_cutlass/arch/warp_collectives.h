@@ -11,12 +11,24 @@
 
 namespace jc {
 
-JC_DEVICE unsigned shfl_sync(unsigned word, int lane) { return __shfl_sync(~0U, word, lane); }
+// `lane` counts within the caller's own segment of kWidth lanes.
+template <int kWidth = kWarpSize>
+JC_DEVICE unsigned shfl_sync(unsigned word, int lane) {
+  return __shfl_sync(~0U, word, lane, kWidth);
+}
 
 JC_DEVICE bool any_sync(bool predicate) { return __any_sync(~0U, predicate ? 1 : 0) != 0; }
 
-// Returns for how many lanes the predicate holds.
-JC_DEVICE int count_sync(bool predicate) { return __popc(__ballot_sync(~0U, predicate ? 1 : 0)); }
+JC_DEVICE unsigned max_sync(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0U, value);
+#else
+  JC_UNROLL
+  for (int bit = 1; bit < kWarpSize; bit *= 2)
+    value = max_of(value, shfl_sync(value, static_cast<int>(threadIdx.x) ^ bit));
+  return value;
+#endif
+}
 
 // These count the lanes that have one value: those below this lane, and all of them.
 struct Peers {

@@ -1,17 +1,18 @@
 // This stable counting sort orders rows by their groups. Each warp takes a run of the keys.
 //
 // Several blocks need two launches, of which the first only counts each block's keys. One block
-// needs just the second.
+// needs just the second. For a few rows it also makes the table of tiles that a ragged product
+// reads, which spares each product the launch of kernel/group_table.h.
 #pragma once
 
 #include "jax_cutlass/arch/warp_collectives.h"
-#include "jax_cutlass/tile/divisor.h"
 #include "jax_cutlass/tile/prefix_sum.h"
+#include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
-// Config gives kThreads and kOnlyCounts. For each group, shared memory has a counter for each warp,
-// and two more words.
+// Config gives kThreads, kOnlyCounts, and kTileRows, which is 0 if there is no table. For each
+// group, shared memory has a counter for each warp, and two more words.
 template <class Config>
 struct CountingSort {
   static constexpr int kThreads = Config::kThreads;
@@ -19,13 +20,17 @@ struct CountingSort {
   static constexpr int kMinBlocks = 1;
   static constexpr int kSharedFloats = 0;  // The launch says how many.
 
+  static constexpr unsigned kTileRows = Config::kTileRows;
+
   struct Params {
-    const int* keys;  // They are clamped to the groups.
+    const int* keys;         // They are clamped to the groups.
     unsigned* block_counts;  // They lie as [block][group].
     int* order;              // Each sorted row has the index of its key,
     int* tokens;             // and the quotient of that by `token_keys`.
     int* places;             // Each key has its sorted row.
     int* sizes;
+    GroupRows* table;  // Each entry has at most kTileRows rows, so any taller tile can take it.
+    int table_groups;  // The rows of later groups belong to none there.
     int rows;
     int groups;
     int warp_rows;  // It is a multiple of the warp's size.
@@ -52,6 +57,25 @@ struct CountingSort {
       if (key >= 0) visit(i, static_cast<int>(counted) + peers.lower);
       if (key >= 0 && peers.lower == 0) store_word(counters + key, counted + peers.all);
       sync_warp();  // The counters are up to date.
+    }
+  }
+
+  // With a table, a word counts rows in its lower half and tiles in its upper, so that one prefix
+  // sum serves both.
+  static JC_DEVICE unsigned with_tiles(unsigned rows) {
+    return kTileRows > 0 ? rows | (rows + kTileRows - 1) / max_of(kTileRows, 1U) << 16 : rows;
+  }
+  static JC_DEVICE unsigned rows_in(unsigned word) { return kTileRows > 0 ? word & 0xffffU : word; }
+
+  static JC_DEVICE void write_table(const Params& params, const float* ends) {
+    const unsigned tiles = load_word(ends + params.groups - 1) >> 16;
+    for (int group = thread_index(); group < params.groups; group += kThreads) {
+      const unsigned end = rows_in(load_word(ends + group));
+      GroupRows* entry = params.table + (sum_before(ends, group) >> 16);
+      for (unsigned row = rows_in(sum_before(ends, group)); row < end; row += kTileRows) {
+        GroupRows::store(entry++, {group < params.table_groups ? group : -1, static_cast<int>(row),
+                                   static_cast<int>(min_of(row + kTileRows, end)), tiles});
+      }
     }
   }
 
@@ -91,15 +115,17 @@ struct CountingSort {
       if constexpr (Config::kOnlyCounts) {
         store_global<1>(params.block_counts + (block * groups + group), {{earlier}});
       } else {
-        store_word(totals + group, earlier + later);
-        if (block == 0) store_global<1>(params.sizes + group, {{static_cast<int>(earlier + later)}});
+        store_word(totals + group, with_tiles(earlier + later));
+        if (block == 0)
+          store_global<1>(params.sizes + group, {{static_cast<int>(earlier + later)}});
       }
     }
 
     if constexpr (!Config::kOnlyCounts) {
       const float* ends = prefix_sum<kThreads>(totals, spare, groups, ~0U);
       for (int group = thread_index() % kWarpSize; group < groups; group += kWarpSize)
-        store_word(own + group, load_word(own + group) + sum_before(ends, group));
+        store_word(own + group, load_word(own + group) + rows_in(sum_before(ends, group)));
+      if constexpr (kTileRows > 0) write_table(params, ends);
       sync_warp();  // The warp's counters hold the places of its first keys.
       count_keys(params, own, [&](int i, int place) {
         const auto token = static_cast<int>(params.token_keys.divide(i).quotient);

@@ -7,7 +7,8 @@
 
 namespace jc {
 
-// Config gives kThreads. Shared memory has three words for each segment of the rows.
+// Config gives kThreads. The rows are cut into segments: the rows before the first group, each
+// group's rows, and the rest. Shared memory has three words for each segment.
 template <class Config>
 struct GroupTable {
   static constexpr int kThreads = Config::kThreads;
@@ -15,30 +16,36 @@ struct GroupTable {
   static constexpr int kSharedFloats = 0;  // The launch says how many.
 
   struct Params {
-    GroupSizes groups;
+    const int* sizes;
     GroupRows* table;
+    unsigned* claimed_items;  // This is cleared for mainloop/item_queue.h.
+    Uint16 groups;
+    // It is set if `sizes` starts with the number of rows before the first group.
+    int has_row_offset;
+    unsigned rows;
     int group_entries;  // The table starts with this many entries: one for each group, or none.
     int by_tiles;       // It is set if an entry for each row of tiles follows.
     Divisor tile_rows;
   };
 
   static JC_DEVICE void run(const Params& params) {
-    const int segments = params.groups.segments();
+    if (thread_index() == 0) store_global<1>(params.claimed_items, {{0U}});
+    const int segments = params.groups + 2;
     float* sizes = shared_memory();
     float* spare = sizes + segments;
     float* counts = spare + segments;
-    for (int i = thread_index(); i < segments; i += kThreads)
-      store_word(sizes + i, params.groups.size_of(i));
-    const float* ends = prefix_sum<kThreads>(sizes, spare, segments, params.groups.rows);
+    for (int i = thread_index(); i < segments; i += kThreads) {
+      const int source = i - 1 + params.has_row_offset;
+      unsigned size = i == 0 ? 0 : params.rows;
+      if (source >= 0 && i <= params.groups)
+        size = max_of(load_global<1>(params.sizes + source)[0], 0);
+      store_word(sizes + i, min_of(size, params.rows));
+    }
+    const float* ends = prefix_sum<kThreads>(sizes, spare, segments, params.rows);
     const auto enter = [&](unsigned entry, int i, unsigned skipped, unsigned count) {
-      const auto set = [](auto& member, decltype(+member) value) {
-        store_global<1>(&member, {{value}});
-      };
-      GroupRows& rows = params.table[entry];
-      set(rows.group, params.groups.group_of(i));
-      set(rows.begin, static_cast<int>(sum_before(ends, i) + skipped));
-      set(rows.end, static_cast<int>(load_word(ends + i)));
-      set(rows.count, count);
+      GroupRows::store(params.table + entry, {i <= params.groups ? i - 1 : -1,
+                                              static_cast<int>(sum_before(ends, i) + skipped),
+                                              static_cast<int>(load_word(ends + i)), count});
     };
     for (int i = thread_index(); i < segments; i += kThreads) {
       const unsigned size = load_word(ends + i) - sum_before(ends, i);
@@ -58,8 +65,8 @@ struct GroupTable {
           low = middle + 1;
         }
       }
-      enter(params.group_entries + tile, low, (tile - sum_before(tiles, low)) * params.tile_rows.value,
-            count);
+      enter(params.group_entries + tile, low,
+            (tile - sum_before(tiles, low)) * params.tile_rows.value, count);
     }
   }
 };

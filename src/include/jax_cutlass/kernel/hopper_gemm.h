@@ -8,14 +8,14 @@
 #include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/epilogue/register_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
-#include "jax_cutlass/tile/scanning_schedule.h"
+#include "jax_cutlass/mainloop/item_queue.h"
 #include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
-// Config gives kPingPong, kConsumers, kSwapAB, kGathersA, kGathersB, Schedule, and what the
-// mainloop and the epilogue need. An epilogue is made for each tile before the mainloop, with a window that starts at the
-// warp's first row. A mainloop has these members:
+// Config gives kPingPong, kConsumers, kSwapAB, kGathersA, kGathersB, kClaimsItems, Schedule, and
+// what the mainloop and the epilogue need. An epilogue is made for each tile before the mainloop,
+// with a window that starts at the warp's first row. A mainloop has these members:
 //
 //   Ring, kSharedBytes    its StageRing, and all the shared memory that it takes
 //   Operands              its parameters, whose for_each visits each one that has a tensor map
@@ -45,22 +45,22 @@ struct HopperGemm {
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kMinBlocks = 1;
   static constexpr bool kGathers = Config::kGathersA || Config::kGathersB;
-  // This many of the producer's threads go through the tiles, if the operands are aligned.
-  static constexpr int kLoadingThreads =
-      kGathers ? kWarpgroupThreads : (Schedule::kNeedsWarp ? kWarpSize : 1);
+  static constexpr bool kClaimsItems = Config::kClaimsItems;
+  static_assert(!kClaimsItems || Config::kCluster == 1);
   // The reducers' states need every register that the producer can spare.
   static constexpr int kProducerRegisters =
-      kReduces<Visitor> && kConsumers == 2 && kLoadingThreads == 1 ? 24 : 40;
+      kReduces<Visitor> && kConsumers == 2 && !kGathers && !kClaimsItems ? 24 : 40;
   static constexpr int kCluster = Config::kCluster;
   static constexpr int kConsumersPerTile = Config::kPingPong ? 1 : kConsumers;
   static constexpr int kMmasM = Config::kTileM / kConsumersPerTile / kWgmmaM;
   using Epilogue = EpilogueOf<Config, kMmasM>;
 
-  // Shared memory has the stages, a slice for each consumer warp, and then the barriers.
+  // Shared memory has the stages, a slice for each consumer warp, the barriers and the queue.
   static constexpr int kStageFloats = Mainloop::kSharedBytes / 4;
   static constexpr int kDataFloats =
       kStageFloats + kConsumers * kWarpgroupWarps * Epilogue::kSharedFloats;
-  static constexpr int kSharedFloats = kDataFloats + (Ring::kBarrierBytes + 2 * 8) / 4;
+  static constexpr int kQueueStart = kDataFloats + (Ring::kBarrierBytes + 2 * 8) / 4;
+  static constexpr int kSharedFloats = kQueueStart + (kClaimsItems ? ItemQueue::kFloats : 0);
 
   // An item of work is one tile for each block of a cluster, in one matrix and one split of K. A
   // split is added to the outermost batch coordinate of the output, as in TiledGemm.
@@ -75,6 +75,7 @@ struct HopperGemm {
     typename Schedule::Params schedule;
     typename Visitor::Params visitor;
     typename Epilogue::Params epilogue;
+    unsigned* claimed_items;  // It counts those beyond each block's first, if kClaimsItems.
   };
 
   static JC_DEVICE int rank() { return static_cast<int>(block_index_x() % kCluster); }
@@ -98,15 +99,29 @@ struct HopperGemm {
   template <bool kUsesTma>
   static JC_DEVICE void produce(const Params& params, Ring ring) {
     const unsigned end = items(params);
-    for (unsigned item = block_index_x() / kCluster; item < end; item += params.clusters) {
+    [[maybe_unused]] ItemQueue queue(shared_memory() + kQueueStart);
+    for (unsigned item = block_index_x() / kCluster; item < end;) {
+      [[maybe_unused]] unsigned claimed = 0;
+      if (kClaimsItems && thread_index() == 0) claimed = atomic_increment(params.claimed_items);
       const Work work = locate(params, item);
       if constexpr (!kUsesTma) {
         Mainloop::template load_unaligned<kWarpgroupThreads>(params.operands, work, thread_index(),
                                                              ring);
       } else if constexpr (kGathers) {
         Mainloop::gather(params.operands, work, thread_index(), ring);
-      } else if (kLoadingThreads == 1 || thread_index() == 0) {
+      } else {
         Mainloop::load(params.operands, work, rank(), ring);
+      }
+      if constexpr (kClaimsItems) {
+        item = params.clusters + claimed;
+        if (thread_index() == 0) queue.put(item);
+        if constexpr (kUsesTma && !kGathers) {
+          queue.skip();
+        } else {
+          item = queue.take();
+        }
+      } else {
+        item += params.clusters;
       }
     }
     // A thread must not exit while its copies are in flight.
@@ -130,7 +145,11 @@ struct HopperGemm {
 
     unsigned count = 0;
     const unsigned end = items(params);
-    for (unsigned item = block_index_x() / kCluster; item < end; item += params.clusters, ++count) {
+    ItemQueue queue(shared_memory() + kQueueStart);
+    const auto after = [&](unsigned item) {
+      return kClaimsItems ? queue.take() : item + params.clusters;
+    };
+    for (unsigned item = block_index_x() / kCluster; item < end; item = after(item), ++count) {
       const Work work = locate(params, item);
       const int steps = Mainloop::steps(work);
       if constexpr (Config::kPingPong) {
@@ -186,6 +205,10 @@ struct HopperGemm {
       }
       const int arrivals = uses_tma ? 1 + (kGathers ? kWarpgroupThreads : 0) : kWarpgroupThreads;
       ring.initialize(arrivals, kConsumersPerTile * kWarpgroupWarps);
+      if constexpr (kClaimsItems) {
+        const int warpgroups = kConsumers + (uses_tma && !kGathers ? 0 : 1);
+        ItemQueue(shared_memory() + kQueueStart).initialize(warpgroups * kWarpgroupWarps);
+      }
       for (int consumer = 0; consumer < 2; ++consumer)
         mbarrier_init(order_barriers + 8 * consumer, kWarpgroupWarps);
     }
@@ -196,7 +219,7 @@ struct HopperGemm {
       setmaxnreg_dec<kProducerRegisters>();
       if (!uses_tma) {
         produce<false>(params, ring);
-      } else if (static_cast<unsigned>(thread_index()) < kLoadingThreads) {
+      } else if (kGathers || thread_index() == 0) {
         produce<true>(params, ring);
       }
     } else {

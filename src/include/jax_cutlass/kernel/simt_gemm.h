@@ -20,7 +20,8 @@ struct SimtPipeline {
                             typename Config::ValueA>;
   using TileB = OperandTile<Config::kTileN, Config::kTileK, Config::kKMajorB, Config::kKMajorShared,
                             typename Config::ValueB>;
-  using LoaderA = LoaderFor<typename Config::ElementA, TileA, Layout::kThreads, Config::kAsync, Config::kGathersA>;
+  using LoaderA = LoaderFor<typename Config::ElementA, TileA, Layout::kThreads, Config::kAsync,
+                            Config::kGathersA>;
   using LoaderB = WeightLoaderFor<typename Config::ElementB, TileB, Layout::kThreads,
                                   Config::kAsync, Visitor::kAccumulators, Config::kGathersB>;
   using WarpOp = WarpOpOf<Config, TileA, TileB, typename Visitor::Accumulator>;

@@ -11,8 +11,8 @@ namespace jc {
 // With a pair of weights, each has half of the tile's columns.
 //
 // Config gives kTileM, kTileN and kMinBlocks; ElementA and ElementB; kKMajorA and
-// kKMajorB; kGathersA and kGathersB; Visitor; and Schedule. Pipeline gives what PipelinedMainloop needs, Layout and
-// Epilogue.
+// kKMajorB; kGathersA and kGathersB; Visitor; and Schedule. Pipeline gives what PipelinedMainloop
+// needs, Layout and Epilogue.
 template <class Config, class Pipeline>
 struct TiledGemm {
   using Layout = typename Pipeline::Layout;
@@ -49,8 +49,12 @@ struct TiledGemm {
     const int line = kKMajor ? outer : work.k;
     const Offset offset = (kGathers ? 0 : line * operand.stride) + (kKMajor ? work.k : outer);
     const RowIndex& index = params.row_index;
-    return {operand.matrix(work.operands) + offset, operand.stride, outer_end - outer,
-            work.k_extent, cached, kGathers ? RowIndex{index.entries + line, index.table_rows} : RowIndex{}};
+    return {operand.matrix(work.operands) + offset,
+            operand.stride,
+            outer_end - outer,
+            work.k_extent,
+            cached,
+            kGathers ? RowIndex{index.entries + line, index.table_rows} : RowIndex{}};
   }
 
   static JC_DEVICE void run(const Params& params) {
@@ -63,11 +67,11 @@ struct TiledGemm {
     Work work = Schedule::locate(params.schedule, block_index_x(), block_index_y());
     const OutputWindow window = work.window;
 
-    const auto a =
-        panel<Config::kKMajorA, Config::kGathersA>(params, params.a, work, window.row, window.rows, params.cache_a != 0);
+    const auto a = panel<Config::kKMajorA, Config::kGathersA>(params, params.a, work, window.row,
+                                                              window.rows, params.cache_a != 0);
     const auto b = [&](int part) {
-      return panel<Config::kKMajorB, Config::kGathersB>(params, params.b[part], work, window.column, window.columns,
-                                     params.cache_b != 0);
+      return panel<Config::kKMajorB, Config::kGathersB>(params, params.b[part], work, window.column,
+                                                        window.columns, params.cache_b != 0);
     };
     const auto weights = [&]() -> typename Pipeline::LoaderB {
       if constexpr (kParts == 2) {

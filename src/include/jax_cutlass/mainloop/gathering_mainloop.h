@@ -8,8 +8,8 @@
 
 namespace jc {
 
-// Config also gives kGathersA and kGathersB, of which one is set. The gathered rows are the lines of
-// a stage: they run along M or N if the operand is K-major, and along a ragged K if it is not.
+// Config also gives kGathersA and kGathersB, of which one is set. The gathered rows are the lines
+// of a stage: they run along M or N if the operand is K-major, and along a ragged K if it is not.
 // cp.async does not round to TF32, so a float32 table must be rounded already. Its rows must be
 // shorter than 4 GiB.
 template <class Config, int kParts, class Schedule>
@@ -61,7 +61,8 @@ struct GatheringMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
     for (int step = 0; step < Base::steps(work); ++step, ring.advance()) {
       ring.wait_until_empty();
       for_each_other(operands, work, step, [&](const auto& other, int bytes, auto... at) {
-        other.template load_unaligned<OtherTile, kThreads>(stage_of(ring) + bytes / 4, at..., thread);
+        other.template load_unaligned<OtherTile, kThreads>(stage_of(ring) + bytes / 4, at...,
+                                                           thread);
       });
       JC_UNROLL_BY(1)
       for (int i = 0; i < kChunks * kPasses; ++i) {
@@ -94,9 +95,8 @@ struct GatheringMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
   static constexpr int kProducerThreads = 4 * kWarpSize;
   static constexpr int kUnit = TmaOperand<Element>::kUnit;
   static constexpr int kLineUnits = Tile::kLine / kUnit;
-  // In one pass, the warpgroup copies this many lines, and each warp this many.
+  // In one pass, the warpgroup copies this many lines.
   static constexpr int kPassLines = kProducerThreads / kLineUnits;
-  static constexpr int kWarpLines = kWarpSize / kLineUnits;
   static constexpr int kPasses = Tile::kChunkLines / kPassLines;
   static constexpr int kChunks = Tile::kOuter / Tile::kChunkLines;
 
@@ -137,10 +137,12 @@ struct GatheringMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
     const int line = thread / kLineUnits;
     const int own = (line * kLineUnits + ((thread ^ line) % kLineUnits)) * kVectorWidth;
     const int lines = chunk * Tile::kChunkLines + pass * kPassLines;
-    return stage_of(ring) + own + ((kGathersA ? 0 : Base::TileA::kBytes) + lines * Tile::kLineBytes) / 4;
+    return stage_of(ring) + own +
+           ((kGathersA ? 0 : Base::TileA::kBytes) + lines * Tile::kLineBytes) / 4;
   }
 
-  // Calls load(operand, its offset in the stage, batch, outer, k) for each part of the other operand.
+  // Calls load(operand, its offset in the stage, batch, outer, k) for each part of the other
+  // operand.
   template <class Load>
   static JC_DEVICE void for_each_other(const Operands& operands, const Work& work, int step,
                                        Load load) {
@@ -153,8 +155,8 @@ struct GatheringMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
     }
   }
 
-  // A warp's lanes hold its entries for kSteps stages, and load those of the next kSteps meanwhile.
-  // A K-major tile has the same entries in every stage.
+  // The lanes that share a line hold their entries for kSteps stages, and load those of the next
+  // kSteps meanwhile. A K-major tile has the same entries in every stage.
   class Entries {
    public:
     JC_DEVICE Entries(const RowIndex& index, const Work& work, int thread)
@@ -170,17 +172,16 @@ struct GatheringMainloop : WarpgroupMainloop<Config, kParts, Schedule> {
     // Returns the entry of the thread's line in one pass.
     JC_DEVICE unsigned at(int step, int pass) const {
       const int slot = (Tile::kKMajor ? 0 : step % kSteps * kPasses) + pass;
-      return shfl_sync(held_, slot * kWarpLines + thread_ % kWarpSize / kLineUnits);
+      return shfl_sync<kLineUnits>(held_, slot);
     }
 
    private:
-    static constexpr int kSteps = kWarpSize / kWarpLines / kPasses;
+    static constexpr int kSteps = kLineUnits / kPasses;
     static_assert(kSteps > 0);
 
     JC_DEVICE int load(int first_step) const {
-      const int slot = thread_ % kWarpSize / kWarpLines;
-      const int line =
-          slot % kPasses * kPassLines + thread_ / kWarpSize * kWarpLines + thread_ % kWarpLines;
+      const int slot = thread_ % kLineUnits;
+      const int line = slot % kPasses * kPassLines + thread_ / kLineUnits;
       return entry_of(index_, work_, first_step + slot / kPasses, line);
     }
 

@@ -92,7 +92,8 @@ struct Widen {
 };
 
 // Holds a tile in registers from `start` to `finish`, and applies Transform as it stores it.
-template <class T, class Tile, int kThreads, bool kGathers = false, class Transform = Widen<typename Tile::Value>>
+template <class T, class Tile, int kThreads, bool kGathers = false,
+          class Transform = Widen<typename Tile::Value>>
 class RegisterTileLoader {
   static constexpr int kAcross = Tile::kContiguous / kVectorWidth;
   static_assert(kAcross <= kThreads);
@@ -173,8 +174,8 @@ struct PairLoader {
 };
 
 template <class T, class Tile, int kThreads, bool kAsync, bool kGathers = false>
-using LoaderFor =
-    Select<kAsync, AsyncTileLoader<Tile, kThreads, kGathers>, RegisterTileLoader<T, Tile, kThreads, kGathers>>;
+using LoaderFor = Select<kAsync, AsyncTileLoader<Tile, kThreads, kGathers>,
+                         RegisterTileLoader<T, Tile, kThreads, kGathers>>;
 
 // This loader takes kParts operands side by side.
 template <class T, class Tile, int kThreads, bool kAsync, int kParts, bool kGathers = false>

@@ -1,8 +1,7 @@
 // A tile schedule says which part of a product each tile is.
 //
 // A schedule has Params and `locate`. A ragged one also has `tiles`, their number, which only the
-// device knows. If kNeedsWarp is set, all lanes of a warp must call those together. Its kTileM and
-// kTileN are a tile's extent in the result.
+// device knows. Its kTileM and kTileN are a tile's extent in the result.
 #pragma once
 
 #include "jax_cutlass/arch/memory.h"
@@ -23,7 +22,6 @@ template <int kTileM, int kTileN>
 struct DenseSchedule {
   static constexpr bool kRagged = false;
   static constexpr bool kRaggedK = false;
-  static constexpr bool kNeedsWarp = false;
 
   struct Params {
     int m;
@@ -47,27 +45,8 @@ struct DenseSchedule {
   }
 };
 
-// The rows are cut into segments: the rows before the first group, each group's rows, and the rest.
-struct GroupSizes {
-  const int* sizes;
-  int groups;
-  int has_row_offset;  // It is set if `sizes` starts with the number of rows before the first group.
-  unsigned rows;
-
-  JC_DEVICE int segments() const { return groups + 2; }
-  JC_DEVICE int group_of(int segment) const { return segment <= groups ? segment - 1 : -1; }
-
-  // Returns a segment's size, which the end of the rows may still cut short.
-  JC_DEVICE unsigned size_of(int segment) const {
-    const int source = segment - 1 + has_row_offset;
-    if (source < 0) return 0;
-    if (segment > groups) return rows;
-    return min_of<unsigned>(max_of(load_global<1>(sizes + source)[0], 0), rows);
-  }
-};
-
 // An entry stands for the rows from `begin` on, in a group whose rows stop at `end`.
-// kernel/group_table.h writes the entries.
+// kernel/group_table.h writes the entries, or for a few rows kernel/counting_sort.h.
 struct GroupRows {
   int group;  // It is negative for rows that belong to no group.
   int begin;
@@ -80,20 +59,14 @@ struct GroupRows {
     const auto word = [](const auto& member) { return load_global<1>(&member)[0]; };
     return {word(entry->group), word(entry->begin), word(entry->end), word(entry->count)};
   }
-};
 
-// Returns the tile of a ragged M that starts at an entry's rows, and lies so many tiles across.
-template <int kTileM, int kTileN, bool kSwapAB>
-JC_DEVICE Work ragged_m_work(GroupRows rows, unsigned across, int n, int k) {
-  const int column = static_cast<int>(across) * (kSwapAB ? kTileM : kTileN);
-  const int past_k = (k + 7) / 8 * 8;  // TMA starts only at multiples of 16 bytes.
-  return {{{static_cast<unsigned>(max_of(rows.group, 0))}, 0},
-          {},
-          kSwapAB ? OutputWindow{column, rows.begin, n, rows.end}
-                  : OutputWindow{rows.begin, column, rows.end, n},
-          rows.group < 0 ? past_k : 0,
-          rows.group < 0 ? 0 : k};
-}
+  static JC_DEVICE void store(GroupRows* entry, const GroupRows& rows) {
+    store_global<1>(&entry->group, {{rows.group}});
+    store_global<1>(&entry->begin, {{rows.begin}});
+    store_global<1>(&entry->end, {{rows.end}});
+    store_global<1>(&entry->count, {{rows.count}});
+  }
+};
 
 // Each group has its own rows of A and of the result, and its own matrix B. A tile starts at any
 // row, and loads past its group's end what it does not store. If kSwapAB, the kernel multiplies the
@@ -102,7 +75,6 @@ template <int kTileM, int kTileN, bool kSwapAB = false>
 struct RaggedMSchedule {
   static constexpr bool kRagged = true;
   static constexpr bool kRaggedK = false;
-  static constexpr bool kNeedsWarp = false;
 
   struct Params {
     const GroupRows* table;  // It has an entry for each row of tiles.
@@ -121,7 +93,14 @@ struct RaggedMSchedule {
     const unsigned down =
         min_of(TileOrder::kBandTiles, GroupRows::load(params.table).count - first);
     const GroupRows rows = GroupRows::load(params.table + first + band.remainder % down);
-    return ragged_m_work<kTileM, kTileN, kSwapAB>(rows, band.remainder / down, params.n, params.k);
+    const int column = static_cast<int>(band.remainder / down) * (kSwapAB ? kTileM : kTileN);
+    const int past_k = (params.k + 7) / 8 * 8;  // TMA starts only at multiples of 16 bytes.
+    return {{{static_cast<unsigned>(max_of(rows.group, 0))}, 0},
+            {},
+            kSwapAB ? OutputWindow{column, rows.begin, params.n, rows.end}
+                    : OutputWindow{rows.begin, column, rows.end, params.n},
+            rows.group < 0 ? past_k : 0,
+            rows.group < 0 ? 0 : params.k};
   }
 };
 
@@ -133,7 +112,6 @@ template <int kTileM, int kTileN>
 struct RaggedKSchedule {
   static constexpr bool kRagged = true;
   static constexpr bool kRaggedK = true;
-  static constexpr bool kNeedsWarp = false;
 
   struct Params {
     const GroupRows* table;  // It has an entry for each group.

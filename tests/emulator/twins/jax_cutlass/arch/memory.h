@@ -26,6 +26,12 @@ void store_global(T* target, const Vector<T, kCount>& value, Site site = Site::c
   emulator::store_global(target, &value, sizeof(value), site);
 }
 
+inline unsigned atomic_increment(unsigned* counter, Site site = Site::caller()) {
+  const unsigned old = load_global<1>(counter, site)[0];
+  *counter = old + 1;
+  return old;
+}
+
 inline void prefetch_l2(const void* address, Site site = Site::caller()) {
   emulator::prefetch(address, site);
 }

@@ -5,8 +5,10 @@
 
 namespace jc {
 
-inline unsigned shfl_sync(unsigned word, int lane, Site site = Site::caller()) {
-  return emulator::words_of_warp({word}, site)[lane][0];
+template <int kWidth = kWarpSize>
+unsigned shfl_sync(unsigned word, int lane, Site site = Site::caller()) {
+  const int first = emulator::thread_index() % kWarpSize / kWidth * kWidth;
+  return emulator::words_of_warp({word}, site)[first + lane][0];
 }
 
 inline bool any_sync(bool predicate, Site site = Site::caller()) {
@@ -15,11 +17,10 @@ inline bool any_sync(bool predicate, Site site = Site::caller()) {
   return predicate;
 }
 
-inline int count_sync(bool predicate, Site site = Site::caller()) {
-  const auto* words = emulator::words_of_warp({predicate ? 1U : 0U}, site);
-  int count = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) count += words[lane][0] != 0 ? 1 : 0;
-  return count;
+inline unsigned max_sync(unsigned value, Site site = Site::caller()) {
+  const auto* words = emulator::words_of_warp({value}, site);
+  for (int lane = 0; lane < kWarpSize; ++lane) value = max_of(value, words[lane][0]);
+  return value;
 }
 
 struct Peers {
