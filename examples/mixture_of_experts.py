@@ -1,5 +1,6 @@
-"""Trains a top-k mixture-of-experts layer on jax_cutlass and on stock JAX, and compares the two.
+"""Trains a top-k mixture of experts twice, with jax_cutlass and without, and compares the runs.
 
+The model and its training step are ordinary Flax and Optax. The runs differ only in `accelerate`.
 The layer learns a random function of random tokens, in bfloat16 with float32 parameters.
 """
 
@@ -30,49 +31,40 @@ class Size:
 
 SIZES = {
     "tiny": Size(tokens=128, width=16, hidden=32, experts=4, top=2, steps=100),
-    "small": Size(tokens=8192, width=1024, hidden=512, experts=64, top=4, steps=100),
+    "small": Size(tokens=8192, width=1024, hidden=512, experts=64, top=4, steps=30),
 }
-
-
-def stock_ragged_dot(
-    lhs: jax.Array, rhs: Any, sizes: jax.Array, epilogue: Callable[..., jax.Array]
-) -> jax.Array:
-    products = (jax.lax.ragged_dot(lhs, weights, sizes) for weights in jax.tree.leaves(rhs))
-    return epilogue(*products).astype(lhs.dtype)
 
 
 class Experts(nn.Module):
     size: Size
-    ragged_dot: Callable[..., jax.Array]
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         size = self.size
 
-        def weights(name: str, *shape: int) -> jax.Array:
+        def kernel(name: str, *shape: int) -> jax.Array:
             init = nn.initializers.lecun_normal(batch_axis=0)
             return self.param(name, init, (size.experts, *shape)).astype(x.dtype)
 
-        gate, up = (weights(name, size.width, size.hidden) for name in ("gate", "up"))
-        down = weights("down", size.hidden, size.width)
-        bias = self.param("bias", nn.initializers.zeros, (size.experts, size.width)).astype(x.dtype)
+        gate, up = (kernel(name, size.width, size.hidden) for name in ("gate", "up"))
+        down = kernel("down", size.hidden, size.width)
+        scores, chosen = jax.lax.top_k(nn.Dense(size.experts, name="router")(x), size.top)
 
         # Each token makes one row for each expert that it chooses, and rows are sorted by expert.
-        scores, chosen = jax.lax.top_k(nn.Dense(size.experts, name="router")(x), size.top)
         order = jnp.argsort(chosen.ravel())
-        expert, share = chosen.ravel()[order], nn.softmax(scores).reshape(-1, 1)[order]
-        sizes = jnp.bincount(expert, length=size.experts)
-
+        sizes = jnp.bincount(chosen.ravel(), length=size.experts)
         rows = x[order // size.top]
-        hidden = self.ragged_dot(rows, (gate, up), sizes, epilogue=lambda g, u: nn.silu(g) * u)
-        rows = self.ragged_dot(hidden, down, sizes, epilogue=lambda y: share * (y + bias[expert]))
-        by_token = rows.at[jnp.argsort(order)].get(unique_indices=True)
-        return by_token.reshape(size.tokens, size.top, size.width).sum(1)
+        hidden = nn.silu(jax.lax.ragged_dot(rows, gate, sizes)) * jax.lax.ragged_dot(
+            rows, up, sizes
+        )
+        rows = jax.lax.ragged_dot(hidden, down, sizes)
+        by_token = rows[jnp.argsort(order)].reshape(size.tokens, size.top, size.width)
+        return (by_token * nn.softmax(scores)[..., None]).sum(1).astype(x.dtype)
 
 
-def train(size: Size, ragged_dot: Callable[..., jax.Array]) -> tuple[list[float], float, float]:
-    """The loss at each step, a step's seconds, and its peak bytes as XLA plans them."""
-    model, optimizer = Experts(size, ragged_dot), optax.adam(0.3 / size.width)
+def make_training(size: Size) -> tuple[Callable[[], Any], Callable[..., Any]]:
+    """Returns a function that makes the first step's arguments, and the step."""
+    model, optimizer = Experts(size), optax.adam(0.3 / size.width)
 
     @jax.jit
     def start() -> tuple[Any, Any, tuple[jax.Array, jax.Array]]:
@@ -90,17 +82,22 @@ def train(size: Size, ragged_dot: Callable[..., jax.Array]) -> tuple[list[float]
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, loss
 
+    return start, step
+
+
+def train(
+    start: Callable[[], Any], step: Callable[..., Any], steps: int
+) -> tuple[list[float], float, float]:
+    """Returns the loss at each step, a step's seconds, and its peak bytes as XLA plans them."""
     params, state, batch = start()
-    if ragged_dot is jc.ragged_dot:
-        print(jc.explain(step, params, state, batch))
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batch).compile()
     params, state, loss = jax.block_until_ready(compiled(params, state, batch))
     losses, began = [loss], time.perf_counter()
-    for _ in range(size.steps - 1):
+    for _ in range(steps - 1):
         params, state, loss = compiled(params, state, batch)
         losses.append(loss)
     jax.block_until_ready(params)
-    seconds = (time.perf_counter() - began) / (size.steps - 1)
+    seconds = (time.perf_counter() - began) / (steps - 1)
     memory: Any = compiled.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     return list(map(float, losses)), seconds, peak
@@ -109,11 +106,16 @@ def train(size: Size, ragged_dot: Callable[..., jax.Array]) -> tuple[list[float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, help="default: small on a GPU, else tiny")
-    size = SIZES[
-        parser.parse_args().size or ("small" if jax.default_backend() == "gpu" else "tiny")
-    ]
+    on_gpu = jax.default_backend() == "gpu"
+    size = SIZES[parser.parse_args().size or ("small" if on_gpu else "tiny")]
+    if not on_gpu:
+        print("JAX finds no GPU, so XLA runs every product and the two runs are the same.")
     print(f"Training {size}.")
-    runs: list[Any] = [train(size, jc.ragged_dot), train(size, stock_ragged_dot)]
+
+    start, step = make_training(size)
+    accelerated = jc.accelerate(step)
+    print("The products of one step:", jc.explain(accelerated, *jax.eval_shape(start)), sep="\n")
+    runs: list[Any] = [train(start, fn, size.steps) for fn in (accelerated, step)]
     losses, seconds, peaks = zip(*runs, strict=True)
     print(f"{'step':>8} {'jax_cutlass':>12} {'stock JAX':>12}")
     for i in np.linspace(0, size.steps - 1, 6, dtype=int):

@@ -63,6 +63,7 @@ def test_the_mixture_of_experts_learns():
     losses = [float(loss) for loss in re.findall(r"^ +\d+ +(\d\.\d+) ", text, re.MULTILINE)]
     assert losses[-1] < losses[0] / 2
     assert "backward ragged" in text
+    assert "Our kernels run" in text
     assert "peak MB" in text
 
 
