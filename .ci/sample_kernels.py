@@ -22,6 +22,7 @@ sources: dict[tuple[str, ...], str] = {}
 def keep(source: Source, _: str) -> Binary:
     kind = re.findall(r"using (?:Kernel|Schedule) = (.*);", source.text)
     kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex)<", source.text)
+    kind += re.findall(r"(kGathers.|kClaimsItems) = true", source.text)
     sources.setdefault(tuple(kind), source.text)
     return Binary.from_cubin(b"")
 
@@ -43,6 +44,16 @@ def experts(x: Any, w: Any) -> Any:
         return jc.ragged_dot(x, w, sizes, epilogue=lambda acc: acc + w[:, 0][owners])
 
     return jax.value_and_grad(lambda *arrays: layer(*arrays).sum(), (0, 1))(x, w)
+
+
+def routed(x: Any, w: Any, precision: str | None = None) -> Any:
+    def layer(x: Any, w: Any) -> Any:
+        weights, ids = jax.lax.top_k(x[:, : len(w)], 2)
+        order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=len(w))
+        y = jax.lax.ragged_dot(x[order // 2], w, sizes, precision)[jnp.argsort(order)]
+        return (y.reshape(len(x), 2, -1) * weights[..., None]).sum(1)
+
+    return jc.accelerate(lambda x, w: jax.vjp(layer, x, w)[1](x))(x, w)
 
 
 def reducing(a: Any, b: Any) -> Any:
@@ -69,6 +80,8 @@ lower(jc.accelerate(rotary(2048, 768, 64)[0]), "bfloat16", (1, 768, 768), (1, 20
 lower(reducing, "bfloat16", square, square)
 lower(reducing, "float32", square, square)
 lower(experts, "float32", square, (4, *square))
+lower(routed, "bfloat16", (2048, 4096), (4, 4096, 4096))
+lower(partial(routed, precision="highest"), "float32", square, (4, *square))
 lower(partial(quantized, codes="uint4"), "float16", square, square)
 lower(partial(quantized, codes="float8_e4m3fn"), "bfloat16", square, square)
 lower(partial(jc.matmul, precision="TF32_TF32_F32_X3"), "float32", square, square)

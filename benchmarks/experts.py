@@ -104,7 +104,8 @@ def compile_layer(layer: Layer, fn: Callable[..., Any]) -> Compiled:
 
 def check(name: str, programs: Sequence[Compiled], sets: Sequence[Any]) -> None:
     """A near tie may change an expert, so here the router's scores are exact in bfloat16."""
-    exact = [(p | {"router": jnp.eye(*p["router"].shape, dtype=bf16)}, *xs) for p, *xs in sets]
+    router = jnp.eye(LAYERS[name].width, LAYERS[name].experts, dtype=bf16)
+    exact = [(p | {"router": router}, *xs) for p, *xs in sets]
     expected = jax.tree.leaves(programs[-1](exact))
     for program in programs[:-1]:
         worst = float(np.max([*map(difference, jax.tree.leaves(program(exact)), expected)]))
@@ -148,7 +149,8 @@ def table_line(figures: dict[str, Any]) -> str:
 
 def misses_its_floor(figures: dict[str, Any]) -> bool:
     times, sizes = figures["microseconds"], figures["temporary_bytes"]
-    return round(times[-1] / times[0], 2) < LAYERS[figures["name"]].floor or sizes[0] > sizes[-1]
+    is_slow = round(times[-1] / times[0], 2) < LAYERS[figures["name"]].floor
+    return bool(is_slow or sizes[0] > sizes[-1])
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_cutlass as jc
+from benchmarks import experts
 from benchmarks.reductions import REDUCTIONS
 from benchmarks.tables import TABLES
 from benchmarks.timing import with_its_types
@@ -125,6 +126,23 @@ def test_the_reducing_benchmarks_kernels_spill_no_register(monkeypatch, name):
     program, init = REDUCTIONS[name]()
     for log in compiled_logs(monkeypatch, "sm_90a", jc.accelerate(program), *jax.eval_shape(init)):
         assert_runs_at_full_speed(log)
+
+
+@pytest.mark.parametrize("name", ["experts-fine-step", "experts-wide-step", "experts-decode-1"])
+def test_the_kernels_of_expert_layers_spill_no_register(monkeypatch, name):
+    layer = experts.LAYERS[name]
+    sets = jax.eval_shape(lambda: experts.random_sets(layer))
+    for log in compiled_logs(monkeypatch, "sm_90a", experts.contenders(layer)[0], sets):
+        assert_runs_at_full_speed(log)
+
+
+def test_an_expert_layer_compiles_for_the_oldest_gpu(monkeypatch):
+    layer = experts.LAYERS["experts-mid-step"]
+    sets = jax.eval_shape(lambda: experts.random_sets(layer))
+    wide = jax.tree.map(lambda x: x.update(dtype=jnp.float32), sets)
+    logs = "".join(compiled_logs(monkeypatch, "sm_75", experts.contenders(layer)[0], wide))
+    assert "gather" in logs
+    assert "warning" not in logs
 
 
 @pytest.mark.parametrize(("k", "head"), [(768, 64), (4096, 128)])

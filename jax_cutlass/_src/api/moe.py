@@ -144,7 +144,7 @@ class _Layer:
         weights = lax.broadcast_to_rank(tokens.weights.astype(wide), tokens.ids.ndim)
         weights = jnp.broadcast_to(weights, tokens.ids.shape).reshape(-1, k, 1)
         total = jnp.where(is_own[..., None], terms * weights, 0).sum(1)
-        return total.astype(self.result_dtype).reshape(*batch, out)
+        return lax.reshape(total.astype(self.result_dtype), (*batch, out))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))

@@ -85,7 +85,7 @@ class Groups:
     has_row_offset: bool = _static(False)
     mapped: Labels = _static(())  # `vmap` has added these labels to the product.
     batch: Labels = _static(())  # The sizes have these of them, before their axis of groups.
-    # A product that keeps its rows may take the table of tiles that the sort of a few rows has made.
+    # A product that keeps its rows may take the table of tiles from the sort of a few rows.
     tiles: Array = None
 
     def outer_first(self, labels: Labels) -> Labels:

@@ -47,7 +47,7 @@ def top_k(scores: jax.Array, k: int) -> Sequence[jax.Array]:
 def sort_by_group(keys: jax.Array, groups: int, divisor: int, table_groups: int) -> Sorted:
     """Sorts int32 keys from 0 to before `groups`, which is at most `counting_sort.MAX_KEYS`.
 
-    If there are at most `MAX_LISTED_ROWS`, it can list the tiles of the first `table_groups` groups.
+    Of at most `MAX_LISTED_ROWS` keys, it can list the tiles of the first `table_groups` groups.
     """
     return Sorted(*sort_p.bind(keys, groups=groups, divisor=divisor, table_groups=table_groups))
 
@@ -141,9 +141,10 @@ def _lower(
     return list(run_launches(ctx, backend, gpu, launches, operands, results).values())
 
 
-for _primitive, _rules in {
-    top_k_p: (short_top_k.launches, jax.lax.top_k),
-    sort_p: (counting_sort.launches, _sort_in_jax),
-    sum_p: (_sum_launches, _sum_in_jax),
-}.items():
-    mlir.register_lowering(_primitive, functools.partial(_lower, *_rules), cacheable=False)
+def _register(primitive: Primitive, *rules: Any) -> None:
+    mlir.register_lowering(primitive, functools.partial(_lower, *rules), cacheable=False)
+
+
+_register(top_k_p, short_top_k.launches, jax.lax.top_k)
+_register(sort_p, counting_sort.launches, _sort_in_jax)
+_register(sum_p, _sum_launches, _sum_in_jax)

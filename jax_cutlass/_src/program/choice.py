@@ -24,6 +24,15 @@ class Way(NamedTuple):
     plan: Plan
     is_withheld: bool = False  # It would gain, but raise the program's peak memory.
 
+    @property
+    def finishes_experts(self) -> bool:
+        """Returns whether its epilogue also makes the gradient of an expert layer's routing weights.
+
+        That takes about as long as XLA's pass, but stores no cotangent of the hidden layer.
+        """
+        gathers = self.fusion.gemm.lhs.row_index is not None
+        return gathers and bool(self.fusion.reductions) and self.gain > -math.inf
+
 
 def best_way(
     region: Growth,
@@ -65,7 +74,7 @@ def best_way(
         is_asked = (is_epilogue and way.fusion.reductions) or way.plan.problem.visitor.flip
         is_required = way.fusion.gemm.kernel_required and bool(is_asked)
         spared = shared_pass(way.fusion, uses, way.plan.gpu)
-        return is_required, way.gain > 0, way.gain + spared
+        return is_required or way.finishes_experts, way.gain > 0, way.gain + spared
 
     best = max(ways, key=rank, default=None)
     if best is None or allows(best.fusion):

@@ -140,7 +140,7 @@ def operand_forms(problem: Problem) -> Iterator[tuple[Matrices, Matrices, bool]]
 
 
 def _rounded(operand: Matrices) -> Matrices:
-    """TMA rounds float32 to TF32 and cp.async does not, so XLA rounds a gathered operand's table."""
+    """TMA rounds float32 to TF32 and cp.async does not, so XLA rounds a gathered table."""
     if operand.row_index is None or operand.dtype != "float32":
         return operand
     tables = (x for x in operand.buffers if isinstance(x, Argument))

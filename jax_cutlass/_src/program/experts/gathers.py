@@ -31,14 +31,14 @@ _UNCHANGED = ("convert_element_type", "copy", "name", "pvary", "reduce_precision
 
 
 class Rows(NamedTuple):
-    """It stands for `where(mask, table[index] * scale, 0)`, with an axis for the table's columns.
+    """It stands for `where(mask, table[row_index] * scale, 0)`, with an axis for the columns.
 
     The table's other axes count as one. The index, the scale and the mask are values of this shape.
     """
 
     table: int
     shape: tuple[int, ...]
-    index: int | None = None  # It lies inside the table. Without it, the rows are the table's own.
+    row_index: int | None = None  # It lies in the table. Without it, the rows are the table's own.
     scale: int | None = None
     mask: int | None = None
 
@@ -81,10 +81,16 @@ def move_rows(
     editor: Editor, rows: Rows, fn: Callable[..., jax.Array], *more: int, **static: Any
 ) -> Rows:
     """Returns the rows that a transpose, a broadcast or a gather makes of these."""
-    index = editor.make(_count, shape=rows.shape) if rows.index is None else rows.index
+    index = editor.make(_count, shape=rows.shape) if rows.row_index is None else rows.row_index
     index = editor.make(fn, index, *more, **static)
     scale, mask = (x if x is None else editor.make(fn, x, *more, **static) for x in rows[3:])
     return Rows(rows.table, editor.graph.avals[index].shape, index, scale, mask)
+
+
+def take_rows(editor: Editor, rows: Rows, index: int) -> Rows:
+    """Returns these of the rows, which count in row-major order."""
+    taken = move_rows(editor, rows, take, index)
+    return taken._replace(row_index=index) if rows.row_index is None else taken
 
 
 def reshape_rows(editor: Editor, rows: Rows, shape: tuple[int, ...]) -> Rows:
@@ -180,7 +186,8 @@ class _Reader(NamedTuple):
             cases = itertools.permutations(step.inputs[1:])
             pairs = [(x, step.inputs[0]) for x, y in cases if literal_of(graph, y)[0] == 0]
         else:
-            pairs = [step.inputs[:2], step.inputs[::-1]][: 1 + (step.name == "mul")]  # type: ignore[list-item]
+            first, second = step.inputs
+            pairs = [(first, second), (second, first)][: 1 + (step.name == "mul")]
         for array, other in pairs:
             is_whole = graph.avals[array].shape == shape
             if not (is_whole and is_constant_along(graph, other, [column])):
@@ -216,7 +223,7 @@ class _Reader(NamedTuple):
                 return Rows(table, after.shape[:-1], index)
         if rows.is_plain:
             return Rows(rows.table, after.shape[:-1], index, mask=mask)
-        rows = self._taken(rows, index)
+        rows = take_rows(editor, rows, index)
         return rows if mask is None else rows._replace(mask=editor.make(_mask, rows.mask, mask))
 
     def _permuted(self, step: Step) -> Rows | None:
@@ -227,11 +234,7 @@ class _Reader(NamedTuple):
         if source is None or not replaces or avals[updates].size != avals[operand].size:
             return None
         rows = self.read(updates, avals[updates].ndim - 1)
-        return rows and self._taken(rows, editor.permutation(source.inverse))
-
-    def _taken(self, rows: Rows, index: int) -> Rows:
-        taken = move_rows(self.editor, rows, take, index)
-        return taken._replace(index=index) if rows.index is None else taken
+        return rows and take_rows(editor, rows, editor.permutation(source.inverse))
 
 
 def _count(*, shape: tuple[int, ...]) -> jax.Array:

@@ -45,7 +45,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
     "sign": np.sign,
     "sub": np.subtract,
-} | dict.fromkeys(IDENTITIES, np.asarray)
+    **dict.fromkeys(IDENTITIES, np.asarray),
+}
 
 
 class Source(NamedTuple):
@@ -96,9 +97,9 @@ def indexes_first_axis(step: Step, graph: Graph) -> bool:
     window = tuple(range(batch, batch + operand.ndim - 1))
     if step.name == "gather":
         is_whole = step.params["slice_sizes"] == (1, *operand.shape[1:])
-        return is_whole and numbers == lax.GatherDimensionNumbers(window, (0,), (0,))
+        return bool(is_whole and numbers == lax.GatherDimensionNumbers(window, (0,), (0,)))
     is_whole = graph.avals[step.inputs[2]].shape[batch:] == operand.shape[1:]
-    return is_whole and numbers == lax.ScatterDimensionNumbers(window, (0,), (0,))
+    return bool(is_whole and numbers == lax.ScatterDimensionNumbers(window, (0,), (0,)))
 
 
 class Indices:

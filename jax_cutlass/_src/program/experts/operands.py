@@ -66,8 +66,8 @@ def gather_operands(editor: Editor, gemms: Mapping[Step, Gemm]) -> Backwards:
 
 
 def key_of(editor: Editor, rows: Rows) -> tuple[int, int]:
-    assert rows.index is not None
-    return rows.table, editor.vector(rows.index)
+    assert rows.row_index is not None
+    return rows.table, editor.vector(rows.row_index)
 
 
 def as_table(array: jax.Array, *, dtype: Any) -> jax.Array:
@@ -118,7 +118,7 @@ def _rows_of(editor: Editor, gemm: Gemm, operand: Operand) -> Rows | None:
     if not is_alike or operand.labels[0] != _groups(gemm).rows or operand.row_index:
         return None
     rows = read_rows(editor, operand.data.value)
-    if rows is None or rows.index is None:
+    if rows is None or rows.row_index is None:
         return None
     # In float16, the table may overflow where its scaled rows do not.
     is_narrowed = operand.dtype == "float16" != editor.graph.avals[rows.table].dtype.name

@@ -37,6 +37,7 @@ from jax_cutlass._src.program.experts.gathers import (
     move_rows,
     read_rows,
     reshape_rows,
+    take_rows,
 )
 from jax_cutlass._src.program.experts.indices import Source, indexes_first_axis
 from jax_cutlass._src.program.experts.operands import Backwards, as_table, key_of
@@ -89,7 +90,7 @@ def _replace_sum(
     if not _may_be_gathered(editor, terms, near):
         return
     rows = read_rows(editor, terms, column)
-    if rows is None or rows.index is None or rows.table not in near:
+    if rows is None or rows.row_index is None or rows.table not in near:
         return
     count = math.prod(rows.shape[axis] for axis in others)
     if count > _MAX_TERMS or math.prod(rows.shape) > MAX_EXTENT:
@@ -133,36 +134,36 @@ def _replace_scatter(editor: Editor, step: Step, near: Collection[int]) -> None:
     graph, (operand, places, updates), (output,) = editor.graph, step.inputs, step.outputs
     aval, count = graph.avals[output], graph.avals[places].size
     if not (0 < count <= MAX_EXTENT and indexes_first_axis(step, graph)):
-        return None
+        return
     source = editor.indices.permutation(places)
     if source and aval.shape[0] == count == aval.size:  # These are the routing weights' cotangents.
         moved = editor.make(take, updates, editor.permutation(source.inverse))
-        return editor.replace(output, editor.make(_added, operand, moved))
-    rows = read_rows(editor, updates) if aval.ndim == 2 and _is_near(step, near) else None
-    if rows is None:
-        return None
-    starts, segments = None, aval.shape[0]
-    rows = reshape_rows(editor, rows, (count,))
-    if (terms := _regular_terms(editor, places, segments)) is None:
+        editor.replace(output, editor.make(_added, operand, moved))
+    elif aval.ndim == 2 and (updates in near or output in near):
+        if rows := read_rows(editor, updates):
+            _replace_scatter_of_rows(editor, step, reshape_rows(editor, rows, (count,)))
+
+
+def _replace_scatter_of_rows(editor: Editor, step: Step, rows: Rows) -> None:
+    graph, (operand, places, _), (output,) = editor.graph, step.inputs, step.outputs
+    (count,), segments, starts = rows.shape, graph.avals[output].shape[0], None
+    if (terms := _regular_terms(editor, places, segments)) is not None:
+        rows = take_rows(editor, rows, terms)
+    else:
         clips = step.params["mode"] == lax.GatherScatterMode.CLIP
         keys = editor.make(_keys, places, segments=segments, clips=clips)
-        terms = editor.make(argsort, keys)
-    taken = move_rows(editor, rows, take, terms)
-    rows = taken._replace(index=terms) if rows.index is None else taken
-    if len(rows.shape) == 1:
+        rows = take_rows(editor, rows, order := editor.make(argsort, keys))
         overflows = rows.scale is not None and graph.avals[rows.table].dtype == np.float16
         if count > _MAX_TERMS * segments and segments <= MAX_GROUPS and not overflows:
             total = editor.make(_long_sums, rows.table, *rows[2:], keys, segments=segments)
-            return editor.replace(output, editor.make(_added, operand, total))
-        starts = editor.make(_starts, keys, terms, segments=segments)
+            editor.replace(output, editor.make(_added, operand, total))
+            return
+        starts = editor.make(_starts, keys, order, segments=segments)
     if literal_of(graph, operand)[0] == 0:
-        return _replace_by_row_sum(editor, output, rows, starts)
-    total = editor.make(_row_sum, rows.table, *rows[2:], starts, dtype=np.float32)
-    editor.replace(output, editor.make(_added, operand, total))
-
-
-def _is_near(scatter: Step, near: Collection[int]) -> bool:
-    return scatter.inputs[2] in near or scatter.outputs[0] in near
+        _replace_by_row_sum(editor, output, rows, starts)
+    else:
+        total = editor.make(_row_sum, rows.table, *rows[2:], starts, dtype=np.float32)
+        editor.replace(output, editor.make(_added, operand, total))
 
 
 def _regular_terms(editor: Editor, places: int, segments: int) -> int | None:
@@ -196,7 +197,7 @@ def _starts(keys: jax.Array, order: jax.Array, *, segments: int) -> jax.Array:
 
 
 def _long_sums(table: Any, index: Any, scale: Any, mask: Any, keys: Any, *, segments: int) -> Any:
-    """Returns the sums as a ragged product of the factors and the rows, as for a bias's gradient."""
+    """Returns the sums, such as a bias's gradient, as a ragged product of factors and rows."""
     factors = masked(jnp.ones(index.shape) if scale is None else scale, mask).astype(table.dtype)
     k, m, n, group = range(4)
     lhs = Operand(lax.broadcast_in_dim(factors, (len(index), _MIN_PRODUCT_ROWS), [0]), (k, m))
@@ -229,13 +230,13 @@ def _row_dots(editor: Editor, terms: int, column: int, backwards: Backwards) -> 
     if not _may_be_gathered(editor, terms, forwards):
         return None
     for own, other in itertools.permutations(read_rows(editor, x, column) for x in step.inputs):
-        if own is None or other is None or other.index is None:
+        if own is None or other is None or other.row_index is None:
             continue
-        cotangent = Rows(other.table, other.shape, other.index)
-        if own.index is not None:
-            if (source := editor.indices.permutation(own.index)) is None:
+        cotangent = Rows(other.table, other.shape, other.row_index)
+        if own.row_index is not None:
+            if (source := editor.indices.permutation(own.row_index)) is None:
                 continue
-            cotangent = move_rows(editor, cotangent, take, editor.permutation(source.inverse))
+            cotangent = take_rows(editor, cotangent, editor.permutation(source.inverse))
         table, index = key_of(editor, cotangent)
         backward, addends = backwards.get((table, index)), _addends(editor, own.table)
         if backward is None or backward.forward.outputs[0] not in addends:
@@ -244,7 +245,7 @@ def _row_dots(editor: Editor, terms: int, column: int, backwards: Backwards) -> 
         dots = editor.make(_dots, backward.recomputed, backward.accumulator, backward.in_groups)
         for addend in addends:  # This may be a bias.
             dots = editor.make(_with_dots, dots, addend, table, index)
-        dots = dots if own.index is None else editor.make(take, dots, own.index)
+        dots = dots if own.row_index is None else editor.make(take, dots, own.row_index)
         return editor.make(_finished, dots, *own[3:], *other[3:], shape=own.shape)
     return None
 
