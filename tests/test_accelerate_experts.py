@@ -150,6 +150,17 @@ def test_slots_may_come_before_tokens():
     check(slots_first, without(layer_arrays(), "bias", "gate"), random_ids(), gathers=4)
 
 
+def test_sizes_may_count_the_sorted_ids():
+    def routed(x, w):
+        ids = lax.top_k(x[:, :EXPERTS], TOP)[1].ravel()
+        order = jnp.argsort(ids)
+        return lax.ragged_dot(x[order // TOP], w, jnp.bincount(ids[order], length=EXPERTS))
+
+    arguments = layer_arrays()["x"], layer_arrays()["up"]
+    assert_same(jc.accelerate(routed)(*arguments), jax.jit(routed)(*arguments))
+    assert "stablehlo.scatter" not in jax.jit(jc.accelerate(routed)).lower(*arguments).as_text()
+
+
 def test_a_product_with_an_epilogue_gathers_too():
     def fused(a, ids):
         order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=EXPERTS)

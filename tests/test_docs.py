@@ -140,6 +140,33 @@ def test_the_ragged_layers():
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_the_expert_layers():
+    plain, clamped, _, parallel = snippets("experts")
+    names = {name: normal(4, 8, 8, seed=i) for i, name in enumerate(("gate", "up", "down"))}
+    names |= {f"{name}_bias": normal(4, 8, seed=i) for i, name in enumerate(names)}
+    names = run(plain, x=X, router=normal(8, 4), **names)
+    shares = jnp.einsum("tk,tke->te", names["weights"], jax.nn.one_hot(names["ids"], 4))
+    gate, up = (jnp.einsum("td,edh->teh", X, names[name]) for name in ("gate", "up"))
+
+    def mixed(hidden, bias=0):
+        return jnp.einsum(
+            "te,ted->td", shares, jnp.einsum("teh,ehd->ted", hidden, names["down"]) + bias
+        )
+
+    assert_close(names["y"], mixed(jax.nn.silu(gate) * up))
+    assert_close(run(parallel, **names)["y"], mixed(jax.nn.silu(up)))
+    made = run(clamped, **names)
+    hidden = made["clamped_swiglu"](gate + names["gate_bias"], up + names["up_bias"])
+    assert_close(made["y"], mixed(hidden, names["down_bias"]))
+
+
+def test_the_expert_layer_in_flax():
+    pytest.importorskip("jax_cutlass.flax", exc_type=ImportError)
+    made = run(snippets("experts")[2], x=X)
+    assert_close(made["y"], made["layer"](X))
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_the_quantised_layers(tmp_path):
     products, sharded, by_leaf, storing = snippets("quantized")
     x, w, bias = (normal(*shape).astype(jnp.bfloat16) for shape in [(4, 256), (256, 32), (32,)])

@@ -244,7 +244,7 @@ def test_xla_is_left_no_sort_no_scatter_and_no_copy_of_the_tokens(tokens):
 
 
 def test_float16_overflows_only_where_the_plain_layer_does():
-    """The hidden layer times the routing weight is too large, and so is the unweighted cotangent."""
+    """The weighted hidden layer is too large in one case, and its unweighted cotangent in one."""
     full = functools.partial(np.full, dtype="float16")
     for weight, x, cotangent in ((1024, 32, 2.0**-14), (2.0**-12, 2.0**-8, 2.0**14)):
         arrays = {"x": full((1, 8), x), "up": full((1, 8, 8), 1), "down": full((1, 8, 8), 1)}

@@ -4,6 +4,7 @@ import functools
 import re
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
@@ -69,6 +70,13 @@ def test_meshes(kind, layout):
     ):  # Each device routes its own tokens.
         assert "all-gather" not in text
         assert "all-to-all" not in text
+
+
+def test_an_activation_may_close_over_an_array_on_an_explicit_mesh():
+    mesh = make_mesh((2, 2), EXPLICIT)
+    ones = put(mesh, np.ones(HIDDEN, np.float32))
+    step = with_gradients(functools.partial(moe, activation=lambda z: jax.nn.relu(z) * ones))
+    check(mesh, step, *problem(*LAYOUTS["all three"]))
 
 
 def test_an_accelerated_layer_on_an_automatic_mesh():

@@ -79,6 +79,7 @@ class _Scope:
     names: str = ""
     runs: int | None = 1  # It is None in a loop whose length is not known.
     is_accelerated: bool = False
+    source: str | None = None  # This is the user's line that makes the call around it.
 
     @property
     def direction(self) -> str:
@@ -123,6 +124,7 @@ def _rows_of(steps: Sequence[Step], graph: Graph, outer: _Scope) -> Iterator[Row
         if options := options_of(step.params):
             rewriter = Rewriter(options, scope.setting, explains=True)
             body = rewriter(next(compat.inner_jaxprs(equation)))
+            scope = replace(scope, source=source_line(traceback_of(step)) or scope.source)
             yield from _rows(
                 body, replace(scope, is_accelerated=not options.is_epilogue or scope.is_accelerated)
             )
@@ -142,7 +144,7 @@ def _runs(step: Step, outer: int | None) -> int | None:
 def _row(step: Step, scope: _Scope, product: str, work: Any, outcome: str, **more: Any) -> Row:
     return Row(
         product=scope.direction + product,
-        source=source_line(traceback_of(step)),
+        source=source_line(traceback_of(step)) or scope.source,
         layer=layer_path(scope.names),
         runs=scope.runs,
         flops=work if isinstance(work, int) else 0,

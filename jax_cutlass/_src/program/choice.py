@@ -26,7 +26,7 @@ class Way(NamedTuple):
 
     @property
     def finishes_experts(self) -> bool:
-        """Returns whether its epilogue also makes the gradient of an expert layer's routing weights.
+        """Returns whether its epilogue also makes the gradient of experts' routing weights.
 
         That takes about as long as XLA's pass, but stores no cotangent of the hidden layer.
         """

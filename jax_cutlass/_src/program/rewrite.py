@@ -96,6 +96,7 @@ class Rewriter:
     def _with_experts(self, read: Callable[..., Uses], jaxpr: Jaxpr) -> Jaxpr:
         """Returns the jaxpr with the gathers and the sums around its ragged products rewritten."""
         is_off = self.options.batch_invariant or self.options.implementation == "xla"
+        is_off |= self.setting.platform not in BACKENDS
         if (
             is_off
             or self.setting.partitioned

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import jax
 from jax.extend.core import Jaxpr
 
+from jax_cutlass._src.frontend.fused_call import FUSED_CALL
 from jax_cutlass._src.fusion.graph import Step
 from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.ir.gemm import Gemm
@@ -22,13 +23,16 @@ def rewrite_experts(
     """`read` makes a jaxpr's graph, and `ragged` finds the ragged products that kernels take."""
     uses = read(jaxpr)
     sizes = (size for aval in uses.graph.avals for size in getattr(aval, "shape", ()))
-    if any(map(jax.export.is_symbolic_dim, sizes)) or not (gemms := ragged(uses)):
+    if any(map(jax.export.is_symbolic_dim, sizes)) or not uses.steps:
         return jaxpr
     editor = Editor(uses)
-    backwards = gather_operands(editor, gemms)
-    replace_sums(editor, _near(uses, gemms), backwards)
-    editor = Editor(read(editor.splicer.jaxpr(traceback_of)))
-    replace_sorts(editor, ragged(editor.uses))
+    if gemms := ragged(uses):
+        backwards = gather_operands(editor, gemms)
+        replace_sums(editor, _near(uses, gemms), backwards)
+        editor = Editor(read(editor.splicer.jaxpr(traceback_of)))
+        replace_sorts(editor, ragged(editor.uses))
+    elif not any(step.name == "jit" and step.params["name"] == FUSED_CALL for step in uses.steps):
+        return jaxpr  # It calls no `moe` either.
     replace_top_k(editor)
     return editor.splicer.jaxpr(traceback_of)
 

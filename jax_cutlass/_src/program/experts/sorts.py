@@ -128,7 +128,24 @@ def _counts(editor: Editor, step: Step, keys: Known) -> bool:
     clips = step.params["mode"] == lax.GatherScatterMode.CLIP
     aval = editor.graph.avals[step.outputs[0]]
     is_count = (zeros.constant, ones.constant) == (0, 1) and aval.dtype != np.bool_
-    return is_count and places.is_like(*keys) and not (clips and not keys.lies_in(aval.size))
+    return (
+        is_count
+        and _unsorted(editor, places).is_like(*keys)
+        and not (clips and not keys.lies_in(aval.size))
+    )
+
+
+def _unsorted(editor: Editor, keys: Known) -> Known:
+    """Returns the keys as they were before a sort or a permutation, which changes no count."""
+    step = editor.graph.producers.get(keys.source.value) if keys.source else None
+    if step is None or step.name not in ("gather", "sort") or not keys.is_count:
+        return keys
+    if step.name == "gather":
+        (operand, places), avals = step.inputs, editor.graph.avals
+        is_whole = editor.indices.permutation(places) and avals[places].size == avals[operand].size
+        return (editor.indices.of(operand) if is_whole else None) or keys
+    assert keys.source is not None
+    return editor.indices.of(step.inputs[step.outputs.index(keys.source.value)]) or keys
 
 
 def _resized(sizes: jax.Array, *, length: int) -> Any:

@@ -135,13 +135,12 @@ def _replace_scatter(editor: Editor, step: Step, near: Collection[int]) -> None:
     aval, count = graph.avals[output], graph.avals[places].size
     if not (0 < count <= MAX_EXTENT and indexes_first_axis(step, graph)):
         return
-    source = editor.indices.permutation(places)
+    source, is_near = editor.indices.permutation(places), updates in near or output in near
     if source and aval.shape[0] == count == aval.size:  # These are the routing weights' cotangents.
         moved = editor.make(take, updates, editor.permutation(source.inverse))
         editor.replace(output, editor.make(_added, operand, moved))
-    elif aval.ndim == 2 and (updates in near or output in near):
-        if rows := read_rows(editor, updates):
-            _replace_scatter_of_rows(editor, step, reshape_rows(editor, rows, (count,)))
+    elif aval.ndim == 2 and is_near and (rows := read_rows(editor, updates)):
+        _replace_scatter_of_rows(editor, step, reshape_rows(editor, rows, (count,)))
 
 
 def _replace_scatter_of_rows(editor: Editor, step: Step, rows: Rows) -> None:

@@ -1,0 +1,165 @@
+"""The layer behind `moe`, on one device and on an explicit mesh.
+
+It is plain JAX around `ragged_dot`, so JAX's own rules transform it. program/experts/ then turns it
+into the same kernels as any such layer under `accelerate`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Literal
+
+from jax_cutlass._src import compat
+from jax_cutlass._src.api.products import ragged_dot
+from jax_cutlass._src.frontend.call import Implementation
+from jax_cutlass._src.frontend.fused_call import call_fused
+
+_PRE_ACTIVATION = "jax_cutlass_pre_activation"
+
+
+class Tokens(NamedTuple):
+    x: Any
+    ids: Any
+    weights: Any
+
+
+class Experts(NamedTuple):
+    up: Sequence[Any]
+    down: Any
+    up_bias: Sequence[Any]
+    down_bias: Any
+
+
+@dataclass(frozen=True)
+class Layer:
+    hidden: Callable[..., jax.Array]
+    dtype: Any  # The products have this type, and the result has the next.
+    result_dtype: Any
+    precision: lax.PrecisionLike
+    implementation: Implementation
+
+    def __call__(self, tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
+        # The routing is repeated too. It takes little time, and the rewrite must see its sort.
+        policy = jax.checkpoint_policies.save_only_these_names(_PRE_ACTIVATION)
+        saving = jax.checkpoint(lambda *xs: self._run(*xs), prevent_cse=False, policy=policy)  # noqa: PLW0108
+        return call_fused(saving, tokens, experts, offset)  # type: ignore[no-any-return]
+
+    def _run(self, tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
+        (*batch, k), (count, _, out) = tokens.ids.shape, experts.down.shape
+        if 0 in (tokens.ids.size, count):
+            return jnp.zeros((*batch, out), self.result_dtype)
+        ids = tokens.ids.reshape(-1, k)
+        local = ids if offset is None else ids - offset
+        is_own = (ids >= 0) & (local >= 0) & (local < count)
+        # The other ids come last, where no group has their rows.
+        keys = lax.clamp(np.int32(0), jnp.where(is_own, local, count), np.int32(count)).ravel()
+        numbers = lax.iota(np.int32, len(keys))
+        owners, order = lax.sort((keys, numbers), num_keys=1)
+        places, sizes = lax.sort((order, numbers), num_keys=1)[1], jnp.bincount(keys, length=count)
+
+        def product(rows: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
+            options: Any = {"precision": self.precision, "implementation": self.implementation}
+            result = ragged_dot(rows, weights.astype(self.dtype), sizes, **options)
+            return (
+                result
+                if bias is None
+                else _biased(result, bias, owners, sizes, self.implementation)
+            )
+
+        # Both gathers are permutations, so even XLA's gradients add in a fixed order.
+        wide = _wide(self.dtype)
+        x = tokens.x.reshape(len(ids), tokens.x.shape[-1]).astype(self.dtype)
+        rows = _permuted(jnp.repeat(x, k, 0), order)
+        products = map(functools.partial(product, rows), experts.up, experts.up_bias)
+        saved = (checkpoint_name(own, _PRE_ACTIVATION).astype(wide) for own in products)
+        rows = product(self.hidden(*saved).astype(self.dtype), experts.down, experts.down_bias)
+        terms = _permuted(rows, places).reshape(len(ids), k, out).astype(wide)
+        weights = lax.broadcast_to_rank(tokens.weights.astype(wide), tokens.ids.ndim)
+        weights = jnp.broadcast_to(weights, tokens.ids.shape).reshape(-1, k, 1)
+        total: jax.Array = jnp.where(is_own[..., None], terms * weights, 0).sum(1)
+        return total.astype(self.result_dtype).reshape(*batch, out)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+def _biased(rows: Any, bias: Any, owners: Any, sizes: Any, implementation: Implementation) -> Any:
+    """Adds to each row its group's bias, if it has a group."""
+    own, wide = jnp.pad(bias, [(0, 1), (0, 0)])[owners], _wide(rows.dtype)
+    return (rows.astype(wide) + own.astype(wide)).astype(rows.dtype)
+
+
+@_biased.defjvp
+def _biased_tangent(implementation: Implementation, primals: Any, tangents: Any) -> Any:
+    """As a ragged product, its transpose adds in float32 and in a fixed order, unlike a scatter."""
+    (rows, _, _, sizes), (rows_dot, bias_dot, _, _) = primals, tangents
+    ones, matrices = jnp.ones((len(rows), 1), rows.dtype), bias_dot[:, None].astype(rows.dtype)
+    spread = ragged_dot(ones, matrices, sizes, "highest", implementation=implementation)
+    return _biased(*primals, implementation), rows_dot + spread
+
+
+def _wide(dtype: Any) -> Any:
+    return np.float64 if dtype == np.float64 else np.float32
+
+
+def _permuted(rows: jax.Array, order: jax.Array) -> jax.Array:
+    return rows.at[order].get(mode="promise_in_bounds", unique_indices=True)
+
+
+def on_explicit_mesh(
+    mesh: Any, layer: Layer, tokens: Tokens, experts: Experts, offset: Any
+) -> jax.Array:
+    """Has each device route its own tokens to its own part of its own experts, and then add up."""
+
+    def axes(*entries: tuple[Any, int]) -> tuple[Any, ...]:
+        """Returns the first mesh axes that split any of these axes of arrays."""
+        found = (tuple(jax.tree.leaves(jax.typeof(x).sharding.spec[i])) for x, i in entries)
+        return next(filter(None, found), ())
+
+    by_expert = axes(*((x, 0) for x in (*experts.up, experts.down)))
+    by_hidden = axes(*((x, 2) for x in experts.up), (experts.down, 1))
+    by_hidden = tuple(axis for axis in by_hidden if axis not in by_expert)
+    summed, given = by_expert + by_hidden, jax.typeof(tokens.x).sharding.spec[:-1]
+    wanted = jax.NamedSharding(mesh, jax.P(*given, None))
+    if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) or _closes_over_arrays(layer, experts):
+        return compat.with_automatic_axes(layer.__call__, wanted)(tokens, experts, offset)
+
+    def on_device(tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
+        first = lax.axis_index(by_expert) * np.int32(len(experts.down)) if by_expert else None
+        first = first if offset is None else offset if first is None else offset + first
+        if by_hidden and (bias := experts.down_bias) is not None:
+            experts = experts._replace(down_bias=jnp.where(lax.axis_index(by_hidden) == 0, bias, 0))
+        if not summed:
+            return layer(tokens, experts, first)
+        wide = replace(layer, result_dtype=_wide(layer.dtype))
+        return lax.psum(wide(tokens, experts, first), summed).astype(layer.dtype)  # type: ignore[no-any-return]
+
+    by_token = jax.P(*(tuple(x for x in jax.tree.leaves(own) if x not in summed) for own in given))
+    shapes = Experts(
+        [jax.P(by_expert, None, by_hidden)] * len(experts.up),
+        jax.P(by_expert, by_hidden),
+        [None if x is None else jax.P(by_expert, by_hidden) for x in experts.up_bias],
+        None if experts.down_bias is None else jax.P(by_expert),
+    )
+    specs = (Tokens(by_token, by_token, by_token), shapes, None if offset is None else jax.P())
+    with jax.sharding.use_abstract_mesh(mesh):
+        weights = lax.broadcast_to_rank(tokens.weights, tokens.ids.ndim)
+        if weights.shape != tokens.ids.shape:
+            weights = jnp.broadcast_to(weights, tokens.ids.shape, out_sharding=by_token)
+        blocks = jax.sharding.reshard((tokens._replace(weights=weights), experts, offset), specs)
+        names = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+        run = jax.shard_map(on_device, in_specs=specs, out_specs=by_token, axis_names=names)
+        return jax.sharding.reshard(run(*blocks), wanted)  # type: ignore[no-any-return]
+
+
+def _closes_over_arrays(layer: Layer, experts: Experts) -> bool:
+    """`shard_map` could not give each device its part of an activation's parameters."""
+    rows = jax.ShapeDtypeStruct((1, experts.down.shape[1]), _wide(layer.dtype))
+    traced = jax.make_jaxpr(layer.hidden)(*[rows] * len(experts.up))
+    operands = (x for equation in traced.jaxpr.eqns for x in equation.invars)
+    return bool(traced.consts) or any(isinstance(x, Literal) and np.ndim(x.val) for x in operands)
