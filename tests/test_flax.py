@@ -76,7 +76,7 @@ def report(layer, x=X):
 def test_no_other_module_imports_flax():
     imports_flax = re.compile(r"^\s*(from|import) .*\bflax\b", re.MULTILINE).search
     sources = Path(jc.__file__).parent.rglob("*.py")
-    assert [path.name for path in sources if imports_flax(path.read_text())] == ["flax.py"]
+    assert {path.parent.name for path in sources if imports_flax(path.read_text())} == {"flax"}
 
 
 def test_without_flax_the_error_names_the_remedy(monkeypatch):

@@ -67,11 +67,9 @@ class Layer:
         def product(rows: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
             options: Any = {"precision": self.precision, "implementation": self.implementation}
             result = ragged_dot(rows, weights.astype(self.dtype), sizes, **options)
-            return (
-                result
-                if bias is None
-                else _biased(result, bias, owners, sizes, self.implementation)
-            )
+            if bias is not None:
+                result = _biased(result, bias, owners, sizes, self.implementation)
+            return result
 
         # Both gathers are permutations, so even XLA's gradients add in a fixed order.
         wide = _wide(self.dtype)
@@ -126,8 +124,13 @@ def on_explicit_mesh(
     by_hidden = tuple(axis for axis in by_hidden if axis not in by_expert)
     summed, given = by_expert + by_hidden, jax.typeof(tokens.x).sharding.spec[:-1]
     wanted = jax.NamedSharding(mesh, jax.P(*given, None))
-    if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) or _closes_over_arrays(layer, experts):
-        return compat.with_automatic_axes(layer.__call__, wanted)(tokens, experts, offset)
+    if has_parameters := _closes_over_arrays(layer, experts):  # Their types have explicit axes.
+        by_row = [axis for axis in jax.tree.leaves(given) if axis not in by_hidden]
+        options: Any = {"axes": mesh.explicit_axes, "in_sharding": jax.P(tuple(by_row), by_hidden)}
+        layer = replace(layer, hidden=jax.sharding.explicit_axes(layer.hidden, **options))
+    if has_parameters or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return compat.with_automatic_axes(layer.__call__, wanted)(tokens, experts, offset)
 
     def on_device(tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
         first = lax.axis_index(by_expert) * np.int32(len(experts.down)) if by_expert else None
