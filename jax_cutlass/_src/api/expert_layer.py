@@ -66,7 +66,7 @@ class Layer:
 
         def product(rows: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
             options: Any = {"precision": self.precision, "implementation": self.implementation}
-            result = ragged_dot(rows, weights.astype(self.dtype), sizes, **options)
+            result: jax.Array = ragged_dot(rows, weights.astype(self.dtype), sizes, **options)
             if bias is not None:
                 result = _biased(result, bias, owners, sizes, self.implementation)
             return result

@@ -4,6 +4,7 @@ wgmma reads only 16-bit operands in any layout. It takes a float32 A that is not
 registers, and the kernel swaps the operands to do the same for B. XLA transposes all others.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -79,6 +80,7 @@ _GATHERING_FACTORS = {
 _SWIZZLE_COLUMNS = 64  # Each weight of a pair needs whole chunks of a swizzled tile.
 _HOT_ELEMENTS = 2**13  # All SMs ask one part of L2 for a B that is this small.
 _MAX_GATHERED_ROWS = 128  # Each of the producer's threads holds the index of one.
+_MAX_GATHERED_STAGES = 6  # With more, the blocks of a few rows measured slower.
 _TF32_TILE_K = tma.LINE_BYTES // 4
 _TRANSPOSE_THREADS = 4 * WARP
 
@@ -292,6 +294,11 @@ class GatheringPlan(HopperPlan):
         rows = (self.tile.n if self.swap_ab else self.tile.m) * table.k_major
         if is_short and rows <= _MAX_GATHERED_ROWS:
             yield from super().variants(may_split=may_split)
+
+    @functools.cached_property
+    def stages(self) -> int:
+        fitting = self._stages_beside(self.epilogue_buffers)
+        return min(fitting, _MAX_GATHERED_STAGES) if self.problem.ragged == "m" else fitting
 
     def cycles(self) -> float:
         factor = _GATHERING_FACTORS.get(self.tile, 1) if self.problem.ragged else 1
