@@ -218,6 +218,35 @@ def test_the_layer_is_right_wherever_the_gradient_is_taken(place):
     )
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_long_sum_in_float32_keeps_its_factors_in_float32(dtype):
+    def fn(x, w, factors, segments):
+        y = lax.ragged_dot(x, w, jnp.int32([130])).astype("float32")
+        return jax.ops.segment_sum(y * factors[:, None] / 2**20, segments, 1)
+
+    others = jnp.full(130, 1 + 2**-10), jnp.zeros(130, "int32")
+    total = jc.accelerate(fn)(jnp.ones((130, 8), dtype), jnp.ones((1, 8, 8), dtype), *others)
+    assert_same(total, np.full((1, 8), 130 * 8 * (1 + 2**-10) / 2**20, "float32"))
+
+
+@pytest.mark.parametrize(
+    "rows_of",
+    [
+        lambda x, order: x.at[order].apply(jnp.negative),
+        lambda x, order: jnp.where(order[:, None] > 1, x[order], 0) / (order[:, None] > 0),
+        lambda x, order: jnp.where(order[:, None] > 1, x[order], 0) * jnp.float32("inf"),
+        lambda x, order: lax.optimization_barrier((lax.create_token(), x))[1][order],
+    ],
+    ids=["apply", "mask over zero", "mask times infinity", "token"],
+)
+def test_unusual_rows_keep_their_meaning(rows_of):
+    def fn(x, w, keys):
+        return lax.ragged_dot(rows_of(x, jnp.argsort(keys)), w, jnp.int32([4]))
+
+    arguments = jnp.arange(1.0, 33).reshape(4, 8), jnp.ones((1, 8, 8)), jnp.int32([3, 0, 2, 1])
+    assert_same(jc.accelerate(fn)(*arguments), jax.jit(fn)(*arguments))
+
+
 def routed_step(p, x):
     y, pull_back = jax.vjp(lambda p, x: experts(p, x, TOP), p, x)
     return y, pull_back(x)

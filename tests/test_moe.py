@@ -100,6 +100,36 @@ def test_ids_of_any_integer_type_do_not_wrap_around(dtype):
     assert_same(moe(arrays, given), expected(arrays, ids, cotangent_of(arrays))[0])
 
 
+@pytest.mark.parametrize("offset", [-2, np.int64(-2), np.int8(-2), np.int64(2**32), np.uint32(1)])
+def test_an_offset_means_the_same_in_any_type(offset):
+    arrays, ids = without(layer_arrays(tokens=4), "bias"), random_ids(4)
+    wanted = expected(arrays, ids.astype(int) - int(offset), cotangent_of(arrays))[0]
+    assert_same(moe(arrays, ids, group_offset=offset), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_float32_bias_gets_a_float32_gradient(dtype):
+    """In 16 bits, 257 times 1024 is rounded or overflows."""
+    shapes = {"x": (257, 8), "up": (1, 8, 8), "down": (1, 8, 8)}
+    arrays = {name: np.zeros(shape, jnp.dtype(dtype)) for name, shape in shapes.items()}
+    arrays |= {name: np.ones((1, 8), "float32") for name in ("up_bias", "down_bias")}
+    arrays["weights"], arrays["down"][0, :, 0] = np.ones((257, 1), "float32"), 1
+    arguments = arrays, np.zeros((257, 1), "int32"), np.full((257, 8), 1024, jnp.dtype(dtype))
+    assert_same(jax.jit(with_gradients(moe))(*arguments), expected(*arguments))
+
+
+def test_the_number_of_tokens_may_be_symbolic():
+    arrays, ids = layer_arrays("float32", tokens=6), random_ids(6, low=-1)
+    (tokens,) = jax.export.symbolic_shape("tokens")
+    given = arrays["x"], arrays["weights"], ids
+    types = (jax.ShapeDtypeStruct((tokens, x.shape[1]), x.dtype) for x in given)
+    layer = jax.jit(
+        lambda x, w, ids: moe(arrays | {"x": x, "weights": w}, ids, implementation=None)
+    )
+    wanted = expected(arrays, ids, cotangent_of(arrays))[0]
+    assert_same(jax.export.export(layer)(*types).call(*given), wanted)
+
+
 def clamped_swiglu(gate, up):
     gate = jnp.minimum(gate, 1.0)
     return (jnp.clip(up, -1.0, 1.0) + 1) * gate * jax.nn.sigmoid(1.702 * gate)

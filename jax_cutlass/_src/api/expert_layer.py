@@ -40,13 +40,13 @@ class Experts(NamedTuple):
 @dataclass(frozen=True)
 class Layer:
     hidden: Callable[..., jax.Array]
-    dtype: Any  # The products have this type, and the result has the next.
+    dtype: Any  # This is the products' type.
     result_dtype: Any
     precision: lax.PrecisionLike
     implementation: Implementation
 
     def __call__(self, tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
-        # The routing is repeated too. It takes little time, and the rewrite must see its sort.
+        # The backward pass sorts again, which takes little time and lets the rewrite see the sort.
         policy = jax.checkpoint_policies.save_only_these_names(_PRE_ACTIVATION)
         saving = jax.checkpoint(lambda *xs: self._run(*xs), prevent_cse=False, policy=policy)  # noqa: PLW0108
         return call_fused(saving, tokens, experts, offset)  # type: ignore[no-any-return]
@@ -60,7 +60,7 @@ class Layer:
         is_own = (ids >= 0) & (local >= 0) & (local < count)
         # The other ids come last, where no group has their rows.
         keys = lax.clamp(np.int32(0), jnp.where(is_own, local, count), np.int32(count)).ravel()
-        numbers = lax.iota(np.int32, len(keys))
+        numbers = lax.iota(np.int32, keys.shape[0])
         owners, order = lax.sort((keys, numbers), num_keys=1)
         places, sizes = lax.sort((order, numbers), num_keys=1)[1], jnp.bincount(keys, length=count)
 
@@ -73,12 +73,12 @@ class Layer:
 
         # Both gathers are permutations, so even XLA's gradients add in a fixed order.
         wide = _wide(self.dtype)
-        x = tokens.x.reshape(len(ids), tokens.x.shape[-1]).astype(self.dtype)
+        x = tokens.x.reshape(ids.shape[0], tokens.x.shape[-1]).astype(self.dtype)
         rows = _permuted(jnp.repeat(x, k, 0), order)
         products = map(functools.partial(product, rows), experts.up, experts.up_bias)
         saved = (checkpoint_name(own, _PRE_ACTIVATION).astype(wide) for own in products)
         rows = product(self.hidden(*saved).astype(self.dtype), experts.down, experts.down_bias)
-        terms = _permuted(rows, places).reshape(len(ids), k, out).astype(wide)
+        terms = _permuted(rows, places).reshape(ids.shape[0], k, out).astype(wide)
         weights = lax.broadcast_to_rank(tokens.weights.astype(wide), tokens.ids.ndim)
         weights = jnp.broadcast_to(weights, tokens.ids.shape).reshape(-1, k, 1)
         total: jax.Array = jnp.where(is_own[..., None], terms * weights, 0).sum(1)
@@ -96,9 +96,10 @@ def _biased(rows: Any, bias: Any, owners: Any, sizes: Any, implementation: Imple
 def _biased_tangent(implementation: Implementation, primals: Any, tangents: Any) -> Any:
     """As a ragged product, its transpose adds in float32 and in a fixed order, unlike a scatter."""
     (rows, _, _, sizes), (rows_dot, bias_dot, _, _) = primals, tangents
-    ones, matrices = jnp.ones((len(rows), 1), rows.dtype), bias_dot[:, None].astype(rows.dtype)
+    dtype = rows.dtype if bias_dot.dtype == rows.dtype else _wide(rows.dtype)
+    ones, matrices = jnp.ones((rows.shape[0], 1), dtype), bias_dot[:, None].astype(dtype)
     spread = ragged_dot(ones, matrices, sizes, "highest", implementation=implementation)
-    return _biased(*primals, implementation), rows_dot + spread
+    return _biased(*primals, implementation), rows_dot + spread.astype(rows.dtype)
 
 
 def _wide(dtype: Any) -> Any:

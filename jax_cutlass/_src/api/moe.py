@@ -108,15 +108,17 @@ def _array(value: Any) -> jax.Array:
 
 
 def _unwrapped(ids: Any) -> Any:
-    """Clips NumPy's wide integers, which JAX would wrap around."""
+    """Narrows NumPy's wide integers, which JAX would wrap around."""
     is_wide = isinstance(ids, np.ndarray | np.generic) and ids.dtype.kind in "iu"
     return _narrowed(ids) if is_wide else ids
 
 
 def _narrowed(ids: Any) -> Any:
-    """Returns them as int32. One that does not fit stays out of any range."""
+    """Returns them as int32. One that does not fit becomes the least, which selects no expert."""
     if not np.can_cast(ids.dtype, np.int32):
-        ids = ids.clip(max(-1, np.iinfo(ids.dtype).min), np.iinfo(np.int32).max)
+        limits, own = np.iinfo(np.int32), np.iinfo(ids.dtype)
+        fits = ids.clip(max(limits.min, own.min), limits.max) == ids
+        return ids.__array_namespace__().where(fits, ids.astype(np.int32), np.int32(limits.min))
     return ids.astype(np.int32)
 
 

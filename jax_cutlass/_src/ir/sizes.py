@@ -4,7 +4,8 @@
 MAX_EXTENT = 2**31 - 2**16
 # kernel/group_table.h must hold them in any GPU's shared memory.
 MAX_GROUPS = 4096
-# The sort of up to so many rows also lists their tiles, each of at most the next so many rows.
+# For up to MAX_LISTED_ROWS rows, kernel/counting_sort.h also lists a ragged product's tiles, in
+# place of kernel/group_table.h. Each of those tiles has at most LISTED_TILE_ROWS rows.
 MAX_LISTED_ROWS, LISTED_TILE_ROWS = 256, 64
 TILE_ENTRY_WORDS = 4  # GroupRows in tile/schedule.h has this many.
 

@@ -68,6 +68,15 @@ def sum_rows(
     return result  # type: ignore[no-any-return]
 
 
+def count_below(ordered: jax.Array, limits: jax.Array) -> jax.Array:
+    """Returns `jnp.searchsorted`, which newer JAX versions cannot trace during lowering."""
+    counts = jnp.zeros(limits.shape, np.int32)
+    for bit in reversed(range(len(ordered).bit_length())):
+        more = jnp.minimum(counts, len(ordered) - 2**bit) + 2**bit
+        counts = jnp.where(jnp.take(ordered, more - 1, mode="clip") < limits, more, counts)
+    return counts
+
+
 @top_k_p.def_abstract_eval
 def _chosen_avals(scores: Any, *, k: int) -> Sequence[ShapedArray]:
     shape, dtypes = (*scores.shape[:-1], k), (scores.dtype, np.dtype(np.int32))
@@ -114,7 +123,7 @@ def _sum_in_jax(*leaves: jax.Array, tree: Any, dtype: Any) -> Sequence[jax.Array
     rows = jnp.where(((terms >= 0) & (terms < len(table)))[..., None], rows, 0)
     if starts is None:
         return [rows.sum(1).astype(dtype)]
-    owners = jnp.searchsorted(starts, jnp.arange(len(terms), dtype=np.int32), side="right") - 1
+    owners = count_below(starts, jnp.arange(len(terms), dtype=np.int32) + 1) - 1
     return [jax.ops.segment_sum(rows, owners, len(starts) - 1).astype(dtype)]
 
 

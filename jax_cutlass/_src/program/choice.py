@@ -25,7 +25,7 @@ class Way(NamedTuple):
     is_withheld: bool = False  # It would gain, but raise the program's peak memory.
 
     @property
-    def finishes_experts(self) -> bool:
+    def has_routing_gradient(self) -> bool:
         """Returns whether its epilogue also makes the gradient of experts' routing weights.
 
         That takes about as long as XLA's pass, but stores no cotangent of the hidden layer.
@@ -74,7 +74,7 @@ def best_way(
         is_asked = (is_epilogue and way.fusion.reductions) or way.plan.problem.visitor.flip
         is_required = way.fusion.gemm.kernel_required and bool(is_asked)
         spared = shared_pass(way.fusion, uses, way.plan.gpu)
-        return is_required or way.finishes_experts, way.gain > 0, way.gain + spared
+        return is_required or way.has_routing_gradient, way.gain > 0, way.gain + spared
 
     best = max(ways, key=rank, default=None)
     if best is None or allows(best.fusion):

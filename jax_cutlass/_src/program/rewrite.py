@@ -230,7 +230,7 @@ class Rewriter:
                 gains[whole] = gains.get(whole, 0) + (best.gain if best else -float("inf"))
             is_ours = region.products[0].name not in PRODUCTS
             insists = self.options.is_epilogue if is_ours else whole or self.options.needs_kernels
-            if best and (best.gain > 0 or insists or best.finishes_experts):
+            if best and (best.gain > 0 or insists or best.has_routing_gradient):
                 first = len(uses.graph.avals)
                 splice(best.fusion, splicer, uses)
                 budget.note(best.fusion, range(first, len(uses.graph.avals)))

@@ -65,7 +65,7 @@ class Editor:
         value, known = self.make(flat_indices, index), self.indices.of(index)
         if known is None:
             return value
-        key = known.source, known.table.astype(np.int64).tobytes()
+        key = known.source, known.lookup.astype(np.int64).tobytes()
         return self._vectors.setdefault(key, value)
 
     def permutation(self, source: Source) -> int:
@@ -103,5 +103,5 @@ def clamped(indices: jax.Array, *, limit: int) -> jax.Array:
     return lax.clamp(wide.dtype.type(0), wide, wide.dtype.type(limit - 1)).astype(np.int32)
 
 
-def masked(array: jax.Array, mask: jax.Array | None, *, fill: int = 0) -> jax.Array:
+def masked(array: jax.Array, mask: jax.Array | None, *, fill: float = 0) -> jax.Array:
     return array if mask is None else jnp.where(mask, array, lax.full_like(array, fill))

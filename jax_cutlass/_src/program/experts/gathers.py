@@ -21,7 +21,7 @@ from jax_cutlass._src.fusion.kernel_part import literal_of
 from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.ir.contraction import Contraction
 from jax_cutlass._src.ir.dtypes import PLAIN_TYPES
-from jax_cutlass._src.program.experts.editor import Editor, are_within, clamped, take
+from jax_cutlass._src.program.experts.editor import Editor, are_within, clamped, masked, take
 from jax_cutlass._src.program.experts.indices import indexes_first_axis
 from jax_cutlass._src.program.rows import first_along, is_constant_along
 from jax_cutlass._src.program.uses import is_exact
@@ -121,7 +121,9 @@ class _Reader(NamedTuple):
 
     def _of_step(self, step: Step, column: int) -> Rows | None:
         editor, graph = self.editor, self.editor.graph
-        if not step.inputs or (after := graph.avals[step.outputs[0]]).dtype.name not in PLAIN_TYPES:
+        if not step.inputs or len(step.outputs) != 1:
+            return None
+        if (after := graph.avals[step.outputs[0]]).dtype.name not in PLAIN_TYPES:
             return None
         if step.name in ("mul", "div", "select_n"):
             return self._scaled(step, column)
@@ -156,7 +158,10 @@ class _Reader(NamedTuple):
         return self._gathered(step) if step.name == "gather" else self._permuted(step)
 
     def _moved(self, step: Step, value: int, column: int) -> Rows | None:
-        """Returns the rows that the step moves. Work on fewer rows than it makes stays with XLA."""
+        """Returns the rows that the step moves.
+
+        If it repeats them, XLA computes them first, which is cheaper than doing so for each copy.
+        """
         avals, rows = self.editor.graph.avals, self.read(value, column)
         if rows is None or rows.is_plain:
             return rows
@@ -196,8 +201,12 @@ class _Reader(NamedTuple):
                 continue
             own = editor.make(_by_row, other, column=column, shape=shape)
             if step.name != "select_n":
-                divides = step.name == "div"
-                return rows._replace(scale=editor.make(_scale, rows.scale, own, divides=divides))
+                scale, mask = editor.make(_scale, rows.scale, own, divides=step.name == "div"), None
+                if rows.mask is not None:
+                    scale, mask = editor.make_all(
+                        _after_mask, scale, rows.mask, own, divides=step.name == "div"
+                    )
+                return rows._replace(scale=scale, mask=mask)
             negates = array == step.inputs[1]
             return rows._replace(mask=editor.make(_mask, rows.mask, own, negates=negates))
         return None
@@ -217,7 +226,7 @@ class _Reader(NamedTuple):
             if fills and fill != 0:  # The table gets one more row, if that copy is the smaller one.
                 if before.size >= after.size:
                     return None
-                # Unlike a new NaN, this one equals itself, so that products share the table.
+                # The editor's cache finds a NaN again only if it is the same object.
                 fill = math.nan if np.isnan(fill) else float(fill)
                 table, index = editor.make_all(_with_fill, operand, index, mask, fill=fill)
                 return Rows(table, after.shape[:-1], index)
@@ -251,6 +260,12 @@ def _scale(scale: jax.Array | None, factor: jax.Array, *, divides: bool) -> jax.
         return factor
     wide = np.float32(1) if scale is None else scale.astype(np.float32)
     return wide / factor.astype(np.float32) if divides else wide * factor.astype(np.float32)
+
+
+def _after_mask(scale: jax.Array, mask: jax.Array, factor: jax.Array, *, divides: bool) -> Any:
+    """Returns the scale and the mask, for a factor that may turn the masked zeros into NaN."""
+    is_nan = ~mask & ((factor == 0) | jnp.isnan(factor) if divides else ~jnp.isfinite(factor))
+    return masked(scale, ~is_nan, fill=math.nan), mask | is_nan
 
 
 def _mask(mask: jax.Array | None, other: jax.Array, *, negates: bool = False) -> jax.Array:

@@ -14,13 +14,13 @@ from jax import lax
 from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.fusion.views import IDENTITIES
 
-Table = np.ndarray[Any, Any]
+Lookup = np.ndarray[Any, Any]
 
 # These bound the time and the memory of the evaluation.
 _MAX_DEPTH, _MAX_ENTRIES = 64, 2**24
 
 
-def _divide(x: Table, y: Table) -> Table:
+def _divide(x: Lookup, y: Lookup) -> Lookup:
     return (x - np.fmod(x, y)) // y  # type: ignore[no-any-return]
 
 
@@ -62,32 +62,32 @@ class Source(NamedTuple):
 
 
 class Known(NamedTuple):
-    """An array that is `table[source]` once it is flattened. Without a source, it is `table`."""
+    """An array that is `lookup[source]` once it is flattened. Without a source, it is `lookup`."""
 
     source: Source | None
-    table: Table
+    lookup: Lookup
 
-    def is_like(self, source: Source | None, table: Table) -> bool:
-        return self.source == source and np.array_equal(self.table, table)
+    def equals(self, source: Source | None, lookup: Lookup) -> bool:
+        return self.source == source and np.array_equal(self.lookup, lookup)
 
     def lies_in(self, limit: int) -> bool:
-        return bool(self.table.min() >= 0 and self.table.max() < limit)
+        return bool(self.lookup.min() >= 0 and self.lookup.max() < limit)
 
     @property
-    def is_count(self) -> bool:
-        """Returns whether its table counts from zero."""
-        return np.array_equal(self.table.ravel(), np.arange(self.table.size))
+    def is_iota(self) -> bool:
+        """Returns whether its lookup counts from zero."""
+        return np.array_equal(self.lookup.ravel(), np.arange(self.lookup.size))
 
     @property
     def permutation(self) -> Source | None:
         """Returns the permutation that it is, if any."""
-        return self.source if self.source and self.source.is_permutation and self.is_count else None
+        return self.source if self.source and self.source.is_permutation and self.is_iota else None
 
     @property
     def constant(self) -> Any:
         """Returns the number that fills it, or None."""
-        first = self.table.flat[0]
-        return first if (self.table == first).all() else None
+        first = self.lookup.flat[0]
+        return first if (self.lookup == first).all() else None
 
 
 def indexes_first_axis(step: Step, graph: Graph) -> bool:
@@ -98,6 +98,8 @@ def indexes_first_axis(step: Step, graph: Graph) -> bool:
     if step.name == "gather":
         is_whole = step.params["slice_sizes"] == (1, *operand.shape[1:])
         return bool(is_whole and numbers == lax.GatherDimensionNumbers(window, (0,), (0,)))
+    if step.name == "scatter" and step.params["update_jaxpr"] is not None:
+        return False  # It comes from `.at[].apply`.
     is_whole = graph.avals[step.inputs[2]].shape[batch:] == operand.shape[1:]
     return bool(is_whole and numbers == lax.ScatterDimensionNumbers(window, (0,), (0,)))
 
@@ -149,32 +151,34 @@ class Indices:
 
     def _bounded(self, value: int, most: int) -> Known | None:
         """Returns a new source, of which nothing is known but that it lies from 0 to `most`."""
-        table = np.arange(most + 1) if most < _MAX_ENTRIES else None
+        lookup = np.arange(most + 1) if most < _MAX_ENTRIES else None
         dtype = self._graph.avals[value].dtype
-        return None if table is None else Known(Source(value), table.astype(dtype))
+        return None if lookup is None else Known(Source(value), lookup.astype(dtype))
 
     def _taken_from(self, value: int, known: Known) -> Known | None:
         """Returns what is known of a value that has some of these entries."""
-        return self._bounded(value, int(known.table.max())) if known.table.min() >= 0 else None
+        return self._bounded(value, int(known.lookup.max())) if known.lookup.min() >= 0 else None
 
     def _elementwise(self, step: Step, inputs: list[Known | None]) -> Known | None:
         aval, known = self._graph.avals[step.outputs[0]], [x for x in inputs if x]
         source, *others = {x.source for x in known if x.source} or [None]
         if others or len(known) < len(inputs):
             return None
-        tables = [x.table if x.source == source else x.constant for x in known]
+        lookups = [x.lookup if x.source == source else x.constant for x in known]
         sizes = (self._graph.avals[i].size for i, x in zip(step.inputs, known, strict=True) if x[0])
-        if any(x is None for x in tables) or any(size != aval.size for size in sizes):
+        if any(x is None for x in lookups) or any(size != aval.size for size in sizes):
             return None
-        if step.name in ("div", "rem") and not np.all(tables[1] > 0):
+        if step.name in ("div", "rem") and not np.all(lookups[1] > 0):
             return None
+        if step.name == "mul":  # Its result may have a wider type.
+            lookups = [x.astype(aval.dtype) for x in lookups]
         with np.errstate(over="ignore"):
-            table = np.asarray(_ELEMENTWISE[step.name](*tables)).astype(aval.dtype)
-        return Known(source, table if source else np.broadcast_to(table, aval.shape))
+            lookup = np.asarray(_ELEMENTWISE[step.name](*lookups)).astype(aval.dtype)
+        return Known(source, lookup if source else np.broadcast_to(lookup, aval.shape))
 
     def _clamped(self, step: Step, inputs: list[Known | None]) -> Known | None:
         low, high = inputs[0], inputs[-1]
-        if step.name != "clamp" or low is None or high is None or low.table.min() < 0:
+        if step.name != "clamp" or low is None or high is None or low.lookup.min() < 0:
             return None
         return self._taken_from(step.outputs[0], high)
 
@@ -182,10 +186,10 @@ class Indices:
         keys, own, value = inputs[0], inputs[place], step.outputs[place]
         if own is None:
             return None
-        if own.source or own.table.ndim != 1 or not own.is_count:
+        if own.source or own.lookup.ndim != 1 or not own.is_iota:
             return self._taken_from(value, own)
         source = keys.permutation if keys else None
-        return Known(source.inverse if source else Source(value, is_permutation=True), own.table)
+        return Known(source.inverse if source else Source(value, is_permutation=True), own.lookup)
 
     def _scattered(
         self, step: Step, _: Known | None, places: Known | None, updates: Known | None
@@ -194,9 +198,9 @@ class Indices:
         if not (source and updates and updates.source is None):
             return None
         aval = self._graph.avals[step.outputs[0]]
-        is_whole = aval.ndim == 1 and aval.shape == updates.table.shape
+        is_whole = aval.ndim == 1 and aval.shape == updates.lookup.shape
         is_whole = is_whole and indexes_first_axis(step, self._graph)
-        return Known(source.inverse, updates.table) if is_whole else None
+        return Known(source.inverse, updates.lookup) if is_whole else None
 
     def _gathered(self, step: Step, operand: Known | None, places: Known | None) -> Known | None:
         aval = self._graph.avals[step.inputs[0]]
@@ -206,18 +210,18 @@ class Indices:
             return None
         if operand.source:
             return self._taken_from(step.outputs[0], operand)
-        table = operand.table[places.table]
-        return Known(places.source, table if places.source else table[..., 0])
+        lookup = operand.lookup[places.lookup]
+        return Known(places.source, lookup if places.source else lookup[..., 0])
 
     def _moved(self, step: Step, known: Known) -> Known | None:
         before, after = (self._graph.avals[x[0]] for x in (step.inputs, step.outputs))
         is_reshape = step.name != "transpose" and not step.params.get("dimensions", ())
         if (is_reshape or step.name == "squeeze") and before.size == after.size:
-            return known if known.source else Known(None, known.table.reshape(after.shape))
+            return known if known.source else Known(None, known.lookup.reshape(after.shape))
         if known.source or step.name in ("reshape", "slice"):
             return self._taken_from(step.outputs[0], known)
         if step.name == "transpose":
-            return Known(None, known.table.transpose(step.params["permutation"]))
+            return Known(None, known.lookup.transpose(step.params["permutation"]))
         sizes = dict(zip(step.params["broadcast_dimensions"], before.shape, strict=True))
         shape = [sizes.get(axis, 1) for axis in range(after.ndim)]
-        return Known(None, np.broadcast_to(known.table.reshape(shape), after.shape))
+        return Known(None, np.broadcast_to(known.lookup.reshape(shape), after.shape))

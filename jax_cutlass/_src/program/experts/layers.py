@@ -28,7 +28,7 @@ def rewrite_experts(
     editor = Editor(uses)
     if gemms := ragged(uses):
         backwards = gather_operands(editor, gemms)
-        replace_sums(editor, _near(uses, gemms), backwards)
+        replace_sums(editor, _linked_to_rows(uses, gemms), backwards)
         editor = Editor(read(editor.splicer.jaxpr(traceback_of)))
         replace_sorts(editor, ragged(editor.uses))
     elif not any(step.name == "jit" and step.params["name"] == FUSED_CALL for step in uses.steps):
@@ -37,7 +37,7 @@ def rewrite_experts(
     return editor.splicer.jaxpr(traceback_of)
 
 
-def _near(uses: Uses, gemms: Mapping[Step, Gemm]) -> set[int]:
+def _linked_to_rows(uses: Uses, gemms: Mapping[Step, Gemm]) -> set[int]:
     """Returns the arrays that elementwise steps and views link to the products' rows."""
     graph, pending = uses.graph, list[int]()
     for step, gemm in gemms.items():

@@ -45,7 +45,7 @@ def recompute(editor: Editor, hidden: int, product: Step, accumulator: int) -> i
     costs = {value: float(graph.avals[value].dtype.itemsize) for value in sorted(earlier)}
     saved = cheapest_cut(wanted, inputs, costs)
 
-    copies = {value: editor.make(_after, value, accumulator) for value in sorted(saved)}
+    copies = {value: editor.make(_tied_to, value, accumulator) for value in sorted(saved)}
     between = _reached(wanted, lambda value: () if value in saved else arrays(value)) - saved
     steps = map(graph.producers.__getitem__, between | later - {*product.outputs})
     for step in sorted(steps, key=lambda step: step.position):
@@ -66,6 +66,6 @@ def _reached(first: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -
     return found
 
 
-def _after(value: jax.Array, accumulator: jax.Array) -> jax.Array:
+def _tied_to(value: jax.Array, accumulator: jax.Array) -> jax.Array:
     """Returns `value` from a step that reads the accumulator, and so joins its product's region."""
     return lax.select(jnp.asarray(True), value, accumulator.astype(value.dtype))

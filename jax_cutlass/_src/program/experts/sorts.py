@@ -66,13 +66,17 @@ def _sort_by_counting(
     followers = list(_followers(editor, source, steps))
     numbers = np.arange(editor.graph.avals[sort.inputs[0]].size)
     # The kernel also divides the order, by the first divisor that the program has.
-    divisors = ((x, int((x.table == 0).sum())) for _, x in followers if x.source == source)
-    divisor = next((k for x, k in divisors if k > 1 and x.is_like(source, numbers // k)), 1)
+    divisors = ((x, int((x.lookup == 0).sum())) for _, x in followers if x.source == source)
+    divisor = next((k for x, k in divisors if k > 1 and x.equals(source, numbers // k)), 1)
     counts = [step.outputs[0] for step in steps if _counts(editor, step, keys)]
-    listed = _listed(gemms, counts[:1]) if numbers.size <= MAX_LISTED_ROWS else {}
-    listed = {x: gemm for x, gemm in listed.items() if gemm.lhs.shape[0] == numbers.size}
-    table_groups = editor.graph.avals[counts[0]].size if listed else 0
-    static = {"groups": int(keys.table.max()) + 1, "divisor": divisor, "table_groups": table_groups}
+    tiled = _products_by_rows(gemms, counts[:1]) if numbers.size <= MAX_LISTED_ROWS else {}
+    tiled = {x: gemm for x, gemm in tiled.items() if gemm.lhs.shape[0] == numbers.size}
+    table_groups = editor.graph.avals[counts[0]].size if tiled else 0
+    static = {
+        "groups": int(keys.lookup.max()) + 1,
+        "divisor": divisor,
+        "table_groups": table_groups,
+    }
     flat = editor.make(flat_indices, sort.inputs[0])
     made = Sorted(*editor.make_all(sort_by_group, flat, **static))
     forms = {
@@ -81,20 +85,20 @@ def _sort_by_counting(
         made.places: (source.inverse, numbers),
     }
     for value, known in followers:
-        if (new := next((x for x in forms if known.is_like(*forms[x])), None)) is not None:
+        if (new := next((x for x in forms if known.equals(*forms[x])), None)) is not None:
             editor.replace(value, new)
     editor.replace(sort.outputs[0], editor.make(take, flat, made.order))
     for sizes in counts:
         length = editor.graph.avals[sizes].size
         editor.replace(sizes, editor.make(_resized, made.sizes, length=length))
-    for step, gemm in listed.items():
+    for step, gemm in tiled.items():
         groups = gemm.groups and replace(gemm.groups, tiles=view_of(editor, made.tiles))
         results = multiply(editor.at(step), replace(gemm, groups=groups))
         for old, new in zip(step.outputs, results, strict=True):
             editor.replace(old, new)
 
 
-def _listed(gemms: Mapping[Step, Gemm], sizes: Sequence[int]) -> dict[Step, Gemm]:
+def _products_by_rows(gemms: Mapping[Step, Gemm], sizes: Sequence[int]) -> dict[Step, Gemm]:
     """Returns the products that keep their rows, and have one of these as their sizes."""
     return {
         step: gemm
@@ -130,7 +134,7 @@ def _counts(editor: Editor, step: Step, keys: Known) -> bool:
     is_count = (zeros.constant, ones.constant) == (0, 1) and aval.dtype != np.bool_
     return (
         is_count
-        and _unsorted(editor, places).is_like(*keys)
+        and _unsorted(editor, places).equals(*keys)
         and not (clips and not keys.lies_in(aval.size))
     )
 
@@ -138,7 +142,7 @@ def _counts(editor: Editor, step: Step, keys: Known) -> bool:
 def _unsorted(editor: Editor, keys: Known) -> Known:
     """Returns the keys as they were before a sort or a permutation, which changes no count."""
     step = editor.graph.producers.get(keys.source.value) if keys.source else None
-    if step is None or step.name not in ("gather", "sort") or not keys.is_count:
+    if step is None or step.name not in ("gather", "sort") or not keys.is_iota:
         return keys
     if step.name == "gather":
         (operand, places), avals = step.inputs, editor.graph.avals

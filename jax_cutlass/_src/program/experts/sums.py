@@ -21,7 +21,7 @@ from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.ir.dtypes import PLAIN_TYPES
 from jax_cutlass._src.ir.gemm import Gemm, Groups, Operand
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, MAX_GROUPS
-from jax_cutlass._src.lowering.row_kernels import sum_rows
+from jax_cutlass._src.lowering.row_kernels import count_below, sum_rows
 from jax_cutlass._src.primitives.gemm import bind
 from jax_cutlass._src.program.experts.editor import (
     Editor,
@@ -48,8 +48,8 @@ _MAX_TERMS = 64
 _MIN_PRODUCT_ROWS = 8  # TMA needs so many 16-bit values in a row.
 
 
-def replace_sums(editor: Editor, near: Collection[int], backwards: Backwards) -> None:
-    """`near` has the values that follow elementwise from a ragged product's rows, or lead there."""
+def replace_sums(editor: Editor, linked: Collection[int], backwards: Backwards) -> None:
+    """`linked` has the values that elementwise steps link to the rows of a ragged product."""
     graph = editor.graph
     for step in editor.uses.steps:
         if step.name not in ("dot_general", "reduce_sum", "scatter-add"):
@@ -61,14 +61,14 @@ def replace_sums(editor: Editor, near: Collection[int], backwards: Backwards) ->
         if not 0 < result.size <= MAX_EXTENT:
             continue
         if step.name == "scatter-add":
-            _replace_scatter(editor, step, near)
+            _replace_scatter(editor, step, linked)
         elif step.name == "reduce_sum":
             axes, rank = tuple(step.params["axes"]), graph.avals[step.inputs[0]].ndim
-            _replace_sum(editor, step, step.inputs[0], rank - 1, axes, near, backwards)
+            _replace_sum(editor, step, step.inputs[0], rank - 1, axes, linked, backwards)
         elif (terms := expanded_product(step, editor)) is not None:
             axes = tuple(range(result.ndim, rank := graph.avals[terms].ndim))
             for column in (result.ndim - 1, rank - 1) if result.ndim else ():
-                _replace_sum(editor, step, terms, column, axes, near, backwards)
+                _replace_sum(editor, step, terms, column, axes, linked, backwards)
 
 
 def _replace_sum(
@@ -77,7 +77,7 @@ def _replace_sum(
     terms: int,
     column: int,
     axes: Sequence[int],
-    near: Collection[int],
+    linked: Collection[int],
     backwards: Backwards,
 ) -> None:
     if not axes or step.outputs[0] in editor.splicer.substitutes:
@@ -87,10 +87,10 @@ def _replace_sum(
         if backwards and (dots := _row_dots(editor, terms, column, backwards)) is not None:
             editor.replace(step.outputs[0], editor.make(jnp.sum, dots, axis=others))
         return
-    if not _may_be_gathered(editor, terms, near):
+    if not _may_be_gathered(editor, terms, linked):
         return
     rows = read_rows(editor, terms, column)
-    if rows is None or rows.row_index is None or rows.table not in near:
+    if rows is None or rows.row_index is None or rows.table not in linked:
         return
     count = math.prod(rows.shape[axis] for axis in others)
     if count > _MAX_TERMS or math.prod(rows.shape) > MAX_EXTENT:
@@ -101,11 +101,11 @@ def _replace_sum(
     _replace_by_row_sum(editor, step.outputs[0], rows)
 
 
-def _may_be_gathered(editor: Editor, value: int, near: Collection[int]) -> bool:
-    """Returns whether arrays as wide lead from one of `near` to it, which is quick to find out."""
+def _may_be_gathered(editor: Editor, value: int, linked: Collection[int]) -> bool:
+    """Returns whether one of `linked` may lead to it, which is quicker than reading its rows."""
     graph, pending, seen = editor.graph, [value], {value}
     while pending and len(seen) < 64:
-        if (own := pending.pop()) in near:
+        if (own := pending.pop()) in linked:
             return True
         step = graph.producers.get(own)
         inputs = () if step is None or step.name == "dot_general" else step.inputs
@@ -130,16 +130,16 @@ def _row_sum(table: Any, index: Any, scale: Any, mask: Any, starts: Any, *, dtyp
     return sum_rows(as_table(table, dtype=table.dtype), terms, dtype, scale, starts)
 
 
-def _replace_scatter(editor: Editor, step: Step, near: Collection[int]) -> None:
+def _replace_scatter(editor: Editor, step: Step, linked: Collection[int]) -> None:
     graph, (operand, places, updates), (output,) = editor.graph, step.inputs, step.outputs
     aval, count = graph.avals[output], graph.avals[places].size
     if not (0 < count <= MAX_EXTENT and indexes_first_axis(step, graph)):
         return
-    source, is_near = editor.indices.permutation(places), updates in near or output in near
+    source, is_linked = editor.indices.permutation(places), updates in linked or output in linked
     if source and aval.shape[0] == count == aval.size:  # These are the routing weights' cotangents.
         moved = editor.make(take, updates, editor.permutation(source.inverse))
         editor.replace(output, editor.make(_added, operand, moved))
-    elif aval.ndim == 2 and is_near and (rows := read_rows(editor, updates)):
+    elif aval.ndim == 2 and is_linked and (rows := read_rows(editor, updates)):
         _replace_scatter_of_rows(editor, step, reshape_rows(editor, rows, (count,)))
 
 
@@ -152,8 +152,8 @@ def _replace_scatter_of_rows(editor: Editor, step: Step, rows: Rows) -> None:
         clips = step.params["mode"] == lax.GatherScatterMode.CLIP
         keys = editor.make(_keys, places, segments=segments, clips=clips)
         rows = take_rows(editor, rows, order := editor.make(argsort, keys))
-        overflows = rows.scale is not None and graph.avals[rows.table].dtype == np.float16
-        if count > _MAX_TERMS * segments and segments <= MAX_GROUPS and not overflows:
+        if count > _MAX_TERMS * segments and segments <= MAX_GROUPS:
+            rows = _with_narrow_scale(editor, rows, graph.avals[output].dtype)
             total = editor.make(_long_sums, rows.table, *rows[2:], keys, segments=segments)
             editor.replace(output, editor.make(_added, operand, total))
             return
@@ -165,19 +165,30 @@ def _replace_scatter_of_rows(editor: Editor, step: Step, rows: Rows) -> None:
         editor.replace(output, editor.make(_added, operand, total))
 
 
+def _with_narrow_scale(editor: Editor, rows: Rows, dtype: Any) -> Rows:
+    """Returns the rows without their scale, unless a sum of that type lets it take the table's."""
+    table = editor.graph.avals[rows.table].dtype
+    if rows.scale is None or table in (np.float32, editor.graph.avals[rows.scale].dtype):
+        return rows
+    if table.name == dtype.name == "bfloat16":  # Each scaled row would be rounded as much.
+        return rows
+    single = reshape_rows(editor, rows, (*rows.shape, 1))
+    return Rows(editor.make(_row_sum, rows.table, *single[2:], None, dtype=dtype), rows.shape)
+
+
 def _regular_terms(editor: Editor, places: int, segments: int) -> int | None:
     """Returns a matrix of the updates that go to each row, if all are known to get as many."""
     known = editor.indices.of(places)
     source: Source | None = known.source if known else None
     if known is None or source is None or not source.is_permutation:
         return None
-    count, rest = divmod(known.table.size, segments)
+    count, rest = divmod(known.lookup.size, segments)
     if rest or count > _MAX_TERMS:
         return None
-    inverse, numbers = editor.permutation(source.inverse), np.arange(known.table.size)
-    if np.array_equal(known.table, numbers // count):
+    inverse, numbers = editor.permutation(source.inverse), np.arange(known.lookup.size)
+    if np.array_equal(known.lookup, numbers // count):
         return editor.make(lax.reshape, inverse, new_sizes=(segments, count))
-    if np.array_equal(known.table, numbers % segments):
+    if np.array_equal(known.lookup, numbers % segments):
         by_slot = editor.make(lax.reshape, inverse, new_sizes=(count, segments))
         return editor.make(lax.transpose, by_slot, permutation=(1, 0))
     return None
@@ -191,12 +202,12 @@ def _keys(places: jax.Array, *, segments: int, clips: bool) -> jax.Array:
 
 
 def _starts(keys: jax.Array, order: jax.Array, *, segments: int) -> jax.Array:
-    rows = lax.iota(np.int32, segments + 1)
-    return jnp.searchsorted(take(keys, order), rows, method="scan_unrolled").astype(np.int32)
+    return count_below(take(keys, order), lax.iota(np.int32, segments + 1))
 
 
 def _long_sums(table: Any, index: Any, scale: Any, mask: Any, keys: Any, *, segments: int) -> Any:
     """Returns the sums, such as a bias's gradient, as a ragged product of factors and rows."""
+    index = lax.iota(np.int32, len(keys)) if index is None else index
     factors = masked(jnp.ones(index.shape) if scale is None else scale, mask).astype(table.dtype)
     k, m, n, group = range(4)
     lhs = Operand(lax.broadcast_in_dim(factors, (len(index), _MIN_PRODUCT_ROWS), [0]), (k, m))
@@ -243,9 +254,9 @@ def _row_dots(editor: Editor, terms: int, column: int, backwards: Backwards) -> 
         addends.remove(backward.forward.outputs[0])
         dots = editor.make(_dots, backward.recomputed, backward.accumulator, backward.in_groups)
         for addend in addends:  # This may be a bias.
-            dots = editor.make(_with_dots, dots, addend, table, index)
+            dots = editor.make(_plus_dots_of, dots, addend, table, index)
         dots = dots if own.row_index is None else editor.make(take, dots, own.row_index)
-        return editor.make(_finished, dots, *own[3:], *other[3:], shape=own.shape)
+        return editor.make(_scaled_and_masked, dots, *own[3:], *other[3:], shape=own.shape)
     return None
 
 
@@ -265,12 +276,14 @@ def _dots(hidden: jax.Array, accumulator: jax.Array, in_groups: jax.Array) -> ja
     return masked((accumulator.astype(np.float32) * hidden.astype(np.float32)).sum(1), in_groups)
 
 
-def _with_dots(dots: jax.Array, addend: jax.Array, table: jax.Array, index: jax.Array) -> jax.Array:
+def _plus_dots_of(
+    dots: jax.Array, addend: jax.Array, table: jax.Array, index: jax.Array
+) -> jax.Array:
     rows = jnp.take(as_table(table, dtype=np.float32), index, 0, mode="clip")
     return dots + (rows * lax.broadcast_to_rank(addend.astype(np.float32), 2)).sum(1)
 
 
-def _finished(
+def _scaled_and_masked(
     dots: Any, scale: Any, mask: Any, other_scale: Any, other_mask: Any, *, shape: Any
 ) -> Any:
     dots = dots.reshape(shape)
