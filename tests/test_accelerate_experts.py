@@ -229,6 +229,17 @@ def test_a_long_sum_in_float32_keeps_its_factors_in_float32(dtype):
     assert_same(total, np.full((1, 8), 130 * 8 * (1 + 2**-10) / 2**20, "float32"))
 
 
+def test_a_less_precise_backward_product_stays_out_of_precise_sums():
+    def fn(h, w, c, index):
+        rows, sizes = c[index], jnp.int32([4])
+        y = lax.ragged_dot(h, w, sizes, precision="highest")
+        return (y * rows).sum(1), lax.ragged_dot(rows, w.mT, sizes, precision="default")
+
+    arguments = jnp.ones((4, 8)), jnp.ones((1, 8, 8)), jnp.full((2, 8), 1 + 2**-14)
+    sums, _ = jc.accelerate(fn)(*arguments, jnp.int32([0, 1, 1, 0]))
+    assert_same(sums, np.full(4, 64 * (1 + 2**-14), "float32"))
+
+
 @pytest.mark.parametrize(
     "rows_of",
     [

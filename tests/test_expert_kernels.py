@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jax_cutlass as jc
 from jax_cutlass._src.ir.gemm import Gemm, Groups, Operand
 from jax_cutlass._src.kernels.counting_sort import MAX_KEYS
 from jax_cutlass._src.kernels.families import simt
 from jax_cutlass._src.kernels.families.hopper import RAGGED_TILES
+from jax_cutlass._src.kernels.warp_specialized import HopperTile
 from jax_cutlass._src.lowering import row_kernels
 from jax_cutlass._src.primitives.gemm import multiply
 from jax_cutlass._src.runtime.backend import BACKENDS
@@ -92,6 +94,21 @@ def test_blocks_claim_the_tiles_of_a_long_k(two_sms, gathers):
             )
             product = jax.jit(lambda x, w: gathering("forward", x, None, w))(x, w)
             assert_same(product, expected(x, w, product, SIZES)[0])
+
+
+@needs_hopper
+def test_top_k_of_a_ragged_product_with_a_long_k_sees_every_tile_twice(two_sms, eager_to_reduce):
+    x, w = (integers(*s, dtype="bfloat16", limit=1) for s in [(9, 2120), (3, 2120, 256)])
+    sizes, options = np.int32([4, 2, 3]), {"implementation": "cuda"}
+    with only_plans(hopper(HopperTile(128, 128))):
+        fn = jax.jit(
+            lambda x, w: jc.ragged_dot(
+                x, w, sizes, epilogue=lambda z: jax.lax.top_k(z, 1), **options
+            )
+        )
+        values, _ = fn(x, w)
+    products = np.einsum("mk,mkn->mn", exact(x), exact(w)[np.repeat(range(3), sizes)])
+    assert_equal(exact(values), products.max(1, keepdims=True))
 
 
 @each(list(simt.TILES[1])[:: 3 if ON_GPU else 24])

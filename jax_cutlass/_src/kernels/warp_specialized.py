@@ -144,10 +144,12 @@ class WarpSpecializedPlan(TiledPlan):
     def claims_items(self) -> bool:
         """Returns whether blocks take their tiles from a counter (mainloop/item_queue.h).
 
-        Ping-pong consumers need to know their next tile sooner than the queue tells them.
+        Ping-pong consumers need to know their next tile sooner than the queue tells them. A kernel
+        that runs twice, as for top_k, would find the counter used up.
         """
         is_long = self.problem.ragged == "m" and self.problem.k > _MAX_DRIFTING_STEPS * self.tile_k
-        return is_long and self.makes_table and not self.tile.ping_pong
+        runs_twice = any(reducer.is_top_k for reducer in self.problem.visitor.reducers)
+        return is_long and self.makes_table and not (self.tile.ping_pong or runs_twice)
 
     def variants(self, *, may_split: bool) -> Iterator[Self]:
         """Yields itself if it fits the GPU, and the splits of K that fill one wave or two."""

@@ -56,7 +56,9 @@ def gather_operands(editor: Editor, gemms: Mapping[Step, Gemm]) -> Backwards:
         if accumulator is None or forward is None or forward.position > step.position:
             continue
         hidden, avals = gemms[forward].lhs.data.value, editor.graph.avals
-        if _has_rows_first(gemms[forward]) and avals[hidden].shape == avals[accumulator].shape:
+        # Beside a wider result, the rounding of the gathered rows would be a new error.
+        is_alike = gemm.dtype.name == gemm.lhs.dtype and _has_rows_first(gemms[forward])
+        if is_alike and avals[hidden].shape == avals[accumulator].shape:
             again = recompute(editor, hidden, step, accumulator)
             found = Backward(forward, hidden, again, accumulator, _in_groups(editor, gemm))
             backwards[key_of(editor, rows)] = found
@@ -98,14 +100,15 @@ def _has_rows_first(gemm: Gemm) -> bool:
 
 
 def _weights_key(editor: Editor, gemm: Gemm, *, transposed: bool = False) -> Any:
-    """Returns a key that products share if they multiply their rows by the same matrices."""
+    """Returns a key that products share if they multiply by the same matrices, as precisely."""
     (weights, *_), groups = gemm.rhs, _groups(gemm)
     roles = [
         0 if label == groups.groups else 1 + ((label in gemm.out) != transposed)
         for label in weights.labels
     ]
     source = source_of(editor.graph, weights.data.value, wide_axes(roles, weights.shape), _always)
-    return source, editor.uses.viewed(groups.sizes.value), groups.has_row_offset
+    sizes = editor.uses.viewed(groups.sizes.value), groups.has_row_offset
+    return source, sizes, gemm.precision, gemm.dtype, gemm.lhs.dtype
 
 
 def _always(_: int) -> bool:
