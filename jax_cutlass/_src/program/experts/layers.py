@@ -30,10 +30,10 @@ def rewrite_experts(
         backwards = gather_operands(editor, gemms)
         replace_sums(editor, _linked_to_rows(uses, gemms), backwards)
         editor = Editor(read(editor.splicer.jaxpr(traceback_of)))
-        replace_sorts(editor, ragged(editor.uses))
+        replace_sorts(editor, gemms := ragged(editor.uses))
     elif not any(step.name == "jit" and step.params["name"] == FUSED_CALL for step in uses.steps):
         return jaxpr  # It calls no `moe` either.
-    replace_top_k(editor)
+    replace_top_k(editor, _linked_to_rows(editor.uses, gemms))
     return editor.splicer.jaxpr(traceback_of)
 
 

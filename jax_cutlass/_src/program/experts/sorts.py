@@ -4,7 +4,7 @@ If the keys are known to be small, as those from `top_k` are, one counting sort 
 inverse, each row's token and the group sizes. For a few tokens that is a single block's work.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,14 +25,23 @@ from jax_cutlass._src.program.experts.indices import Known, Source, indexes_firs
 from jax_cutlass._src.program.experts.operands import multiply, view_of
 
 
-def replace_top_k(editor: Editor) -> None:
-    """XLA sorts each row whole, if it is as short as a router's."""
+def replace_top_k(editor: Editor, linked: Collection[int]) -> None:
+    """XLA sorts each row whole, if it is as short as a router's.
+
+    `linked` has the values that follow from a ragged product, whose epilogue may take their top_k.
+    """
     for step in (step for step in editor.uses.steps if step.name == "top_k"):
         scores, k = editor.graph.avals[step.inputs[0]], step.params["k"]
         is_last = step.params.get("axis", -1) % scores.ndim == scores.ndim - 1
         is_short = 0 < k <= short_top_k.MAX_K and scores.shape[-1] <= short_top_k.MAX_COLUMNS
         is_plain = scores.dtype.name in PLAIN_TYPES and 0 < scores.size <= MAX_EXTENT
-        if is_last and is_short and is_plain and editor.may_replace(step):
+        if (
+            is_last
+            and is_short
+            and is_plain
+            and step.inputs[0] not in linked
+            and editor.may_replace(step)
+        ):
             made = editor.at(step).make_all(top_k, *step.inputs, k=k)
             for old, new in zip(step.outputs, made, strict=True):
                 editor.replace(old, new)
