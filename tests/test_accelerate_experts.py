@@ -246,7 +246,10 @@ def test_a_less_precise_backward_product_stays_out_of_precise_sums():
         lambda x, order: x.at[order].apply(jnp.negative),
         lambda x, order: jnp.where(order[:, None] > 1, x[order], 0) / (order[:, None] > 0),
         lambda x, order: jnp.where(order[:, None] > 1, x[order], 0) * jnp.float32("inf"),
-        lambda x, order: lax.optimization_barrier((lax.create_token(), x))[1][order],
+        pytest.param(
+            lambda x, order: lax.optimization_barrier((lax.create_token(), x))[1][order],
+            marks=pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX itself fails"),
+        ),
     ],
     ids=["apply", "mask over zero", "mask times infinity", "token"],
 )

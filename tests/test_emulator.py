@@ -67,7 +67,7 @@ def test_it_catches_a_removed_barrier_or_predicate(
         ("mainloop/warpgroup_mainloop.h", "ring.wait_until_empty();\n      const", "const", "race"),
         (
             "mainloop/warpgroup_mainloop.h",
-            "ring.wait_until_full();\n      wgmma_fence",
+            "wait_for_stage(ring);\n      wgmma_fence",
             "wgmma_fence",
             "race|deadlock",
         ),
