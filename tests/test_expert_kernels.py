@@ -86,7 +86,7 @@ def test_a_kernel_that_swaps_its_operands_gathers(two_sms):
 def test_blocks_claim_the_tiles_of_a_long_k(two_sms, gathers):
     with only_plans(lambda plan: getattr(plan, "claims_items", False)):
         if gathers:
-            check_gather("forward", "bfloat16", k=2120, n=16)
+            check_gather("forward", "bfloat16", k=2120, n=520 if ON_GPU else 16)
         else:
             x, w = (
                 integers(*shape, dtype="bfloat16", limit=1)

@@ -36,8 +36,9 @@ class ItemQueue {
   // Every lane of a warp calls it.
   JC_DEVICE unsigned take() {
     ring_.wait_until_full();
-    // The shuffle tells the compiler that the item is uniform, and ends every lane's read.
+    // The shuffle tells the compiler that the item is uniform.
     const unsigned item = shfl_sync(load_from_stage<unsigned>(ring_.data()), 0);
+    sync_warp();  // Every lane has read the slot, so the next item may overwrite it.
     ring_.release(ring_.stage(), thread_index() % kWarpSize);
     ring_.advance();
     return item;

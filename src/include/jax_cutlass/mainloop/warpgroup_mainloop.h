@@ -207,6 +207,7 @@ struct WarpgroupMainloop {
       }
       wgmma_commit();
       wgmma_wait<0>();
+      sync_warp();  // Every lane has read its part of A, so the next load may overwrite it.
       ring.release(ring.stage(), lane);
     }
   }
