@@ -2,11 +2,8 @@
 
 import argparse
 import functools
-import json
 import math
-import statistics
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +13,9 @@ import numpy as np
 from jax.stages import Compiled
 
 import jax_cutlass as jc
+from benchmarks import command
 from benchmarks.programs import bf16, experts, f32
-from benchmarks.timing import WORKING_BYTES, describe_machine
+from benchmarks.timing import WORKING_BYTES
 from benchmarks.whole import Runner, difference
 
 _TOLERANCE = 0.02
@@ -120,14 +118,11 @@ def measure(
     sets = random_sets(LAYERS[name])
     check(name, programs, sets)
     runner = Runner([sets])
-    calls = [math.ceil(seconds / runner.seconds(program, 4)) for program in programs]
-    runner.seconds(programs[0], 4 * calls[0])  # The clock falls until it settles under this load.
-    samples = [list(map(runner.seconds, programs, calls)) for _ in range(_SAMPLES)]
+    times = runner.median_seconds(programs, seconds, _SAMPLES, warm_up=4)
     memories: list[Any] = [program.memory_analysis() for program in programs]
-    times = (statistics.median(own) / len(sets) for own in zip(*samples, strict=True))
     return {
         "name": name,
-        "microseconds": [1e6 * time for time in times],
+        "microseconds": [1e6 * time / len(sets) for time in times],
         "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
         "kernels": list(map(runner.kernel_milliseconds, programs)) if profiles else [],
     }
@@ -155,31 +150,18 @@ def misses_its_floor(figures: dict[str, Any]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: {', '.join(LAYERS)}")
-    parser.add_argument("--output", type=Path, default=Path("build/experts.json"))
-    parser.add_argument("--profile", action="store_true", help="also save each kernel's time")
     parser.add_argument("--seconds", type=float, default=0.25, help="of each sample")
-    args = parser.parse_args()
-    if unknown := set(args.names) - LAYERS.keys():
-        parser.error(f"no layer is named {min(unknown)!r}")
-    try:
-        machine = describe_machine()
-    except ValueError as error:
-        parser.error(str(error))
-
-    with ThreadPoolExecutor() as pool:  # All compiling ends before any timing starts.
-        jobs = {
-            name: [pool.submit(compile_layer, LAYERS[name], fn) for fn in contenders(LAYERS[name])]
-            for name in args.names or LAYERS
-        }
-    print(machine, HEADER, sep="\n")
-    rows = []
-    for name, own in jobs.items():
-        programs = [job.result() for job in own]
-        rows.append(measure(name, programs, args.seconds, profiles=args.profile))
-        print(table_line(rows[-1]), flush=True)
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(json.dumps({"machine": machine, "rows": rows}), encoding="utf-8")
+    rows = command.run(
+        parser,
+        kind="layer",
+        names=LAYERS,
+        output=Path("build/experts.json"),
+        header=HEADER,
+        contenders=lambda name: contenders(LAYERS[name]),
+        compile_contender=lambda name, fn: compile_layer(LAYERS[name], fn),
+        measure=lambda name, own, args: measure(name, own, args.seconds, profiles=args.profile),
+        table_line=table_line,
+    )
     if missed := [row["name"] for row in rows if misses_its_floor(row)]:
         raise SystemExit(f"under their floors, or over the baseline's memory: {', '.join(missed)}")
 

@@ -2,12 +2,10 @@
 
 import argparse
 import collections
-import json
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +16,10 @@ import optax
 from jax.stages import Compiled
 
 import jax_cutlass as jc
+from benchmarks import command
 from benchmarks import programs as large
 from benchmarks.reductions import REDUCTIONS
 from benchmarks.timeline import record
-from benchmarks.timing import describe_machine
 from benchmarks.varied import VARIED
 
 PROGRAMS: dict[str, Callable[..., large.Program]] = {**large.PROGRAMS, **REDUCTIONS, **VARIED}
@@ -79,6 +77,18 @@ class Runner:
         jax.block_until_ready(results)
         return (time.perf_counter() - start) / steps
 
+    def median_seconds(
+        self, programs: Sequence[Compiled], seconds: float, samples: int, warm_up: int
+    ) -> list[float]:
+        """Returns each program's time for one step, from samples that take so many seconds.
+
+        The clock falls until it has settled under this load, so `warm_up` samples come first.
+        """
+        steps = [math.ceil(seconds / self.seconds(program, 4)) for program in programs]
+        self.seconds(programs[0], warm_up * steps[0])
+        times = [list(map(self.seconds, programs, steps)) for _ in range(samples)]
+        return [statistics.median(own) for own in zip(*times, strict=True)]
+
     def kernel_milliseconds(self, program: Compiled) -> dict[str, tuple[int, float]]:
         """Returns how often each kernel runs in a step, and how long that takes in all."""
         times = collections.defaultdict(list)
@@ -123,14 +133,12 @@ def measure(
     """Returns the figures of ours and the baseline, from samples that take so many seconds."""
     worst = checked_difference(name, *programs)
     runner = Runner(PROGRAMS[name]()[1]())
-    steps = [math.ceil(seconds / runner.seconds(program, 4)) for program in programs]
-    runner.seconds(programs[0], steps[0])  # The clock falls until it has settled under this load.
-    samples = [list(map(runner.seconds, programs, steps)) for _ in range(_SAMPLES)]
+    times = runner.median_seconds(programs, seconds, _SAMPLES, warm_up=1)
     memories: list[Any] = [program.memory_analysis() for program in programs]
     return {
         "name": name,
         "difference": worst,
-        "milliseconds": [1e3 * statistics.median(own) for own in zip(*samples, strict=True)],
+        "milliseconds": [1e3 * own for own in times],
         "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
         "kernels": list(map(runner.kernel_milliseconds, programs)) if profiles else [],
     }
@@ -148,32 +156,23 @@ def table_line(figures: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.whole", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: {', '.join(PROGRAMS)}")
-    parser.add_argument("--output", type=Path, default=Path("build/programs.json"))
-    parser.add_argument("--profile", action="store_true", help="also save each kernel's time")
     parser.add_argument("--seconds", type=float, help="of each sample (default: 1, varied: 0.25)")
-    args = parser.parse_args()
-    if unknown := set(args.names) - PROGRAMS.keys():
-        parser.error(f"no program is named {min(unknown)!r}")
-    try:
-        machine = describe_machine()
-    except ValueError as error:
-        parser.error(str(error))
 
-    with ThreadPoolExecutor() as pool:  # All compiling ends before any timing starts.
-        jobs = {
-            name: [pool.submit(compile_program, name, step) for step in contenders(name)]
-            for name in args.names or PROGRAMS
-        }
-    print(machine, HEADER, sep="\n")
-    rows = []
-    for name, own in jobs.items():
-        programs = [job.result() for job in own]
+    def measured(name: str, programs: Sequence[Compiled], args: argparse.Namespace) -> Any:
         seconds = args.seconds or (0.25 if name in VARIED else 1.0)
-        rows.append(measure(name, programs, seconds, profiles=args.profile))
-        print(table_line(rows[-1]), flush=True)
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(json.dumps({"machine": machine, "rows": rows}), encoding="utf-8")
+        return measure(name, programs, seconds, profiles=args.profile)
+
+    rows = command.run(
+        parser,
+        kind="program",
+        names=PROGRAMS,
+        output=Path("build/programs.json"),
+        header=HEADER,
+        contenders=contenders,
+        compile_contender=compile_program,
+        measure=measured,
+        table_line=table_line,
+    )
     if missed := [row["name"] for row in rows if round(speed(row), 2) < FLOORS.get(row["name"], 1)]:
         raise SystemExit(f"under their floors: {', '.join(missed)}")
 

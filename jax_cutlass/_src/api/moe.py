@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jax_cutlass._src import compat
 from jax_cutlass._src.api.expert_layer import Experts, Layer, Tokens, on_explicit_mesh
 from jax_cutlass._src.frontend.call import Implementation, check_options
+from jax_cutlass._src.frontend.ragged import checked_group_offset
 from jax_cutlass._src.ir.sizes import MAX_EXTENT
 from jax_cutlass._src.quantized.array import QuantizedArray
 
@@ -123,9 +124,7 @@ def _narrowed(ids: Any) -> Any:
 
 
 def _checked_offset(offset: Any) -> jax.Array:
-    offset = jnp.asarray(_unwrapped(offset))
-    if offset.shape not in ((), (1,)) or not jnp.issubdtype(offset.dtype, jnp.integer):
-        raise TypeError(f"group_offset must be one integer, not {jax.typeof(offset).str_short()}")
+    offset = checked_group_offset(_unwrapped(offset))
     return _narrowed(offset).reshape(())  # type: ignore[no-any-return]
 
 

@@ -108,10 +108,15 @@ def _as_indices(values: Any, dtype: np.dtype[Any]) -> jax.Array:
     return jax.sharding.reshard(narrow, sharding.update(spec=jax.P())) if sharding else narrow
 
 
+def checked_group_offset(offset: Any) -> jax.Array:
+    array = jnp.asarray(offset)
+    if array.shape not in ((), (1,)) or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"group_offset must be one integer, not {jax.typeof(array).str_short()}")
+    return array
+
+
 def _check_offset(offset: Any, sizes: Any, groups: int) -> None:
-    offset = jnp.asarray(offset)
-    if offset.shape not in ((), (1,)) or not jnp.issubdtype(offset.dtype, jnp.integer):
-        raise TypeError(f"group_offset must be one integer, not {jax.typeof(offset).str_short()}")
+    checked_group_offset(offset)
     if len(shape := jax.typeof(sizes).shape) != 1 or shape[0] < groups:
         raise TypeError(
             f"with group_offset, group_sizes must list all groups, and so at least the {groups} of "

@@ -183,3 +183,12 @@ def _with_ordered_broadcasts(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn
         yield equation.replace(
             invars=[transposed], params=equation.params | {"broadcast_dimensions": ordered}
         )
+
+
+def reachable(first: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    """Returns these values, and all that a chain of neighbours leads to from one of them."""
+    pending = list(found := set(first))
+    while pending:
+        pending += (fresh := {*neighbours(pending.pop())} - found)
+        found |= fresh
+    return found

@@ -94,6 +94,11 @@ class Visitor:
         reducing = sum(reducer.instructions for reducer in self.reducers)
         return self.function.instructions + len(self.inputs) + reducing if self.is_fused else 0
 
+    @property
+    def runs_twice(self) -> bool:
+        """Returns whether the kernel is launched again, to store the values that top_k chose."""
+        return any(reducer.is_top_k for reducer in self.reducers)
+
     def state_words(self, *, keeps_rows: bool) -> int:
         return sum(x.state_words for x in self.reducers if x.keeps_rows == keeps_rows)
 

@@ -26,9 +26,8 @@ _SHARED_FLOATS = 227 * 256  # One block may have this many.
 _WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
 _MAX_WARP_TILES = 4
 _MIN_STAGES = 3
-_MAX_DRIFTING_STEPS = (
-    32  # With no longer a K, L2 holds what blocks share although they drift apart.
-)
+# Blocks drift apart along K. Up to this many steps of K, L2 still holds the tiles that they share.
+_MAX_DRIFTING_STEPS = 32
 _QUEUE_FLOATS = 20  # ItemQueue::kFloats
 _MAX_UNROLLED_INSTRUCTIONS = 20
 _MAX_HELD_REGISTERS = 192  # Beside more accumulators and tables, a consumer would spill.
@@ -148,7 +147,7 @@ class WarpSpecializedPlan(TiledPlan):
         that runs twice, as for top_k, would find the counter used up.
         """
         is_long = self.problem.ragged == "m" and self.problem.k > _MAX_DRIFTING_STEPS * self.tile_k
-        runs_twice = any(reducer.is_top_k for reducer in self.problem.visitor.reducers)
+        runs_twice = self.problem.visitor.runs_twice
         return is_long and self.makes_table and not (self.tile.ping_pong or runs_twice)
 
     def variants(self, *, may_split: bool) -> Iterator[Self]:

@@ -123,7 +123,7 @@ def overwritten_inputs(problem: Problem) -> dict[Argument, int]:
     gemm, found = problem.gemm, dict[Argument, int]()
     if gemm.epilogue and gemm.epilogue.rerun and gemm.epilogue.rerun.previous:
         return {gemm.epilogue.rerun.previous: 0}
-    runs_twice = any(reducer.is_top_k for reducer in problem.visitor.reducers)
+    runs_twice = problem.visitor.runs_twice
     if gemm.epilogue and problem.out.buffers and not (runs_twice or copies_result(problem)):
         free = dict(enumerate(gemm.epilogue.function.result_dtypes))
         for read in (x for x in gemm.epilogue.inputs if x.is_donated and not x.row_index):

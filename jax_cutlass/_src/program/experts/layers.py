@@ -1,12 +1,12 @@
 """Rewrites the expert layers of a graph. What is elementwise in them then fuses like any other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 from jax.extend.core import Jaxpr
 
 from jax_cutlass._src.frontend.fused_call import FUSED_CALL
-from jax_cutlass._src.fusion.graph import Step
+from jax_cutlass._src.fusion.graph import Step, reachable
 from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.program.experts.editor import Editor
@@ -39,19 +39,17 @@ def rewrite_experts(
 
 def _linked_to_rows(uses: Uses, gemms: Mapping[Step, Gemm]) -> set[int]:
     """Returns the arrays that elementwise steps and views link to the products' rows."""
-    graph, pending = uses.graph, list[int]()
+    graph, rows = uses.graph, list[int]()
     for step, gemm in gemms.items():
         assert gemm.groups is not None
         operands = (gemm.lhs, *gemm.rhs)
-        pending += (x.data.value for x in operands if gemm.groups.rows in x.labels)
-        pending += step.outputs if gemm.groups.rows in gemm.out else ()
-    found = set(pending)
-    while pending:
-        value = pending.pop()
+        rows += (x.data.value for x in operands if gemm.groups.rows in x.labels)
+        rows += step.outputs if gemm.groups.rows in gemm.out else ()
+
+    def linked(value: int) -> Iterator[int]:
         for step in filter(None, (graph.producers.get(value), *uses.users[value])):
             if step.name in VIEWS or is_elementwise(step, graph):
                 size = graph.avals[value].size
-                linked = {x for x in (*step.inputs, *step.outputs) if graph.avals[x].size == size}
-                pending += linked - found
-                found |= linked
-    return found
+                yield from (x for x in (*step.inputs, *step.outputs) if graph.avals[x].size == size)
+
+    return reachable(rows, linked)

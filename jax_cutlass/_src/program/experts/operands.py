@@ -185,7 +185,7 @@ def _scaled(
 
 def _scale_in_groups(editor: Editor, gemm: Gemm, rows: Rows) -> int | None:
     """A row outside the groups must stay zero, even if its factor is NaN."""
-    return rows.scale and editor.make(masked, rows.scale, _in_groups(editor, gemm))
+    return None if rows.scale is None else editor.make(masked, rows.scale, _in_groups(editor, gemm))
 
 
 def _in_groups(editor: Editor, gemm: Gemm) -> int:

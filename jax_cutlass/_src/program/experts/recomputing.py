@@ -4,15 +4,13 @@ JAX saves whatever the activation's derivative reads, and the hidden layer for a
 All those follow elementwise from a few arrays, which are then the only ones to save.
 """
 
-from collections.abc import Callable, Iterable
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.fusion.cut import cheapest_cut
-from jax_cutlass._src.fusion.graph import Step
+from jax_cutlass._src.fusion.graph import Step, reachable
 from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.program.experts.editor import Editor
 
@@ -36,9 +34,9 @@ def recompute(editor: Editor, hidden: int, product: Step, accumulator: int) -> i
         inputs = step.inputs if step and is_whole(step) else ()
         return [x for x in inputs if graph.avals[x].shape == shape and uses.base(x) is not None]
 
-    later = _reached(product.outputs, results)
+    later = reachable(product.outputs, results)
     wanted = {hidden, *(x for value in later for x in arrays(value))} - later
-    earlier = _reached(wanted, arrays)
+    earlier = reachable(wanted, arrays)
     if len(earlier) + len(later) > _MAX_STEPS or not later.isdisjoint(earlier | {hidden}):
         return hidden
     inputs = {value: own for value in sorted(earlier) if (own := arrays(value))}
@@ -46,7 +44,7 @@ def recompute(editor: Editor, hidden: int, product: Step, accumulator: int) -> i
     saved = cheapest_cut(wanted, inputs, costs)
 
     copies = {value: editor.make(_tied_to, value, accumulator) for value in sorted(saved)}
-    between = _reached(wanted, lambda value: () if value in saved else arrays(value)) - saved
+    between = reachable(wanted, lambda value: () if value in saved else arrays(value)) - saved
     steps = map(graph.producers.__getitem__, between | later - {*product.outputs})
     for step in sorted(steps, key=lambda step: step.position):
         if not copies.keys().isdisjoint(step.inputs):
@@ -56,14 +54,6 @@ def recompute(editor: Editor, hidden: int, product: Step, accumulator: int) -> i
             else:
                 copies[step.outputs[0]] = copy
     return copies[hidden]
-
-
-def _reached(first: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
-    pending = list(found := set(first))
-    while pending:
-        pending += (fresh := {*neighbours(pending.pop())} - found)
-        found |= fresh
-    return found
 
 
 def _tied_to(value: jax.Array, accumulator: jax.Array) -> jax.Array:
