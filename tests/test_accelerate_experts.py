@@ -229,6 +229,21 @@ def test_a_long_sum_in_float32_keeps_its_factors_in_float32(dtype):
     assert_same(total, np.full((1, 8), 130 * 8 * (1 + 2**-10) / 2**20, "float32"))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_factor_on_gathered_rows_still_keeps_their_sums_finite(dtype):
+    def fn(x, w, index, factors):
+        product = functools.partial(lax.ragged_dot, x[index] * factors[:, None])
+        y, pull_back = jax.vjp(lambda w: product(w, jnp.int32([4])), w)
+        return y, *pull_back(jnp.ones_like(y).at[3].set(2.0**100))
+
+    x = jnp.broadcast_to(jnp.array([[2.0**127], [2.0**-100]], dtype), (2, 8))
+    others = jnp.int32([0, 0, 1, 1]), jnp.array([0, 2.0**-120, 0, 2.0**100], dtype)
+    arguments = x, jnp.ones((1, 8, 8), dtype), *others
+    results = jc.accelerate(fn)(*arguments)
+    assert all(np.isfinite(np.float32(result)).all() for result in results)
+    assert_same(results, jax.jit(fn)(*arguments))
+
+
 def test_a_less_precise_backward_product_stays_out_of_precise_sums():
     def fn(h, w, c, index):
         rows, sizes = c[index], jnp.int32([4])

@@ -1,11 +1,13 @@
 """Has ragged products gather their operands' rows themselves.
 
-A factor on those rows moves to the result, or for a weight gradient to the other operand. In an
-expert layer, the backward product then has the hidden layer's cotangent before the routing weights.
-Its epilogue recomputes the hidden layer, and makes all that needs both:
+In a layer's backward pass, a factor on those rows moves to the result, or for a weight gradient to
+the other operand. The backward product then has the hidden layer's cotangent before the routing
+weights. Its epilogue recomputes the hidden layer, and makes all that needs both:
 
     cotangent of the routing weights = sum(cotangent * hidden, 1)
     operand of the weight gradient   = hidden * routing weights
+
+Any other factor stays before its product, since it may be what keeps the sums from overflowing.
 """
 
 import itertools
@@ -51,9 +53,12 @@ def gather_operands(editor: Editor, gemms: Mapping[Step, Gemm]) -> Backwards:
     for step, gemm in by_rows.items():
         if (rows := _rows_of(editor.at(step), gemm, gemm.lhs)) is None:
             continue
-        accumulator = _gather_left(editor, step, gemm, rows)
         forward = forwards.get(_weights_key(editor, gemm, transposed=True))
-        if accumulator is None or forward is None or forward.position > step.position:
+        if forward is None or forward.position > step.position:
+            if rows.scale is None:
+                _gather_left(editor, step, gemm, rows)
+            continue
+        if (accumulator := _gather_left(editor, step, gemm, rows)) is None:
             continue
         hidden, avals = gemms[forward].lhs.data.value, editor.graph.avals
         # Beside a wider result, the rounding of the gathered rows would be a new error.
@@ -159,10 +164,11 @@ def _gather_along_k(editor: Editor, step: Step, gemm: Gemm, backwards: Backwards
         rows = _rows_of(editor, gemm, own)
         if rows is None or other.labels[0] != own.labels[0]:
             continue
-        if rows.scale is not None and own.dtype == "float16":  # The other operand may overflow.
-            continue
         table, index = key_of(editor, rows)
         value, backward = other.data.value, backwards.get((table, index))
+        # In float16, the other operand may overflow under an ordinary factor.
+        if rows.scale is not None and (backward is None or own.dtype == "float16"):
+            continue
         if backward and backward.hidden == value and backward.forward.position < step.position:
             value = backward.recomputed
         if rows.scale is not None:
