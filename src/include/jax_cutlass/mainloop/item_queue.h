@@ -36,10 +36,11 @@ class ItemQueue {
   // Every lane of a warp calls it.
   JC_DEVICE unsigned take() {
     ring_.wait_until_full();
-    // The shuffle tells the compiler that the item is uniform.
-    const unsigned item = shfl_sync(load_from_stage<unsigned>(ring_.data()), 0);
-    sync_warp();  // Every lane has read the slot, so the next item may overwrite it.
-    ring_.release(ring_.stage(), thread_index() % kWarpSize);
+    // Only the lane that frees the slot reads it. The shuffle ends every lane's wait, and tells the
+    // compiler that the item is uniform.
+    const int lane = thread_index() % kWarpSize;
+    const unsigned item = shfl_sync(lane == 0 ? load_from_stage<unsigned>(ring_.data()) : 0, 0);
+    ring_.release(ring_.stage(), lane);
     ring_.advance();
     return item;
   }
