@@ -163,6 +163,30 @@ def test_second_derivatives_and_custom_rules():
     check(program, normal(9, 100), normal(100, 11, seed=1), same=assert_close)
 
 
+@pytest.mark.parametrize(
+    ("multiply", "reduce"),
+    [(jnp.add, "min"), (lambda x, y: (x - y) ** 2, "max"), (jnp.minimum, "sum")],
+)
+def test_a_gpus_longer_slices_give_the_same_gradients(monkeypatch, multiply, reduce):
+    monkeypatch.setattr("jax_cutlass._src.primitives.derivatives.default_platform", lambda: "cuda")
+
+    def program(f, a, b):
+        return jax.grad(lambda a, b: f(a, b, multiply, reduce).sum(), (0, 1))(a, b)
+
+    check(program, integers(20, 300), integers(300, 21, seed=1), same=assert_close)
+
+
+@pytest.mark.parametrize("last", [jnp.tanh, jnp.exp, jnp.square])
+def test_a_winner_counts_although_two_fusions_approximate_its_term_differently(last):
+    def multiply(x, y):
+        return last(x - y)
+
+    a, b = abs(normal(64, 257)) / 4, -abs(normal(257, 67, seed=1)) / 4
+    ours = jax.jit(jax.grad(lambda a: semiring(a, b, multiply, "min").sum()))(a)
+    winners = (np.float64(a)[:, :, None] - np.float64(b)).min(1)
+    assert_close(ours.sum(1), jax.vmap(jax.vmap(jax.grad(last)))(np.float32(winners)).sum(1))
+
+
 def test_integer_terms_have_no_gradient():
     def loss(a):
         return (semiring(a, B, lambda x, y: x != y, "sum") * a[:, :1]).sum()

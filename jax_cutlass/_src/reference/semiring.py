@@ -17,7 +17,6 @@ from jax_cutlass._src.ir.contraction import Contraction, Labels
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.reference.elementwise import evaluate
-from jax_cutlass._src.reference.reduction import extreme
 from jax_cutlass._src.trees import filled
 
 REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "min": jnp.min, "max": jnp.max}
@@ -29,9 +28,14 @@ _SLICE_GROWTH = 4
 # A derivative cannot see a `vmap` around it, so it makes at least so many slices of a long K.
 _LEAST_SLICES = 16
 _SHORT_K = 32
+# On a GPU, XLA fuses simple terms into their reductions. Those are fast only if they are long, and
+# if their length is a power of two.
+_FUSED_SLICES, _MAX_FUSED_TERMS = 4, 2**29
+# IEEE fixes their results, and no compiler joins one to the next as it does a product to a sum.
+_NEVER_CONTRACTED = frozenset(("abs", "add", "max", "min", "neg", "sub"))
 
-# The best term, the least index that has it, and how many do. For a NaN, none does.
-_Winners = tuple[jax.Array, jax.Array, jax.Array]
+# The function says which terms of a slice of K win. The array counts the winners of each element.
+_Winners = tuple[Callable[..., jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +47,9 @@ class Expression:
     labels: Contraction
     dtype: Any  # The terms are reduced in this type. None leaves that to JAX.
     sharding: NamedSharding | None  # This is the result's, on an explicit mesh.
-    rounds_once: bool = False  # Whether a term is one operation, which any fusion rounds alike.
+    rounds_alike: bool = False  # Whether a term has the same bits in any of XLA's fusions.
     in_derivative: bool = False
+    on_gpu: bool = False  # Whether it is likely to run there, which changes only its speed.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -59,10 +64,12 @@ class Expression:
 
         widens = jnp.issubdtype(gemm.dtype, jnp.floating) and gemm.dtype.itemsize < 4
         is_narrow = any(node.dtype in NARROW_TYPES for node in function.nodes)
-        rounds_once = not (gemm.semiring.obstacle or is_narrow) and len(function.operations()) <= 1
+        *firsts, last = function.operations() or ["add"]
+        is_fixed = _NEVER_CONTRACTED.issuperset(firsts) and last in (*_NEVER_CONTRACTED, "mul")
+        rounds_alike = is_fixed and not (gemm.semiring.obstacle or is_narrow)
         dtype = np.dtype(np.float32) if widens else gemm.dtype
         return cls(
-            term, gemm.semiring.reduce, gemm.contraction, dtype, gemm.out_sharding, rounds_once
+            term, gemm.semiring.reduce, gemm.contraction, dtype, gemm.out_sharding, rounds_alike
         )
 
     def whole(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
@@ -76,7 +83,7 @@ class Expression:
         )
         return total
 
-    def tangent(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def tangent(self, primals: Sequence[Any], tangents: Sequence[Any], *, on_gpu: bool) -> Any:
         """Returns the tangent that JAX's own rules give, or None if no operand has one."""
         moving = {i: dot for i, dot in enumerate(tangents) if dot is not None}
         if not moving or not jnp.issubdtype(self.dtype, jnp.inexact):
@@ -85,39 +92,73 @@ class Expression:
         def derivative(primals: Sequence[Any], moving: dict[int, Any]) -> Any:
             # What made the operands must not fuse into a term, and round it differently.
             primals = _isolated(primals)
-            expression = dataclasses.replace(self, in_derivative=True)
+            expression = dataclasses.replace(self, in_derivative=True, on_gpu=on_gpu)
+            function = expression._with_same_tangent(*primals)
 
-            def of_moving(own: dict[int, Any]) -> jax.Array:
-                return expression._with_same_tangent(
-                    *(own.get(i, x) for i, x in enumerate(primals))
-                )
+            def along(chosen: Sequence[int]) -> Any:
+                def of_chosen(own: dict[int, Any]) -> Any:
+                    return function(*(own.get(i, x) for i, x in enumerate(primals)))
 
-            return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
+                values, dots = ({i: arrays[i] for i in chosen} for arrays in (primals, moving))
+                return jax.jvp(of_chosen, [values], [dots])[1]
+
+            # XLA stores the terms that two gradients share, so each gets a loop if it could fuse.
+            groups = [[i] for i in moving] if self.rounds_alike else [list(moving)]
+            return functools.reduce(lax.add, map(along, groups))
 
         derivative.__name__ = DERIVATIVE
         return jax.jit(derivative)(primals, moving)
 
-    def _with_same_tangent(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
-        """Returns the sum, or the mean of the terms that attain the minimum or the maximum.
+    def _with_same_tangent(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> Any:
+        """Returns a function for the sum, or for the mean of the terms that win at these arguments.
 
-        XLA finds those anew, since a kernel may round a term differently. So may two of XLA's own
-        fusions, which is why the first winner is known by its index and not by its value.
+        XLA finds those anew, since a kernel may round a term differently.
         """
         if self.reduce == "sum":
-            return self.sliced(lhs, rhs, *captured)
-        matrices, axis = self._arranged(lhs, rhs), self._axis
+            return self.sliced
         indices = lax.iota(np.int32, lhs.shape[self.labels.lhs.index(*self.labels.contracting)])
-        nowhere = np.int32(np.iinfo(np.int32).max)
+        captured, matrices = lax.stop_gradient((captured, self._arranged(lhs, rhs)))
+        find = self._winners_by_value if self.rounds_alike else self._winners_by_index
+        wins, ties = find(captured, *matrices, indices)
+
+        def mean(lhs: jax.Array, rhs: jax.Array, *scalars: Any) -> jax.Array:
+            def attained(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> jax.Array:
+                mask = wins(*lax.stop_gradient((lhs, rhs)), own).astype(self.dtype)
+                return (self._terms(scalars, lhs, rhs) * mask).sum(self._axis)
+
+            total = self._fold(attained, lax.add, *self._arranged(lhs, rhs), indices)
+            return lax.div(total, ties.astype(self.dtype))
+
+        return mean
+
+    def _winners_by_value(self, captured: Sequence[Any], *arrays: jax.Array) -> _Winners:
+        reduced = functools.partial(self._reduced, captured)
+        best = self._fold(reduced, _COMBINATIONS[self.reduce], *arrays[:2])
+
+        def wins(lhs: jax.Array, rhs: jax.Array, _: jax.Array) -> jax.Array:
+            return self._terms(captured, lhs, rhs) == jnp.expand_dims(best, self._axis)
+
+        return wins, self._fold(lambda *xs: wins(*xs).sum(self._axis, np.int32), lax.add, *arrays)
+
+    def _winners_by_index(self, captured: Sequence[Any], *arrays: jax.Array) -> _Winners:
+        """Two of XLA's fusions may round a term differently, so the first winner has its index."""
+        axis, nowhere = self._axis, np.int32(np.iinfo(np.int32).max)
 
         def judged(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
             """Returns the terms with their indices. Ties need the same bits in both passes."""
             exact = dataclasses.replace(self, dtype=None)._terms
-            isolated: Any = (lambda x: x) if self.rounds_once else _isolated
-            terms = isolated(exact(*isolated(lax.stop_gradient((captured, lhs, rhs)))))
+            terms = _isolated(exact(*_isolated((captured, lhs, rhs))))
             places = jnp.expand_dims(own, [i for i in range(terms.ndim) if i != axis])
-            return terms.astype(self.dtype), jnp.zeros_like(terms, np.int32) + places
+            return terms.astype(self.dtype), places
 
-        def merged(*both: Any) -> _Winners:
+        def of_slices(*slices: jax.Array) -> Any:
+            """Returns the best term, its least index, and how often it comes. A NaN never does."""
+            terms, places = judged(*slices)
+            best = REDUCTIONS[self.reduce](terms, axis)
+            is_best = terms == jnp.expand_dims(best, axis)
+            return best, jnp.where(is_best, places, nowhere).min(axis), is_best.sum(axis, np.int32)
+
+        def merged(*both: Any) -> Any:
             (best, first, ties), (other, other_first, other_ties) = both
             winner = _COMBINATIONS[self.reduce](best, other)
             stays, joins = best == winner, other == winner
@@ -126,22 +167,14 @@ class Expression:
             )
             return winner, first, jnp.where(stays, ties, 0) + jnp.where(joins, other_ties, 0)
 
-        def winners(*slices: jax.Array) -> Any:
-            terms, places = judged(*slices)
-            worst = extreme(self.dtype, greatest=self.reduce == "min")
-            each = (terms, places, jnp.ones_like(places))
-            return lax.reduce(each, (worst, nowhere, np.int32(0)), merged, [axis])
-
-        found = self._fold(winners, merged, *lax.stop_gradient(matrices), indices)
+        found = self._fold(of_slices, merged, *arrays)
         best, first, ties = (jnp.expand_dims(x, axis) for x in found)
 
-        def attained(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> jax.Array:
-            terms, places = judged(lhs, rhs, own)
-            wins = (places == first) | ((ties > 1) & (terms == best))
-            return (self._terms(captured, lhs, rhs) * wins.astype(self.dtype)).sum(axis)
+        def wins(*slices: jax.Array) -> jax.Array:
+            terms, places = judged(*slices)
+            return (places == first) | ((ties > 1) & (terms == best))
 
-        total = self._fold(attained, lax.add, *matrices, indices)
-        return lax.div(total, found[2].astype(self.dtype))
+        return wins, found[2]
 
     @property
     def _order(self) -> Labels:
@@ -197,6 +230,9 @@ class Expression:
         length = _SLICE_GROWTH * (elements + lhs.size + rhs.size) // elements
         if self.in_derivative:
             length = min(length, max(_SHORT_K, sizes[k] // _LEAST_SLICES))
+        if self.in_derivative and self.rounds_alike and self.on_gpu:
+            fused = min(sizes[k] // _FUSED_SLICES, _MAX_FUSED_TERMS // elements)
+            length = 2 ** (max(length, fused).bit_length() - 1)
         count = (sizes[k] - 1) // length
         first = sizes[k] - count * length
 
