@@ -86,7 +86,14 @@ lower(partial(quantized, codes="uint4"), "float16", square, square)
 lower(partial(quantized, codes="float8_e4m3fn"), "bfloat16", square, square)
 lower(partial(jc.matmul, precision="TF32_TF32_F32_X3"), "float32", square, square)
 lower(partial(jc.matmul, precision="highest"), "complex64", (64, 2**16), (2**16, 64))
-lower(partial(jc.matmul, precision="highest"), "float32", (9999, 4, 4), (9999, 4, 4))
+lower(partial(jc.matmul, epilogue=abs, precision="highest"), "float32", (9999, 4, 4), (9999, 4, 4))
+lower(
+    partial(jc.matmul, precision="highest", implementation="cuda"),
+    "float32",
+    (5, 99999),
+    (99999, 3),
+)
+lower(partial(jc.matmul, implementation="cuda"), "bfloat16", (9999, 21), (21, 199))
 lower(partial(jc.semiring_matmul, multiply=jnp.add, reduce="max"), "float16", square, square)
 lower(jc.matmul, "complex128", square, square)
 

@@ -1,111 +1,169 @@
-"""Times the planner's candidates on random shapes, and checks or refits its cost model.
+"""Times XLA and the planner's candidates on random shapes, and checks or refits the cost model.
 
 python -m benchmarks.calibrate measure timings.json    (on the GPU)
 python -m benchmarks.calibrate check timings.json
-python -m benchmarks.calibrate fit timings.json
+python -m benchmarks.calibrate fit timings.json --model thin
 
-Timings of the kind float32 fit the SIMT kernels' constants. Those of the other kinds together fit
-the tensor cores'. The kind "large" has larger bfloat16 products, half of them with an epilogue.
-Check a fit on shapes from another seed.
+With --large, the shapes are larger bfloat16 products, half of them with an epilogue. Check a fit on
+shapes from another seed.
 """
 
 import argparse
 import dataclasses
 import itertools
 import json
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy.optimize import least_squares
 from tqdm import tqdm
 
 from benchmarks.plan_timer import PlanTimer
-from benchmarks.shapes import Shape, dense_problem, large_problem, large_shapes, random_shapes
+from benchmarks.shapes import Shape, large_problem, large_shapes, random_shapes
+from benchmarks.sweep import SHAPES_AT_ONCE, cold_microseconds, random_operands
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import cost
 from jax_cutlass._src.kernels.families import mma, simt, tiny
+from jax_cutlass._src.kernels.families.thin import ThinPlan
+from jax_cutlass._src.kernels.families.thin.estimate import ThinCosts
 from jax_cutlass._src.kernels.pipelined import PipelineCosts
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.planner import candidates
 from jax_cutlass._src.kernels.warp_specialized import HopperCosts
+from jax_cutlass._src.kernels.xla_cost import XlaCosts, xla_cycles
 from jax_cutlass._src.runtime.backend import BACKENDS
 
 _CYCLES_PER_MICROSECOND = 1980  # An H100 keeps this clock under these kernels.
-_PLANS_OF_A_FAMILY = 24
-_TYPES = {"float32": "float32", "tf32": "float32", "bfloat16": "bfloat16", "large": "bfloat16"}
+_BEST_PLANS, _OTHER_PLANS = 4, 8  # Each family has so many timed.
 # These come from sustained runs and from results far beyond L2, which short timings do not show.
 _NOT_FITTED = ("burst", "exposed_function", "lone_fragment", "tall_store", "split_store")
+# Each model has its classes of costs, and says which plans depend on them.
+_MODELS: dict[str, tuple[list[type], Callable[[Any], bool]]] = {
+    "simt": (
+        [cost.CudaCoreCosts, PipelineCosts, tiny.TinyCosts],
+        lambda plan: issubclass(plan.costs, cost.CudaCoreCosts),
+    ),
+    "tensor": (
+        [cost.TensorCoreCosts, HopperCosts, mma.MmaCosts],
+        lambda plan: issubclass(plan.costs, cost.TensorCoreCosts),
+    ),
+    "thin": ([ThinCosts], lambda plan: isinstance(plan, ThinPlan)),
+    "xla": ([XlaCosts], lambda plan: False),
+}
 
-Timings = list[list[tuple[Plan, float]]]  # Each shape has its timed plans.
-Constant = tuple[Any, Any]  # It is a class of costs and a name, or a table of speeds and a tile.
+Constant = tuple[Any, Any]  # It is a class of costs and a name, or None and a SIMT tile.
 
 
-def _plans(shape: Shape, number: int, kind: str, gpu: Gpu) -> list[Plan]:
-    if kind == "large":
-        return candidates(large_problem(shape, number), gpu)[0]
-    return candidates(dense_problem(shape, _TYPES[kind], kind != "float32"), gpu)[0]
+class Timed(NamedTuple):
+    """These are one shape's microseconds."""
+
+    plans: list[tuple[Plan, float]]
+    xla: float | None
 
 
-def measure(count: int, seed: int, kind: str) -> dict[str, Any]:
-    gpu = BACKENDS["cuda"].gpu()
+def _plans(shape: Shape, number: int, is_large: bool, gpu: Gpu) -> list[Plan]:
+    """Returns also those that are left out where a kernel is compiled for the sizes."""
+    problem = large_problem(shape, number) if is_large else shape.problem()
+    thin = [plan for plan in candidates(problem, gpu)[0] if isinstance(plan, ThinPlan)]
+    return [*thin, *candidates(problem, dataclasses.replace(gpu, compiles_sizes=False))[0]]
+
+
+def _hopeful(plans: list[Plan], rng: random.Random) -> list[Plan]:
+    """Returns each family's best plans and some others. Hopeless ones teach the model nothing."""
+    ranked, chosen = sorted(plans, key=lambda plan: plan.cycles()), []
+    for family in dict.fromkeys(map(type, ranked)):
+        own = [x for x in ranked if type(x) is family and x.cycles() < 1.5 * ranked[0].cycles()]
+        others = own[_BEST_PLANS:]
+        chosen += own[:_BEST_PLANS] + rng.sample(others, min(len(others), _OTHER_PLANS))
+    return chosen
+
+
+def _xla_microseconds(shapes: list[Shape]) -> list[float]:
+    rows = [shape.row() for shape in shapes]
+    with ThreadPoolExecutor(16) as pool:
+        programs = list(pool.map(lambda x: jax.jit(x.baseline).lower(*x.operands).compile(), rows))
+    work = [([x], random_operands(row)) for x, row in zip(programs, rows, strict=True)]
+    return list(cold_microseconds(work).ravel().tolist())
+
+
+def measure(count: int, seed: int, is_large: bool) -> dict[str, Any]:
+    gpu, rng = BACKENDS["cuda"].gpu(), random.Random(seed)
     if isinstance(gpu, str):
         raise SystemExit(f"nothing to measure: {gpu}")
-    shapes = itertools.islice((large_shapes if kind == "large" else random_shapes)(seed), count)
-    work = [(shape, _plans(shape, i, kind, gpu)) for i, shape in enumerate(shapes)]
-    sources = {x.source for _, plans in work for plan in plans for x in plan.launches}
-    timer, rows = PlanTimer(gpu, sources, _TYPES[kind]), []
-    for shape, plans in tqdm(work, mininterval=10):
-        ranked = sorted(plans, key=lambda plan: plan.cycles())
-        least = ranked[0].cycles()
-        calls = max(1, min(6, round(2e5 / least)))
-        # Plans that are hopeless teach the model nothing.
-        ranked = [plan for plan in ranked if plan.cycles() < 3 * least]
-        hopeful: list[Any] = [
-            plan
-            for family in dict.fromkeys(map(type, ranked))
-            for plan in [p for p in ranked if type(p) is family][:_PLANS_OF_A_FAMILY]
-        ]
-        times = {plan.describe(): timer.microseconds(plan, calls) for plan in hopeful}
-        rows.append({"shape": shape, "microseconds": times})
-    return {"gpu": dataclasses.asdict(gpu), "kind": kind, "rows": rows}
+    shapes = list(itertools.islice((large_shapes if is_large else random_shapes)(seed), count))
+    work = [_hopeful(_plans(shape, i, is_large, gpu), rng) for i, shape in enumerate(shapes)]
+    timer, rows = PlanTimer(gpu, list(itertools.chain(*work))), []
+    for first in tqdm(range(0, count, SHAPES_AT_ONCE)):
+        part = slice(first, first + SHAPES_AT_ONCE)
+        times = iter(timer.microseconds(list(itertools.chain(*work[part]))))
+        theirs = [None] * len(work[part]) if is_large else _xla_microseconds(shapes[part])
+        for shape, plans, xla in zip(shapes[part], work[part], theirs, strict=True):
+            ours = {_name(plan): next(times) for plan in plans}
+            rows.append({"shape": shape, "microseconds": ours, "xla_microseconds": xla})
+    return {"gpu": dataclasses.asdict(gpu), "large": is_large, "rows": rows}
 
 
-def load(path: Path) -> Timings:
+def _name(plan: Plan) -> str:
+    return f"{plan.describe()}, {plan.tile}"
+
+
+def load(path: Path) -> list[Timed]:
     stored, timings = json.loads(path.read_text(encoding="utf-8")), []
     for number, row in enumerate(stored["rows"]):
-        plans = _plans(tuple(row["shape"]), number, stored["kind"], Gpu(**stored["gpu"]))
+        plans = _plans(Shape(*row["shape"]), number, stored["large"], Gpu(**stored["gpu"]))
+        gap = cost.LAUNCH_GAP / _CYCLES_PER_MICROSECOND
         times = row["microseconds"]
-        timings.append([(p, times[p.describe()]) for p in plans if p.describe() in times])
+        timed = [(x, times[_name(x)] + gap * len(x.launches)) for x in plans if _name(x) in times]
+        timings += [Timed(timed, row["xla_microseconds"])] * bool(timed)
     return timings
 
 
-def check(timings: Timings) -> str:
+def check(timings: list[Timed]) -> str:
     def speed(plans: list[tuple[Plan, float]]) -> float:
         """XLA's repacking is not timed, so the time and the estimate both get its estimate."""
         times = [time + plan.copy_cycles() / _CYCLES_PER_MICROSECOND for plan, time in plans]
         return min(times) / times[np.argmin([p.cycles() + p.copy_cycles() for p, _ in plans])]
 
-    worst, tenth, median = np.quantile(list(map(speed, timings)), [0, 0.1, 0.5])
+    worst, tenth, median = np.quantile([speed(x.plans) for x in timings], [0, 0.1, 0.5])
     return (
         f"the chosen plan's speed over the best timed plan's, on {len(timings)} shapes: "
         f"median {median:.3f}, tenth percentile {tenth:.3f}, worst {worst:.3f}"
     )
 
 
-def _constants(tensor_cores: bool) -> dict[Constant, float]:
-    owners: list[type] = [cost.CudaCoreCosts, PipelineCosts, tiny.TinyCosts]
-    owners = [cost.TensorCoreCosts, HopperCosts, mma.MmaCosts] if tensor_cores else owners
-    named = {(owner, name): x for owner in owners for name, x in vars(owner).items()}
-    speeds = {} if tensor_cores else {(None, tile): x for tile, x in simt.TILES[1].items()}
-    return {
-        key: x for key, x in named.items() if type(x) is float and key[1] not in _NOT_FITTED
-    } | speeds
+def _plan_errors(plans: list[tuple[Plan, float]]) -> Any:
+    """What counts is the order of the plans that are fast, or that the model takes to be fast."""
+    times, cycles = np.transpose([(time, plan.cycles()) for plan, time in plans])
+    errors, speeds = np.log(cycles / _CYCLES_PER_MICROSECOND / times), times.min() / times
+    common = np.average(errors, weights=speeds**2)
+    seeming = 1.5 * np.minimum(1, speeds * np.exp(common - errors)) ** 2 * (errors < common)
+    return np.maximum(speeds, seeming) * (errors - 0.4 * common)
 
 
-def fit(timings: Timings) -> dict[Constant, float]:
+def _xla_errors(timed: Timed) -> list[float]:
+    """An estimate that is too high would have us take a product that we lose, so it counts more."""
+    if timed.xla is None:
+        return []
+    plan = timed.plans[0][0]
+    error = np.log(xla_cycles(plan.problem, plan.gpu) / _CYCLES_PER_MICROSECOND / timed.xla)
+    return [error * (1.5 if error > 0 else 1)]
+
+
+def fit(timings: list[Timed], model: str) -> dict[Constant, float]:
     """Returns the fitted constants, which it also leaves in the cost model of this process."""
-    constants = _constants(timings[0][0][0].problem.tensor_cores)
+    owners, depends = _MODELS[model]
+    named = {(owner, name): x for owner in owners for name, x in vars(owner).items()}
+    constants: dict[Constant, float] = {
+        key: x for key, x in named.items() if type(x) is float and key[1] not in _NOT_FITTED
+    }
+    constants |= {(None, tile): x for tile, x in simt.TILES[1].items() if model == "simt"}
+    sets = list(filter(None, ([x for x in timed.plans if depends(x[0])] for timed in timings)))
+    first = np.log(list(constants.values()))
 
     def install(logs: Any) -> dict[Constant, float]:
         values = dict(zip(constants, np.exp(logs).tolist(), strict=True))
@@ -117,19 +175,13 @@ def fit(timings: Timings) -> dict[Constant, float]:
         return values
 
     def errors(logs: Any) -> Any:
-        """What counts is the order of a shape's plans, and most of all of its fast ones."""
+        """The last part keeps a constant where it is if the timings say nothing about it."""
         install(logs)
-        parts = []
-        for plans in timings:
-            times, cycles = np.transpose([(time, plan.cycles()) for plan, time in plans])
-            error = np.log(cycles / _CYCLES_PER_MICROSECOND / times)
-            weights = (times.min() / times) ** 2
-            parts.append(weights * (error - 0.7 * np.average(error, weights=weights)))
-        return np.concatenate(parts)
+        parts = map(_xla_errors, timings) if model == "xla" else map(_plan_errors, sets)
+        return np.concatenate([*parts, 0.03 * (logs - first)])
 
-    first = np.log(list(constants.values()))
-    options = {"bounds": (first - 4, first + 4), "loss": "soft_l1", "f_scale": 0.1, "max_nfev": 15}
-    return install(least_squares(errors, first, **options).x)
+    loss = "cauchy" if model == "xla" else "soft_l1"  # Some of XLA's choices are far off.
+    return install(least_squares(errors, first, loss=loss, f_scale=0.1, max_nfev=30).x)
 
 
 def main() -> None:
@@ -139,15 +191,16 @@ def main() -> None:
     parser.add_argument("step", choices=["measure", "check", "fit"])
     parser.add_argument("timings", type=Path, nargs="+", help="measure writes the first")
     parser.add_argument("--shapes", type=int, default=320)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--kind", choices=_TYPES, default="float32")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--large", action="store_true")
+    parser.add_argument("--model", choices=_MODELS, default="thin")
     args = parser.parse_args()
     if args.step == "measure":
-        measured = measure(args.shapes, args.seed, args.kind)
+        measured = measure(args.shapes, args.seed, args.large)
         args.timings[0].write_text(json.dumps(measured), encoding="utf-8")
     sets = list(map(load, args.timings))
     if args.step == "fit":
-        for (owner, name), value in fit(list(itertools.chain(*sets))).items():
+        for (owner, name), value in fit(list(itertools.chain(*sets)), args.model).items():
             print(f"{f'{owner.__name__}.' if owner else ''}{name} = {value:.3g}")
     for path, timings in zip(args.timings, sets, strict=True):
         print(f"{path}: {check(timings)}")

@@ -1,4 +1,4 @@
-"""Draws saved results of the benchmark and of its sweeps as one chart. It needs no GPU."""
+"""Draws saved results of the benchmark as one chart. It needs no GPU."""
 
 import argparse
 import json
@@ -27,8 +27,6 @@ class Kind:
 
 KINDS = (
     Kind("dense", "bfloat16 and TF32", alternative="Pallas, or padding or transposing by hand"),
-    Kind("sweep-bfloat16", "Random shapes in bfloat16"),
-    Kind("sweep-tf32", "Random shapes in TF32"),
     Kind("simt|layouts", 'float32 at "highest" precision'),
     Kind("vectors", "float32 vectors"),
     Kind("fused|epilogue", "Fused epilogues"),
@@ -96,10 +94,7 @@ def lines_of(runs: Sequence[Run]) -> list[Line]:
 
 def _entries(run: Run) -> Iterator[tuple[Kind, str, Dot]]:
     for row in run["rows"]:
-        if "sweep" in run:
-            kind, name = kind_of(f"sweep-{run['sweep']}"), row["work"].partition(",")[0]
-        else:
-            kind, name = kind_of(row["name"]), row["name"]
+        kind, name = kind_of(row["name"]), row["name"]
         yield kind, kind.baseline, Dot(name, row["speed"], row["default_is_xla"])
         if speed := alternative_speedup(row):
             yield kind, kind.alternative, Dot(name, speed, row["default_is_xla"])
@@ -130,8 +125,6 @@ def draw(runs: Sequence[Run]) -> Figure:
     figure.text(0.01, 1 - 0.24 / height, title, fontsize=11, weight="bold")
     _draw_legend(figure, 1 - 0.3 / height)
     note = "A dot is one measurement. Each line's worst and best are labelled."
-    if not any("sweep" in run for run in runs):
-        note += " Not shown: random shapes, where plain products lose most."
     figure.text(0.01, 0.08 / height, note, fontsize=8.5, color=_NOTE)
     return figure
 
@@ -204,7 +197,7 @@ def read_run(path: Path) -> Run:
     """Returns the results in a file that the benchmark or its sweep wrote."""
     try:
         run: Run = json.loads(path.read_text(encoding="utf-8"))
-        has_results = lines_of([run]) and run["machine"]
+        has_results = [row["speed"] for row in run["rows"]] and run["machine"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ValueError(f"{path} is not a result of the benchmark or sweep: {error!r}") from error
     if not has_results:
@@ -218,11 +211,13 @@ def write_chart(path: Path, runs: Sequence[Run]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path, nargs="+", help="speed.json, and any sweeps' files")
+    parser.add_argument("results", type=Path, nargs="+", help="speed.json")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/speed.png"))
     args = parser.parse_args()
     try:
         runs = [read_run(path) for path in args.results]
+        if any("seed" in run for run in runs):
+            raise ValueError("python -m benchmarks.distribution draws the sweep's results")
     except ValueError as error:
         parser.error(str(error))
     try:

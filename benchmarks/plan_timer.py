@@ -1,26 +1,34 @@
-"""Times plans through the CUDA driver, which takes a millisecond each where XLA would take many."""
+"""Times plans through the CUDA driver, which takes a millisecond each where XLA would take many.
+
+The method is the sweep's, so that its times for XLA compare with these.
+"""
 
 import ctypes
+import itertools
 import statistics
 import struct
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 from cuda.bindings import driver
 
-from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
+from benchmarks.shapes import Shape
+from benchmarks.timeline import busy_seconds, record
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.ir.sizes import round_up
 from jax_cutlass._src.kernels.buffers import Argument, Buffer, Result
 from jax_cutlass._src.kernels.params import TensorMap
 from jax_cutlass._src.kernels.plan import Plan
+from jax_cutlass._src.kernels.planner import candidates
 from jax_cutlass._src.kernels.source import Source
 from jax_cutlass._src.runtime.cache import kernel_binary
 
-POOL_BYTES = 2**30  # Operands are taken from it in turn, so they do not come from L2.
+_POOL_BYTES = 2**31  # Operands are taken from it in turn, so they do not come from L2.
+_FLUSH = Shape(1, 4096, 8192, kind="float32")  # It reads more than L2 holds, and writes little.
+_SAMPLES = 3
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -48,22 +56,19 @@ def _encoded(recipe: TensorMap, address: int) -> bytes:
 
 
 class PlanTimer:
-    def __init__(self, gpu: Gpu, sources: Collection[Source], dtype: str = "float32") -> None:
+    def __init__(self, gpu: Gpu, plans: Collection[Plan]) -> None:
+        # Pairs of these are also ordinary values in float32, and each is one in float16.
         keys = jax.random.split(jax.random.key(0), 3)
-        self._pools = jax.block_until_ready(
-            [
-                jax.random.normal(key, (2 * POOL_BYTES // ELEMENT_BYTES[dtype],), dtype)
-                for key in keys
-            ]
-        )
-        self._position = 0
+        pools = [jax.random.normal(key, (_POOL_BYTES * 3 // 4,), "bfloat16") for key in keys]
+        self._pools, self._position = jax.block_until_ready(pools), 0
+        self._flush = min(candidates(_FLUSH.problem(), gpu)[0], key=lambda plan: plan.cycles())
+        sources = {x.source for plan in (self._flush, *plans) for x in plan.launches}
         _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(0))))
         self._stream = _checked(driver.cuStreamCreate(1))
-        self._events = [_checked(driver.cuEventCreate(0)) for _ in range(4)]
 
         with ThreadPoolExecutor() as pool:
             binaries = pool.map(lambda source: kernel_binary(source, gpu.arch, None), sources)
-        self._functions = {}
+        self._functions: dict[Source, Any] = {}
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for source, binary in zip(sources, binaries, strict=True):
             module = _checked(driver.cuModuleLoadData(zlib.decompress(binary.compressed)))
@@ -71,24 +76,24 @@ class PlanTimer:
             _checked(driver.cuFuncSetAttribute(function, limit, gpu.shared_bytes - 1024))
             self._functions[source] = function
 
-    def microseconds(self, plan: Plan, calls: int) -> float:
-        """Returns the median of three CUDA graphs of `calls` products each."""
-        graphs = [self._capture(plan, calls) for _ in self._events]
-        for graph, event in zip(graphs, self._events, strict=True):
-            _checked(driver.cuGraphLaunch(graph, self._stream))
-            _checked(driver.cuEventRecord(event, self._stream))
-        _checked(driver.cuStreamSynchronize(self._stream))
-        for graph in graphs:
-            _checked(driver.cuGraphExecDestroy(graph))
-        pairs = zip(self._events, self._events[1:], strict=False)
-        return (
-            float(statistics.median(_checked(driver.cuEventElapsedTime(*pair)) for pair in pairs))
-            * 1e3
-            / calls
-        )
+    def microseconds(self, plans: Sequence[Plan]) -> list[float]:
+        """Returns each plan's median time in the second of two calls after a flush of L2."""
+        calls = [x for plan in plans for x in (self._flush, plan, plan) * _SAMPLES]
+
+        def work() -> None:
+            for plan in calls:
+                self._launch(plan)
+            _checked(driver.cuStreamSynchronize(self._stream))
+
+        spans, counts = record(work), [len(plan.launches) for plan in calls]
+        if len(spans) != sum(counts):
+            raise RuntimeError(f"the profiler shows {len(spans)} of {sum(counts)} kernels")
+        ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        times = [busy_seconds(spans[start:end]) * 1e6 for start, end in ends][2::3]
+        return [statistics.median(times[i : i + _SAMPLES]) for i in range(0, len(times), _SAMPLES)]
 
     def _take(self, size: int) -> int:
-        if self._position + size > POOL_BYTES:
+        if self._position + size > _POOL_BYTES:
             self._position = 0
         self._position += round_up(size, 256)
         return self._position - round_up(size, 256)
@@ -107,33 +112,15 @@ class PlanTimer:
                 workspace += round_up(buffer.nbytes, 256)
         return addresses
 
-    def _capture(self, plan: Plan, calls: int) -> Any:
-        launches = plan.launches
-        _checked(
-            driver.cuStreamBeginCapture(
-                self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            )
-        )
-        for _ in range(calls):
-            buffers = self._addresses(plan)
-            for launch in launches:
-                params = ctypes.create_string_buffer(bytes(launch.packed.data))
-                for offset, buffer in launch.packed.pointers:
-                    struct.pack_into("<Q", params, offset, buffers[buffer])
-                for offset, recipe in launch.packed.tensor_maps:
-                    struct.pack_into(
-                        "128s", params, offset, _encoded(recipe, buffers[recipe.buffer])
-                    )
-                arguments = ctypes.c_void_p(ctypes.addressof(params))
-                geometry = (*launch.grid, launch.threads, 1, 1, 4 * launch.shared_floats)
-                function = self._functions[launch.source]
-                _checked(
-                    driver.cuLaunchKernel(
-                        function, *geometry, self._stream, ctypes.addressof(arguments), 0
-                    )
-                )
-        graph = _checked(driver.cuStreamEndCapture(self._stream))
-        executable = _checked(driver.cuGraphInstantiate(graph, 0))
-        _checked(driver.cuGraphDestroy(graph))
-        _checked(driver.cuGraphUpload(executable, self._stream))
-        return executable
+    def _launch(self, plan: Plan) -> None:
+        buffers = self._addresses(plan)
+        for launch in plan.launches:
+            params = ctypes.create_string_buffer(bytes(launch.packed.data))
+            for offset, buffer in launch.packed.pointers:
+                struct.pack_into("<Q", params, offset, buffers[buffer])
+            for offset, recipe in launch.packed.tensor_maps:
+                struct.pack_into("128s", params, offset, _encoded(recipe, buffers[recipe.buffer]))
+            arguments = ctypes.c_void_p(ctypes.addressof(params))
+            geometry = (*launch.grid, launch.threads, 1, 1, 4 * launch.shared_floats)
+            function, address = self._functions[launch.source], ctypes.addressof(arguments)
+            _checked(driver.cuLaunchKernel(function, *geometry, self._stream, address, 0))

@@ -1,14 +1,17 @@
 """Random shapes of products, for the planner's calibration and for the sweep."""
 
+import itertools
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 
-from benchmarks.plan_timer import POOL_BYTES
-from benchmarks.rows import BFLOAT16, fused
+from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Numerics, Row, fused, plain
 from benchmarks.tables import EPILOGUES
+from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
 from jax_cutlass._src.ir.sizes import round_up
 from jax_cutlass._src.kernels import layout
 from jax_cutlass._src.kernels.prebuilt import plain_problem
@@ -17,19 +20,61 @@ from jax_cutlass._src.lowering.routing import with_arguments
 from jax_cutlass._src.primitives.gemm import gemm_p
 from jax_cutlass._src.trees import filled
 
-Shape = tuple[
-    int, int, int, int, bool, bool
-]  # M, N, K, the batch, and whether A and B are K-major.
+KINDS = {
+    "bfloat16": BFLOAT16,
+    "float16": Numerics("float16", None, 0.02),
+    "tf32": TF32,
+    "float32": FLOAT32,
+}
+MAX_BYTES = 2**29  # A shape's operands and result take no more together.
+_MAX_SIZE, _MAX_TERMS = 200_000, 2**37
 
 
-def dense_problem(shape: Shape, dtype: str = "float32", tensor_cores: bool = False) -> Problem:
-    return plain_problem(shape[:4], shape[4:], jax.numpy.dtype(dtype), tensor_cores=tensor_cores)
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    a_k_major: bool = True
+    b_k_major: bool = False
+    kind: str = "bfloat16"
+
+    @property
+    def nbytes(self) -> int:
+        elements = self.batch * (self.m * self.k + self.k * self.n + self.m * self.n)
+        return elements * ELEMENT_BYTES[KINDS[self.kind].dtype]
+
+    def row(self) -> Row:
+        transposed = "A" * (not self.a_k_major) + "B" * self.b_k_major
+        row = plain(KINDS[self.kind], "sweep", self[:3], batch=self.batch, transposed=transposed)
+        return replace(row, work=f"{self.kind}, {row.work}")
+
+    def problem(self) -> Problem:
+        dtype, tensor_cores = jax.numpy.dtype(KINDS[self.kind].dtype), self.kind != "float32"
+        return plain_problem(self[:4], self[4:6], dtype, tensor_cores=tensor_cores)
+
+
+def random_shapes(seed: int) -> Iterator[Shape]:
+    """Yields the kinds in turn, in any layout. Every size is log-uniform, and so is a batch.
+
+    A third of the shapes are batched. A size is as drawn, or cut to a multiple of 8 or of 64.
+    """
+    rng = random.Random(seed)
+    for number, kind in enumerate(itertools.cycle(KINDS)):
+        while True:
+            drawn = [(_size(rng, 1, _MAX_SIZE), rng.choice((1, 8, 64))) for _ in range(3)]
+            m, n, k = (size // step * step or size // 8 * 8 or size for size, step in drawn)
+            batch = _size(rng, 2, _MAX_SIZE) if number % 3 == 0 else 1
+            shape = Shape(m, n, k, batch, rng.random() < 0.5, rng.random() < 0.5, kind)
+            if m * n * k * batch <= _MAX_TERMS and shape.nbytes <= MAX_BYTES:
+                yield shape
+                break
 
 
 def large_problem(shape: Shape, number: int) -> Problem:
     """Returns a bfloat16 problem. Odd numbers take the benchmark's epilogues in turn."""
     if number % 2 == 0:
-        return dense_problem(shape, "bfloat16", tensor_cores=True)
+        return shape.problem()
     row = fused(BFLOAT16, "large", EPILOGUES[number // 2 % len(EPILOGUES)], shape[:3])
     (call,) = (e for e in jax.make_jaxpr(row.ours)(*row.operands).eqns if e.primitive is gemm_p)
     gemm = filled(call.params["gemm"], (var.aval for var in call.invars)).without_definitions()
@@ -42,7 +87,7 @@ def large_shapes(seed: int) -> Iterator[Shape]:
         sizes = [_size(rng, low, 16384) for low in (1024, 512, 32)]
         m, n, k = _rounded(sizes) if rng.random() < 1 / 2 else (round_up(x, 64) for x in sizes)
         if 2**32 < m * n * k < 2**38 and m * n <= 2**27:
-            yield m, n, k, 1, rng.random() < 0.75, rng.random() < 0.3
+            yield Shape(m, n, k, 1, rng.random() < 0.75, rng.random() < 0.3)
 
 
 def _rounded(sizes: list[int]) -> list[int]:
@@ -51,30 +96,3 @@ def _rounded(sizes: list[int]) -> list[int]:
 
 def _size(rng: random.Random, low: int, high: int) -> int:
     return round(math.exp(rng.uniform(math.log(low), math.log(high))))
-
-
-def random_shapes(seed: int) -> Iterator[Shape]:
-    """Large, skinny, long and batched products in equal parts, two in three with round sizes."""
-    rng = random.Random(seed)
-    families = [
-        ((512, 8192), (512, 8192), (32, 8192), (1, 1)),
-        ((128, 2048), (128, 2048), (128, 4096), (1, 1)),
-        ((1, 128), (512, 16384), (256, 16384), (1, 1)),
-        ((2048, 400000), (4, 256), (8, 1024), (1, 1)),
-        ((16, 512), (16, 512), (2048, 200000), (1, 1)),
-        ((32, 512), (32, 512), (32, 512), (8, 1024)),
-        ((12, 72), (12, 72), (12, 72), (512, 20000)),
-        ((2, 20), (2, 20), (2, 20), (8000, 400000)),
-    ]
-    while True:
-        for family in families:
-            sizes = [_size(rng, low, high) for low, high in family]
-            if rng.random() < 2 / 3:
-                sizes = _rounded(sizes)
-            m, n, k, batch = sizes
-            shape = (m, n, k, batch, rng.random() < 0.75, rng.random() < 0.3)
-            if (
-                m * n * k * batch < 2**35
-                and sum(dense_problem(shape).array_bytes) < POOL_BYTES // 3
-            ):
-                yield shape

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from benchmarks.alternatives import PADDED, PALLAS, TRANSPOSED
 from benchmarks.chart import Run, alternative_speedup, machines, read_run
+from benchmarks.distribution import figures
 from benchmarks.quantized import fp8_blocks, integers, weight_only
 from benchmarks.ragged import ragged
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
@@ -203,7 +203,7 @@ TABLES = {
 TABLES["invariant"] = [
     dataclasses.replace(row, name=f"invariant-{row.name}", floor=None, batch_invariant=True)
     for row in TABLES["simt"] + TABLES["dense"] + TABLES["fused"]
-    if row.name.endswith(("-long-k", "-rows-16", "-gelu-tanh"))
+    if row.name.endswith(("-long-k", "-gelu-tanh")) or "-rows-" in row.name
 ]
 
 
@@ -218,15 +218,12 @@ def select(names: list[str]) -> list[Row]:
 
 _ROOT = Path(__file__).parents[1]
 PAGES = (_ROOT / "README.md", _ROOT / "docs/performance.md")
-_QUANTILES = {"Worst": 0, "10th percentile": 0.1, "Median": 0.5, "90th percentile": 0.9}
 
 
 def _cells(run: Run) -> dict[str, dict[str, str]]:
     """Returns the text of a run's table cells, by benchmark name and then by column heading."""
-    if "sweep" in run:
-        speedups = [row["speed"] for row in run["rows"]]
-        spread = {name: f"{np.quantile(speedups, q):.2f}" for name, q in _QUANTILES.items()}
-        return {f"sweep-{run['sweep']}": {"Shapes": str(len(speedups)), **spread}}
+    if "seed" in run:
+        return {"sweep": {name: f"{x:.2f}" for name, x in figures(run["rows"]).items()}}
     cells = {}
     for row in run["rows"]:
         alternative = alternative_speedup(row)
@@ -266,7 +263,7 @@ def with_results(page: str, runs: Sequence[Run]) -> str:
 def main() -> None:
     description = "Writes saved results into the tables of the README and docs/performance.md."
     parser = argparse.ArgumentParser("python -m benchmarks.tables", description=description)
-    parser.add_argument("results", type=Path, nargs="+", help="speed.json and the sweeps' files")
+    parser.add_argument("results", type=Path, nargs="+", help="speed.json and sweep.json")
     args = parser.parse_args()
     try:
         runs = [read_run(path) for path in args.results]

@@ -18,9 +18,10 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_compilation_cache", False)
 
+from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.runtime.backend import BACKENDS
 from tests import emulator
-from tests.support import ON_GPU, with_two_sms
+from tests.support import ON_GPU, with_gpu
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -36,6 +37,12 @@ hypothesis.settings.load_profile("seeded")
 
 if not ON_GPU:
     emulator.install()
+
+# Most tests are about kernels, at sizes that XLA could keep. Compiling one for each of those sizes
+# would take long, so only the fixture `default_planner` or the variable COMPILED_SIZES allows it.
+_XLA_MARGIN, planner.XLA_MARGIN = planner.XLA_MARGIN, float("inf")
+_PLATFORM = "cuda" if ON_GPU else "cpu"
+BACKENDS[_PLATFORM] = with_gpu(BACKENDS[_PLATFORM], compiles_sizes="COMPILED_SIZES" in os.environ)
 
 
 def pytest_addoption(parser):
@@ -101,8 +108,14 @@ def x64():
 
 @pytest.fixture
 def two_sms(monkeypatch):
-    platform = "cuda" if ON_GPU else "cpu"
-    monkeypatch.setitem(BACKENDS, platform, with_two_sms(BACKENDS[platform]))
+    """So that a block works through several tiles of a small product."""
+    monkeypatch.setitem(BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], sms=2))
+
+
+@pytest.fixture
+def default_planner(monkeypatch):
+    monkeypatch.setattr(planner, "XLA_MARGIN", _XLA_MARGIN)
+    monkeypatch.setitem(BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], compiles_sizes=True))
 
 
 @pytest.fixture

@@ -125,10 +125,12 @@ def gpu():
     return BACKENDS["cuda" if ON_GPU else "cpu"].gpu()
 
 
-def with_two_sms(backend):
-    """So that a block works through several tiles of a small product."""
-    small = dataclasses.replace(backend.gpu(), sms=2)
-    return dataclasses.replace(backend, gpu=lambda: small)
+def with_gpu(backend, **changes):
+    def changed():
+        found = backend.gpu()
+        return found if isinstance(found, str) else dataclasses.replace(found, **changes)
+
+    return dataclasses.replace(backend, gpu=changed)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import chart, tables
+from benchmarks import chart, distribution, tables
 from benchmarks.tables import select
 from tests.pages import table
 
@@ -23,7 +23,11 @@ def row(name, speed, default_is_xla=False, **alternatives):
 
 ROWS = [row("ragged-8", 90, slow=20, fast=8), row("ragged-9", 2), row("vectors-dot", 0.1, True)]
 NAMED = {"machine": "H100", "rows": ROWS}
-SWEEP = {"machine": "H100", "sweep": "tf32", "rows": [row("1x2x3", 1.01), row("4x5x6", 0.5)]}
+SHAPES = [
+    row("1x2x3", 8) | {"baseline_microseconds": 80},
+    row("4x5x6", 0.5, True) | {"baseline_microseconds": 5},
+]
+SWEEP = {"machine": "H100", "seed": 0, "rows": SHAPES}
 
 
 def test_every_row_of_the_benchmark_has_a_kind_that_names_its_baseline():
@@ -42,19 +46,26 @@ def test_a_row_knows_whether_the_default_is_xla():
 
 
 def test_every_result_is_a_dot_and_so_is_its_fastest_alternative():
-    figure = chart.draw([NAMED, SWEEP])
+    figure = chart.draw([NAMED])
     (axes,) = figure.axes
     speeds = [list(dots.get_offsets()[:, 0]) for dots in axes.collections]
-    assert speeds == [[0.5, 1.01], [0.1], [2, 90], [0.8]]
-    sweep, vectors, ragged, pallas = (dots.get_facecolors()[0, :3] for dots in axes.collections)
-    assert list(sweep) == list(pallas) != list(ragged)
+    assert speeds == [[0.1], [2, 90], [0.8]]
+    vectors, ragged, pallas = (dots.get_facecolors()[0, :3] for dots in axes.collections)
+    assert list(pallas) != list(ragged)
     assert list(vectors) == [1, 1, 1]
-    assert "4x5x6  0.50" in [text.get_text() for text in axes.texts]
+    assert "vectors-dot  0.10" in [text.get_text() for text in axes.texts]
 
 
-@pytest.mark.parametrize(("runs", "says"), [([NAMED], True), ([NAMED, SWEEP], False)])
-def test_a_chart_says_if_it_lacks_the_random_shapes(runs, says):
-    assert any("Not shown" in text.get_text() for text in chart.draw(runs).texts) == says
+def test_every_random_shape_is_a_dot_in_both_halves_of_its_picture(monkeypatch, tmp_path):
+    dots = [
+        [x.get_offsets().tolist() for x in axes.collections]
+        for axes in distribution.draw(SWEEP).axes
+    ]
+    assert dots == [[[[75, 8]], [[25, 0.5]]], [[[80, 8]], [[5, 0.5]]]]
+    (saved := tmp_path / "sweep.json").write_text(json.dumps(SWEEP))
+    monkeypatch.setattr(sys, "argv", ["distribution", str(saved), f"--output={tmp_path / 'x.png'}"])
+    distribution.main()
+    assert (tmp_path / "x.png").read_bytes().startswith(b"\x89PNG")
 
 
 def redraw(monkeypatch, directory, *contents):
@@ -68,7 +79,7 @@ def redraw(monkeypatch, directory, *contents):
 
 
 def test_saved_results_are_redrawn(monkeypatch, tmp_path):
-    assert redraw(monkeypatch, tmp_path, NAMED, SWEEP).read_bytes().startswith(b"\x89PNG")
+    assert redraw(monkeypatch, tmp_path, NAMED).read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("content", [[], {"machine": "H100", "rows": []}, {"rows": ROWS}])
@@ -84,9 +95,9 @@ PAGE = """Measured on: {}
 |---|---|--:|--:|
 | ragged-8 | Kept | {} | {} |
 
-| Benchmark | Shapes | Worst |
+| Benchmark | Geometric mean | Worst |
 |---|--:|--:|
-| sweep-tf32 | {} | {} |
+| sweep | {} | {} |
 
 | Model | Speedup |
 |---|--:|
@@ -106,20 +117,20 @@ def publish(monkeypatch, directory, *runs):
 
 
 def test_results_replace_the_figures_of_a_page_and_nothing_else(monkeypatch, tmp_path):
-    expected = PAGE.format("H100", "10.0", "90.00 (0.80)", "2", "0.50")
+    expected = PAGE.format("H100", "10.0", "90.00 (0.80)", "2.00", "0.50")
     assert publish(monkeypatch, tmp_path, NAMED, SWEEP) == expected
 
 
 def test_an_incomplete_run_changes_no_page(monkeypatch, tmp_path, capsys):
     with pytest.raises(SystemExit):
         publish(monkeypatch, tmp_path, NAMED)
-    assert "sweep-tf32" in capsys.readouterr().err
+    assert "result for sweep" in capsys.readouterr().err
     assert (tmp_path / "page.md").read_text(encoding="utf-8") == PAGE.format(*"?????")
 
 
 def test_the_docs_list_every_benchmark_once_and_the_readme_agrees():
     listed = [row for _, *rows in table("performance", "Benchmark") for row in rows]
-    names = [one.name for one in select([])] + ["sweep-bfloat16", "sweep-tf32"]
+    names = [one.name for one in select([])] + ["sweep"]
     assert sorted(row[0] for row in listed) == sorted(names)
     ((_, *headlines),) = table("README", "Workload")
     assert {(name, speedup) for _, name, speedup in headlines} <= {(r[0], r[-1]) for r in listed}

@@ -39,6 +39,7 @@ def kernels(gpu, family, dtype, *k_major, tile=None):
     """The kernels of a family that a batch of small products may get."""
     tensor_cores = family in ("hopper", "mma")
     problem = plain_problem((16, 16, 16, 2), k_major, jnp.dtype(dtype), tensor_cores=tensor_cores)
+    gpu = dataclasses.replace(gpu, compiles_sizes=False)
     plans = (plan for plan in planner.candidates(problem, gpu)[0] if tile in (None, plan.tile))
     sources = dict.fromkeys(plan.launches[0].source for plan in plans)
     return [source for source in sources if source.name.startswith(f"jc_{family}")]
@@ -108,7 +109,7 @@ def compiled_logs(monkeypatch, arch, fn, *args):
     "row",
     [
         row
-        for name in ("epilogue", "fused", "ragged", "quantized", "science")
+        for name in ("epilogue", "fused", "ragged", "quantized", "science", "vectors", "invariant")
         for row in TABLES[name]
     ],
     ids=lambda row: row.name,

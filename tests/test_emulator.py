@@ -11,7 +11,7 @@ from jax_cutlass._src.runtime.backend import BACKENDS
 from tests import emulator
 from tests.emulator.build import INCLUDE
 from tests.probe import probe
-from tests.support import hopper, integers, matmul, narrow, only_plans, with_two_sms
+from tests.support import hopper, integers, matmul, narrow, only_plans, with_gpu
 
 pytestmark = pytest.mark.emulator
 
@@ -84,7 +84,7 @@ def test_it_catches_a_removed_barrier_or_predicate(
     ],
 )
 def test_it_catches_a_removed_wait_on_hopper(tmp_path, monkeypatch, header, right, wrong, report):
-    monkeypatch.setitem(BACKENDS, "cpu", with_two_sms(mutated(tmp_path, header, right, wrong)))
+    monkeypatch.setitem(BACKENDS, "cpu", with_gpu(mutated(tmp_path, header, right, wrong), sms=2))
     a, b, full = narrow(2, 24, 64 * 9), narrow(2, 64 * 9, 136), narrow(24, 136)
     tile = HopperTile(128, 192, ping_pong=True, cluster=2)
     options = {"epilogue": lambda acc: acc + full} if "register" in header else {}

@@ -44,6 +44,15 @@ def test_tiles_split_k(tile):
     check(mma(tile, split=True), 11, 14, 3 * tile.k + 3, "nt", batch=(2,))
 
 
+@pytest.mark.parametrize(("n", "k"), [(14, 200), (14, 9000), (13, 200)])
+@pytest.mark.parametrize("wide", [False, True])
+def test_splits_are_added_in_slices_or_in_vectors(monkeypatch, wide, n, k):
+    monkeypatch.setattr(
+        "jax_cutlass._src.kernels.tiled._WIDE_REDUCE_ELEMENTS", 1 if wide else 2**30
+    )
+    check(mma(MMA_TILES[2], split=True), 6, n, k)
+
+
 @settings(max_examples=20)
 @given(sizes, sizes, sizes, st.sampled_from(["nn", "nt", "tn", "tt"]))
 def test_any_size_is_exact(m, n, k, layout):

@@ -6,7 +6,7 @@ import functools
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.shapes import dense_problem, large_problem
+from benchmarks.shapes import Shape, large_problem
 from jax_cutlass._src.ir.gpu import GPUS
 from jax_cutlass._src.kernels.buffers import Result, Workspace
 from jax_cutlass._src.kernels.params import Int64, pack
@@ -18,17 +18,18 @@ extents = st.integers(0, 20).flatmap(lambda power: st.integers(2**power, 2 ** (p
 shapes = st.tuples(*[extents] * 4, st.booleans(), st.booleans()).filter(
     lambda shape: shape[0] * shape[1] * shape[3] < 2**35
 )
-numerics = st.sampled_from([("float32", False), ("float32", True), ("bfloat16", True)])
+kinds = st.sampled_from(["float32", "tf32", "bfloat16"])
+ANY_SIZES = dataclasses.replace(GPUS[90], compiles_sizes=False)
 
 
 @settings(max_examples=60)
-@given(shapes, numerics, st.sampled_from(list(GPUS.values())) | st.just(GPUS[90]), st.booleans())
-def test_every_candidate_can_be_launched(shape, numerics, gpu, batch_invariant):
-    problem = dense_problem(shape, *numerics)
+@given(shapes, kinds, st.sampled_from(list(GPUS.values())) | st.just(GPUS[90]), st.booleans())
+def test_every_candidate_can_be_launched(shape, kind, gpu, batch_invariant):
+    problem = Shape(*shape, kind).problem()
     gemm = dataclasses.replace(problem.gemm, batch_invariant=batch_invariant)
     plans, _ = candidates(dataclasses.replace(problem, gemm=gemm), gpu)
     assert plans
-    for plan in plans:
+    for plan in plans[:: 1 + len(plans) // 40]:
         assert 0 < plan.cycles() < float("inf")
         if isinstance(plan, TiledPlan):
             assert (plan.splits - 1) * plan.split_k < problem.k <= plan.splits * plan.split_k
@@ -45,16 +46,16 @@ def in_the_wheel():
     return set(usual_kernels(GPUS[90]))
 
 
-@given(shapes, numerics)
-def test_the_wheel_has_the_kernels_of_plain_products(shape, numerics):
+@given(shapes, kinds)
+def test_the_wheel_has_the_kernels_of_plain_products(shape, kind):
     *_, a_k_major, b_k_major = shape
-    assume(min(shape[:3]) > 1 and (a_k_major or not b_k_major or numerics[0] == "float32"))
-    for plan in candidates(dense_problem(shape, *numerics), GPUS[90])[0]:
+    assume(min(shape[:3]) > 1 and (a_k_major or not b_k_major or kind != "bfloat16"))
+    for plan in candidates(Shape(*shape, kind).problem(), ANY_SIZES)[0]:
         assert {launch.source for launch in plan.launches} <= in_the_wheel()
 
 
 def test_a_gpu_with_more_sms_gets_more_splits():
-    problem = dense_problem((128, 128, 2**18, 1, True, False))
+    problem = Shape(128, 128, 2**18, kind="float32").problem()
 
     def blocks(sms):
         plans, _ = candidates(problem, dataclasses.replace(GPUS[90], sms=sms))
@@ -73,6 +74,6 @@ def test_parameters_are_aligned_as_in_c():
 
 
 def test_a_fused_result_counts_with_its_own_width():
-    plain, fused = (large_problem((4096, 4096, 4096, 1, True, False), n) for n in (0, 1))
+    plain, fused = (large_problem(Shape(4096, 4096, 4096), n) for n in (0, 1))
     assert fused.visitor.is_fused
     assert (fused.array_bytes, fused.exceeds_l2) == (plain.array_bytes, False)

@@ -16,7 +16,7 @@ from tests.bounded import Bounded
 from tests.random_cases import CASES_OF_A_FORM, draw
 from tests.random_oracle import expected
 from tests.random_programs import inputs, program, result_dtype
-from tests.support import ON_GPU, gpu, with_two_sms
+from tests.support import ON_GPU, gpu, with_gpu
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_CASES", "0:480:8").split(":")))
 FORMS = {
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
 @contextlib.contextmanager
 def setting(case):
     backends = {"cuda" if ON_GPU else "cpu"} if case.few_sms else ()
-    smaller = {name: with_two_sms(BACKENDS[name]) for name in backends}
+    smaller = {name: with_gpu(BACKENDS[name], sms=2) for name in backends}
     wide = case.dtypes[0] in ("float64", "int64", "complex128")
     with jax.enable_x64(wide), mock.patch.dict(BACKENDS, smaller):
         yield

@@ -55,10 +55,16 @@ def test_ten_thousand_launches_of_mixed_shapes_keep_their_bits():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "precision"), [("float32", "highest"), ("float32", None), ("bfloat16", None)]
+    ("dtype", "precision", "depth"),
+    [
+        ("float32", "highest", 200),
+        ("float32", "highest", 1030),
+        ("float32", None, 200),
+        ("bfloat16", None, 200),
+    ],
 )
-def test_batch_invariant_rows_keep_their_bits_in_any_company(dtype, precision):
-    rows, columns, depth = (4096, 1024, 2000) if ON_GPU else (300, 12, 200)
+def test_batch_invariant_rows_keep_their_bits_in_any_company(dtype, precision, depth):
+    rows, columns, depth = (4096, 1024, 5 * depth) if ON_GPU else (300, 12, depth)
     a, b = normal(rows, depth, dtype=dtype), normal(depth, columns, dtype=dtype, seed=1)
     product = functools.partial(
         jc.matmul, b=b, precision=precision, preferred_element_type="float32", batch_invariant=True

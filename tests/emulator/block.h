@@ -20,7 +20,7 @@ namespace jc::emulator {
 // Whatever is asynchronous happens as late as it may: when a thread waits for it.
 struct Copy {
   std::size_t first_word;
-  const void* source;
+  char source[16];
   std::size_t bytes;
 };
 

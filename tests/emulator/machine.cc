@@ -186,13 +186,13 @@ void store_global(void* target, const void* source, std::size_t bytes, Site site
 
 void stop(const char* what, Site site) { fault(what, site); }
 
-void cp_async(void* target, const void* source, std::size_t bytes, Site site) {
-  static constexpr std::array<float, 4> kZeros{};
-  if (source != nullptr) cluster().grid.global->check_load(source, bytes, site);
-  const std::size_t first = touch(target, bytes, site);
-  block().shared.note_store(first, bytes, thread_index(), true, site);
-  cluster().thread().copies.open.push_back(
-      {first, source != nullptr ? source : kZeros.data(), bytes});
+void cp_async(void* target, const void* source, std::size_t bytes, std::size_t read, Site site) {
+  if (read > bytes) fault("cp.async reads more than it writes", site);
+  if (read > 0) cluster().grid.global->check_load(source, read, bytes, site);
+  Copy copy{touch(target, bytes, site), {}, bytes};
+  block().shared.note_store(copy.first_word, bytes, thread_index(), true, site);
+  if (read > 0) std::memcpy(copy.source, source, read);
+  cluster().thread().copies.open.push_back(copy);
 }
 
 void cp_async_commit() { cluster().thread().copies.commit(); }

@@ -3,7 +3,7 @@
 
 #include <array>
 #include <cstdint>
-#include <limits>
+#include <cstring>
 #include <vector>
 
 #include "emulator/fault.h"
@@ -13,8 +13,7 @@ namespace jc::emulator {
 class SharedMemory {
  public:
   explicit SharedMemory(std::size_t bytes)
-      : values_(bytes / sizeof(float), std::numeric_limits<float>::quiet_NaN()),
-        words_(values_.size()) {}
+      : values_(bytes / sizeof(float), nan()), words_(values_.size()) {}
 
   float* data() { return values_.data(); }
 
@@ -45,12 +44,16 @@ class SharedMemory {
   }
 
   void note_store(std::size_t first, std::size_t bytes, int thread, bool in_flight, Site site) {
-    for (std::size_t i = first; i < first + bytes / sizeof(float); ++i) {
+    const bool is_part = bytes < sizeof(float);  // Two threads may each store a part of a word.
+    for (std::size_t i = first; (i - first) * sizeof(float) < bytes; ++i) {
       Word& word = words_[i];
+      const bool shared = races(word.store, thread);
       if (word.in_flight) fault("race: store to shared memory that a copy is filling", site);
-      if (races(word.store, thread)) fault("race: store after another thread's store", site);
+      if (shared && !(is_part && word.has_part))
+        fault("race: store after another thread's store", site);
       if (races(word.load, thread)) fault("race: store after another thread's load", site);
-      word.store = {thread, epoch_, warp_epoch(thread)};
+      word.store = {thread, epoch_, warp_epoch(thread), shared};
+      word.has_part = is_part;
       word.in_flight = in_flight;
     }
   }
@@ -65,6 +68,13 @@ class SharedMemory {
  private:
   static constexpr int kSeveralWarps = -32;
 
+  // Each half of it is also NaN as a 16-bit float.
+  static float nan() {
+    float value = 0;
+    std::memset(&value, '\xff', sizeof(value));
+    return value;
+  }
+
   struct Access {
     int thread = 0;
     int epoch = -1;
@@ -76,6 +86,7 @@ class SharedMemory {
     Access load;
     Access store;
     bool in_flight = false;
+    bool has_part = false;  // Whether its last store was narrower than a word.
   };
 
   [[nodiscard]] bool races(Access earlier, int thread) const {

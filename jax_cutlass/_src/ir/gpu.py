@@ -20,6 +20,7 @@ class Gpu:
     shared_bytes: int
     max_threads: int
     memory_bytes_per_cycle: int  # This is the bandwidth of the whole device.
+    compiles_sizes: bool = True  # Whether a kernel may be compiled for the sizes of one product.
 
     @property
     def capability(self) -> int:

@@ -11,6 +11,8 @@ from jax_cutlass._src.kernels.problem import Problem
 
 # A Hopper SM's tensor cores multiply this many bytes of one operand's values in a cycle.
 TENSOR_CORE_BYTES = 4096
+# A plan's estimate includes this pause before each kernel, which a profile does not show.
+LAUNCH_GAP = 1000
 
 
 class CudaCoreCosts:
@@ -51,9 +53,11 @@ def least_cycles(problem: Problem, gpu: Gpu) -> float:
     return kernel_cycles(problem, gpu, busy, 0)
 
 
-def kernel_cycles(problem: Problem, gpu: Gpu, busy: float, tail: float) -> float:
+def kernel_cycles(
+    problem: Problem, gpu: Gpu, busy: float, tail: float, extra_bytes: float = 0
+) -> float:
     """Returns the time of a kernel that is busy so long. Memory is idle in the `tail` of that."""
-    memory = memory_cycles(sum(problem.array_bytes), gpu)
+    memory = memory_cycles(sum(problem.array_bytes) + extra_bytes, gpu)
     return CudaCoreCosts.launch + tail + overlapped(CudaCoreCosts.overlap, busy - tail, memory)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
 from jax_cutlass._src.ir.gpu import WARP
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div
 from jax_cutlass._src.kernels import cost
@@ -14,6 +15,7 @@ from jax_cutlass._src.kernels.source import CXX_TYPES, Config, Launch
 from jax_cutlass._src.kernels.tiled import TiledPlan
 
 _WARP_SCHEDULERS = 4
+_SECTOR_BYTES = 32
 _L1_ELEMENTS = 2**15  # A larger matrix is not worth keeping in L1.
 
 
@@ -27,6 +29,7 @@ class PipelineCosts(cost.CudaCoreCosts):
     staged = 0.0948  # This is for passing one accumulator through shared memory.
     scalar_store = 0.201
     l2_byte = 0.0249
+    odd_byte = 0.6  # An array costs this share more if its lines are not whole sectors.
 
 
 @dataclass(frozen=True)
@@ -163,4 +166,6 @@ class PipelinedPlan(TiledPlan):
         )
         blocks, alone = self.tiles * self.splits, alone + costs.block_latency
         waves = cost.wave_cycles(self.gpu, blocks, self.occupancy, issue, alone, steps)
-        return cost.kernel_cycles(problem, self.gpu, *waves)
+        arrays = zip((problem.a, problem.b, problem.out), problem.array_bytes, strict=True)
+        odd = sum(size for x, size in arrays if x.stride * ELEMENT_BYTES[x.dtype] % _SECTOR_BYTES)
+        return cost.kernel_cycles(problem, self.gpu, *waves, extra_bytes=costs.odd_byte * odd)

@@ -7,9 +7,18 @@ from jax_cutlass._src.ir.dtypes import BYTE_TYPES, DOUBLE_TYPES, PLAIN_TYPES
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, MAX_GROUPS
-from jax_cutlass._src.kernels import cost, layout
+from jax_cutlass._src.kernels import cost, layout, xla_cost
 from jax_cutlass._src.kernels.buffers import Argument
-from jax_cutlass._src.kernels.families import dequantizing, fp8, hopper, mma, simt, three_pass, tiny
+from jax_cutlass._src.kernels.families import (
+    dequantizing,
+    fp8,
+    hopper,
+    mma,
+    simt,
+    thin,
+    three_pass,
+    tiny,
+)
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.problem import Problem
 
@@ -27,7 +36,8 @@ class Family(Protocol):
         """Yields its candidates for a problem that it can take."""
 
 
-FAMILIES: tuple[Family, ...] = (dequantizing, fp8, three_pass, hopper, tiny, mma, simt)
+FAMILIES: tuple[Family, ...] = (dequantizing, fp8, three_pass, thin, hopper, tiny, mma, simt)
+_BEATEN_BY_THIN: tuple[Family, ...] = (tiny, mma)  # They lost on every shape that was timed.
 
 _TOO_LARGE = f"it has more than {MAX_EXTENT} rows, columns, values of K or tiles"
 _CANNOT_REDUCE = "no kernel can run its reductions"
@@ -35,6 +45,8 @@ _CANNOT_REDUCE = "no kernel can run its reductions"
 _COPY_MARGIN = 2.0
 # Up to this K, float32 multiply-adds err no more than three passes in TF32 do.
 _SHORT_K = 32
+# Both estimates err by about a tenth. We take a product up to this ratio of ours to XLA's.
+XLA_MARGIN = 1.06
 _FEW_RESULTS = 64
 
 
@@ -50,7 +62,7 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
     best: Plan | str = _CANNOT_REDUCE
     least = float("inf")
     for problem in layout.problems(gemm, may_use_tensor_cores(gemm, gpu)):
-        copying = sum(cost.copy_cycles(size, gpu) for size in _copied_bytes(problem))
+        copying = _copy_cycles(problem, gpu)
         margin = _COPY_MARGIN if copying else 1.0
         if least <= margin * (copying + cost.least_cycles(problem, gpu)):
             continue
@@ -60,15 +72,12 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
             if (cycles := margin * (copying + _own_cycles(plan))) < least:
                 best, least = plan, cycles
     insists = gemm.kernel_required or gemm.batch_invariant
-    return (
-        best if isinstance(best, str) or insists else _why_xla_is_faster(best.problem, gpu) or best
-    )
+    return best if isinstance(best, str) or insists else _why_xla_is_faster(best) or best
 
 
 def total_cycles(plan: Plan) -> float:
     """Returns the estimated time of a plan, with all the copies that XLA makes for it."""
-    copying = sum(cost.copy_cycles(size, plan.gpu) for size in _copied_bytes(plan.problem))
-    return copying + _own_cycles(plan)
+    return _copy_cycles(plan.problem, plan.gpu) + _own_cycles(plan)
 
 
 def _own_cycles(plan: Plan) -> float:
@@ -90,7 +99,8 @@ def candidates(problem: Problem, gpu: Gpu) -> tuple[list[Plan], str]:
     plans: list[Plan] = []
     for family in FAMILIES:
         reason = family.why_not(problem, gpu)
-        if reason is None and max(problem.m, problem.n, problem.k) <= MAX_EXTENT:
+        is_beaten = family in _BEATEN_BY_THIN and thin.why_not(problem, gpu) is None
+        if reason is None and not is_beaten and max(problem.m, problem.n, problem.k) <= MAX_EXTENT:
             plans += family.plans(problem, gpu)
         if family.is_exclusive(problem, gpu):
             break
@@ -117,6 +127,10 @@ def may_use_tensor_cores(gemm: Gemm, gpu: Gpu) -> bool:
     return gpu.capability >= 80 and (is_exact or (gemm.allows_tf32 and lhs in PLAIN_TYPES))
 
 
+def _copy_cycles(problem: Problem, gpu: Gpu) -> float:
+    return sum(cost.copy_cycles(size, gpu) for size in _copied_bytes(problem))
+
+
 def _copied_bytes(problem: Problem) -> Iterator[int]:
     """Yields the size of each array that XLA must transpose for this view of the product."""
     *operands, out = problem.array_bytes
@@ -127,7 +141,8 @@ def _copied_bytes(problem: Problem) -> Iterator[int]:
         yield out
 
 
-def _why_xla_is_faster(problem: Problem, gpu: Gpu) -> str | None:
+def _why_xla_is_faster(plan: Plan) -> str | None:
+    problem, gpu = plan.problem, plan.gpu
     gemm, a, b = problem.gemm, problem.a, problem.b
     in_tf32 = gemm.algorithm == "TF32_TF32_F32_X3" or (gemm.allows_tf32 and a.dtype == "complex64")
     xla_has_tensor_cores = problem.tensor_cores or (in_tf32 and gpu.capability >= 80)
@@ -139,7 +154,13 @@ def _why_xla_is_faster(problem: Problem, gpu: Gpu) -> str | None:
         return 'its precision allows TF32, and our complex64 kernel computes at "highest"'
     if gemm.quantization or gemm.groups:
         return None
-    # Tiles suit only one product with a vector: a row times a matrix that is not K-major.
+    if xla_cost.is_modelled(problem, gpu) and not gemm.is_weighed:
+        theirs = xla_cost.xla_cycles(problem, gpu) + _copy_cycles(problem, gpu)
+        if total_cycles(plan) - cost.LAUNCH_GAP * len(plan.launches) > XLA_MARGIN * theirs:
+            return "the cost model expects our kernels to be slower at these sizes"
+    if isinstance(plan, thin.ThinPlan):
+        return None
+    # Fixed tiles suit only one product with a vector: a row times a matrix that is not K-major.
     suits_tiles = problem.m != problem.n and not (b if problem.m == 1 else a).k_major
     if problem.k == 1 or (min(problem.m, problem.n) == 1 and not suits_tiles):
         return "it is an outer product or works on vectors, where XLA is faster"

@@ -1,6 +1,7 @@
 """The kernels that the wheel ships, for plain products in float32, and in bfloat16 on Hopper."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -14,8 +15,9 @@ from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import Source
 
 _M, _N, _K, _BATCH = range(4)
-# A long K brings out every split, and a batch of small matrices the kernel for tiny ones.
-_SIZES = ((64, 64, 2**16, 1), (8, 8, 8, 2))
+# A long K brings out every split, a larger result the other kernel that adds the splits, and a
+# batch of small matrices the kernel for tiny ones.
+_SIZES = ((64, 64, 2**16, 1), (256, 256, 2**16, 1), (8, 8, 8, 2))
 
 
 def plain_problem(
@@ -33,6 +35,7 @@ def plain_problem(
 
 
 def usual_kernels(gpu: Gpu) -> list[Source]:
+    gpu = replace(gpu, compiles_sizes=False)
     kinds = [(np.float32, False), *[(np.float32, True), (ml_dtypes.bfloat16, True)] * gpu.has_wgmma]
     layouts = itertools.product((True, False), repeat=2)
     problems = (

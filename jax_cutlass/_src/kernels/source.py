@@ -76,9 +76,7 @@ class Launch:
         lines = [
             *(f'#include "jax_cutlass/{header}"' for header in self.headers),
             *self.definitions,
-            "struct Config {",
-            *(f"  {_declaration(*member)};" for member in self.config.items()),
-            "};",
+            struct_source("Config", self.config),
             f"using Kernel = jc::{self.template};",
             f"static_assert(Kernel::kThreads == {self.threads});",
             f"static_assert(Kernel::kSharedFloats == {shared});",
@@ -87,6 +85,12 @@ class Launch:
             f"JC_DEFINE_{'CLUSTER_' * (self.persistent_cluster > 1)}KERNEL({self.name}, Kernel)",
         ]
         return Source(self.name, "\n".join(lines) + "\n")
+
+
+def struct_source(name: str, members: Config) -> str:
+    """Returns a struct that declares types and constants."""
+    lines = (f"  {_declaration(*member)};" for member in members.items())
+    return "\n".join([f"struct {name} {{", *lines, "};"])
 
 
 def _declaration(name: str, value: str | int) -> str:

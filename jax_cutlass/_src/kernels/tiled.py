@@ -24,9 +24,12 @@ from jax_cutlass._src.kernels.source import CXX_TYPES, REDUCTIONS, Config, Launc
 from jax_cutlass._src.kernels.visitor import Visitor
 
 # Partial results should stay in L2 until they are added, and should not surprise anyone's memory.
-_MAX_WORKSPACE_FLOATS = 2**23
+MAX_WORKSPACE_FLOATS = 2**23
 _BAND_TILES = 8  # TileOrder::kBandTiles
-_REDUCE_THREADS, _TABLE_THREADS = 4 * WARP, 8 * WARP
+_REDUCE_THREADS, _TABLE_THREADS = 8 * WARP, 8 * WARP
+_REDUCE_LOADS = 8  # SplitKReduce::kLoadsInFlight
+_MAX_SLICE_BITS = 5  # With more slices, a warp would read less than a sector of each split.
+_WIDE_REDUCE_ELEMENTS = 2**16  # So many fill the GPU even if each thread takes four.
 CLAIMED_ITEMS = Workspace("claimed", 1)  # The kernel that makes the table clears this counter.
 
 
@@ -97,7 +100,7 @@ class TiledPlan(Plan):
         problem = self.problem
         if problem.ragged or problem.gemm.batch_invariant or problem.visitor.reducers:
             return
-        most = _MAX_WORKSPACE_FLOATS // self._partial_floats
+        most = MAX_WORKSPACE_FLOATS // self._partial_floats
         allowed = {min(count, most) for count in counts}
         lengths = {round_up(ceil_div(problem.k, x), tile_k) for x in allowed if x > 1}
         for length in sorted(lengths, reverse=True):
@@ -192,25 +195,40 @@ class TiledPlan(Plan):
         problem, visitor = self.problem, self.problem.visitor
         elements = problem.matrices * problem.m * problem.n
         total = "float64" if self.reduces_in_float64 else visitor.accumulator_dtype
+        dense = (problem.n * (problem.m > 1), *self.out.batch_strides[: len(problem.batch)])
+        is_flat = not visitor.is_fused and dense == (problem.out.stride, *problem.out.batch_strides)
+        is_wide = is_flat and problem.registers == 1 and elements % 4 == 0
+        width = 4 if is_wide and elements >= _WIDE_REDUCE_ELEMENTS else 1
+        slice_bits = 0 if width > 1 else self._slice_bits
         types: Config = {"Visitor": visitor.cxx, "Total": CXX_TYPES[total]}
+        shape: Config = {"kThreads": _REDUCE_THREADS, "kWidth": width, "kIsFlat": is_flat}
         return Launch(
             name=f"jc_split_k_reduce_{visitor.name}",
             template="SplitKReduce<Config>",
             headers=["kernel/split_k_reduce.h"],
             definitions=visitor.definitions(),
-            config={**types, "Reduction": self.reduction, "kThreads": _REDUCE_THREADS},
+            config={**types, "Reduction": self.reduction, **shape},
             params={
                 "partials": list(self.out.buffers),
                 "elements": elements,
                 "splits": self.splits,
+                "slice_bits": slice_bits,
+                "visitor": visitor.params(problem.out),
                 "columns": divisor(problem.n),
                 "rows": divisor(problem.m),
                 "batch": batch_shape(problem.batch),
-                "visitor": visitor.params(problem.out),
             },
-            grid=(ceil_div(elements, _REDUCE_THREADS), 1, 1),
+            grid=(ceil_div(elements, width * _REDUCE_THREADS >> slice_bits), 1, 1),
             threads=_REDUCE_THREADS,
+            shared_floats=problem.accumulators * _REDUCE_THREADS * registers(total) * (width == 1),
         )
+
+    @property
+    def _slice_bits(self) -> int:
+        """Slices of the splits pay until each thread has one round of loads, or the GPU is full."""
+        room = self.gpu.sms * self.gpu.max_threads // 2 // self._partial_floats
+        wanted = (ceil_div(self.splits, _REDUCE_LOADS) - 1).bit_length()
+        return max(0, min(wanted, room.bit_length() - 1, _MAX_SLICE_BITS))
 
     def _group_table(self) -> Launch:
         problem, groups, by_rows = (

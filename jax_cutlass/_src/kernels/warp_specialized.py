@@ -69,6 +69,7 @@ class HopperCosts(cost.TensorCoreCosts):
     step_latency = 200.0
     short_line = 4.84  # This is for a line of a stage that TMA must fill up with zeros,
     hot_line = 11.0  # and this for one of a small B, which all SMs ask one part of L2 for.
+    split_line = 4.0  # TMA takes this long for a line that is not aligned to one of L2's.
     register_operand = 240.0  # Reading a stage's A into registers takes this long.
     staged = 0.0891  # This is for passing one accumulator through shared memory.
     scalar_store = 0.0971
@@ -82,6 +83,7 @@ class HopperCosts(cost.TensorCoreCosts):
     # inside a block of 256 bytes.
     tall_store = 0.06
     split_store = 0.1
+    odd_store = 0.6  # Any result costs this share more if its rows are not whole sectors.
 
 
 def why_no_wgmma(problem: Problem, gpu: Gpu, kernels: str) -> str | None:
@@ -367,6 +369,8 @@ class WarpSpecializedPlan(TiledPlan):
 
         scatter = costs.tall_store * (tile.m > 64) + costs.split_store * (tile.n % 128 != 0)
         extra_bytes = scatter * problem.array_bytes[2] * problem.exceeds_l2
+        is_odd = problem.out.alignment(problem.n) * ELEMENT_BYTES[problem.out.dtype] % 32 != 0
+        extra_bytes += costs.odd_store * problem.array_bytes[2] * problem.full_arrays * is_odd
         busy = cost.tensor_core_cycles(
             problem, self.gpu, (waves - 1) * period + mainloop, extra_bytes
         )

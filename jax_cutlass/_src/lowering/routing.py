@@ -10,11 +10,12 @@ from jax.interpreters import mlir
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.ir.gemm import Gemm, Operand
+from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.buffers import Argument
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.reference.product import member_of
-from jax_cutlass._src.runtime.backend import BACKENDS
+from jax_cutlass._src.runtime.backend import BACKENDS, Backend
 from jax_cutlass._src.trees import filled
 
 # No kernel is missed here, so this reason satisfies implementation="cuda" too.
@@ -31,7 +32,7 @@ class Setting:
     exporting: bool = False
     on_host: bool = False  # XLA offloads it to the CPU.
     # A program's layers repeat, so each of its products is planned once.
-    plans: dict[Gemm, Plan | str] = field(default_factory=dict, compare=False)
+    plans: dict[tuple[Gemm, Gpu], Plan | str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> Self:
@@ -72,7 +73,7 @@ def is_explicit(gemm: Gemm) -> bool:
     return mesh is not None and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
 
 
-def route(gemm: Gemm, setting: Setting) -> Plan | str:
+def route(gemm: Gemm, setting: Setting, *, compiles_sizes: bool = True) -> Plan | str:
     """Returns the plan, or the reason to use XLA. The leaves of `gemm` are abstract values."""
     if (backend := BACKENDS.get(setting.platform)) is None:
         return f"the platform is {setting.platform}, and kernels need cuda alone"
@@ -84,11 +85,20 @@ def route(gemm: Gemm, setting: Setting) -> Plan | str:
         return EMPTY
     if obstacle := setting.obstacle(gemm):
         return obstacle
-    if (call := with_arguments(gemm)) not in setting.plans:
-        plan = planner.choose(call, gpu)
-        obstacle = None if isinstance(plan, str) else backend.why_unavailable(plan.launches, gpu)
-        setting.plans[call] = obstacle or plan
-    return setting.plans[call]
+    key = with_arguments(gemm), gpu if compiles_sizes else replace(gpu, compiles_sizes=False)
+    if key not in setting.plans:
+        setting.plans[key] = _available_plan(*key, backend)
+    return setting.plans[key]
+
+
+def _available_plan(call: Gemm, gpu: Gpu, backend: Backend) -> Plan | str:
+    """Without NVRTC, the wheel may still have a kernel that takes any size."""
+    plan = planner.choose(call, gpu)
+    if isinstance(plan, str) or not (obstacle := backend.why_unavailable(plan.launches, gpu)):
+        return plan
+    if gpu.compiles_sizes:
+        return _available_plan(call, replace(gpu, compiles_sizes=False), backend)
+    return obstacle
 
 
 def with_arguments(gemm: Gemm) -> Gemm:

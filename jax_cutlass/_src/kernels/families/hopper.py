@@ -5,6 +5,7 @@ registers, and the kernel swaps the operands to do the same for B. XLA transpose
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -141,6 +142,12 @@ def operand_forms(problem: Problem) -> Iterator[tuple[Matrices, Matrices, bool]]
             yield a(k_major=True), b(), True
 
 
+def _split_share(operand: Matrices) -> float:
+    """Returns the share of a stage's lines that span two lines of L2."""
+    stride = operand.stride * ELEMENT_BYTES[operand.dtype]
+    return 1 - math.gcd(stride, tma.LINE_BYTES) / tma.LINE_BYTES if stride > tma.LINE_BYTES else 0
+
+
 def _rounded(operand: Matrices) -> Matrices:
     """TMA rounds float32 to TF32 and cp.async does not, so XLA rounds a gathered table."""
     if operand.row_index is None or operand.dtype != "float32":
@@ -199,6 +206,7 @@ class HopperPlan(WarpSpecializedPlan):
             return lines * (bool(extent % self.tile_k) / ceil_div(extent, self.tile_k))
 
         short = short_lines(first, m, rows) + short_lines(second, n, tile.n)
+        split = _split_share(first) * rows + _split_share(second) * self.b_lines / tile.cluster
         is_hot = problem.matrices == 1 and n * problem.k <= _HOT_ELEMENTS
         loaded = costs.l2_byte * tma.LINE_BYTES * (rows + self.b_lines * tile.own_share)
         return cost.overlapped(
@@ -207,6 +215,7 @@ class HopperPlan(WarpSpecializedPlan):
             loaded * (costs.drift if waves > 1 else 1),
             costs.step_latency + costs.register_operand * self.a_in_registers,
             costs.short_line * short + costs.hot_line * (is_hot * columns / tile.cluster),
+            costs.split_line * split,
         )
 
     def operands(self) -> Struct:

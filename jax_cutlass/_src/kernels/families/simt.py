@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 from jax_cutlass._src.ir.dtypes import accumulator_dtype, registers
 from jax_cutlass._src.ir.function import Function
 from jax_cutlass._src.ir.gpu import Gpu
+from jax_cutlass._src.kernels.invariance import SLICE_K, invariant_slices
 from jax_cutlass._src.kernels.params import Struct
 from jax_cutlass._src.kernels.pipelined import PipelineCosts, PipelinedPlan
 from jax_cutlass._src.kernels.printing import term_source
@@ -60,7 +61,7 @@ TILES = {
         SimtTile(16,  128, 32, 4, 4,  4,    1,     3,     3, k_major=True): 0.823,
     },
     2: {
-        SimtTile(32,  64,  16, 4, 4,  4,    1,     2,     4): 1.03,
+        SimtTile(32,  64,  16, 4, 4,  4,    1,     3,     5): 1.08,
         SimtTile(16,  128, 16, 4, 4,  4,    1,     3,     3): 1.08,
         SimtTile(32,  16,  16, 4, 4,  8,    1,     2,     12): 1.2,
     },
@@ -88,13 +89,15 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 
 
 def plans(problem: Problem, gpu: Gpu) -> Iterator["SimtPlan"]:
-    """With one slice and one split, every tile adds a row's terms in the same order."""
-    semiring = problem.gemm.semiring
+    semiring, slices = problem.gemm.semiring, invariant_slices(problem)
     instructions = semiring.multiply.function.instructions + 1 if semiring else 1
     for tile in TILES[problem.registers]:
         if (
             tile.thread_m * tile.thread_n <= max(16, _MAX_LOOP_INSTRUCTIONS // instructions)
-            and not (problem.gemm.batch_invariant and tile.slices > 1)
+            and (
+                slices is None
+                or (tile.slices == slices and (slices == 1 or tile.k == slices * SLICE_K))
+            )
             and not (problem.accumulators == 2 and tile.n < _MIN_PAIR_N)
         ):
             yield from SimtPlan(problem, gpu, tile, problem.k).variants(may_split=True)

@@ -67,6 +67,48 @@ JC_DEVICE void cp_async(float* target, const float* source, bool valid) {
   }
 }
 
+// If `wanted`, it starts to copy a vector, of which it reads only the first `bytes`. The rest
+// become zero. The condition is a predicate and not a branch, so that several copies overlap.
+template <bool kThroughL1>
+JC_DEVICE void cp_async_prefix(float* target, const void* source, int bytes, bool wanted) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
+  if constexpr (kThroughL1) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+        "  @p cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(address),
+        "l"(source), "r"(bytes), "r"(wanted ? 1 : 0));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+        "  @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(address),
+        "l"(source), "r"(bytes), "r"(wanted ? 1 : 0));
+  }
+}
+
+// If `wanted`, it copies 16 or fewer bytes from shared to global memory. In C++, the compiler
+// sometimes takes such a vector apart.
+template <int kBytes>
+JC_DEVICE void copy_to_global(void* target, const void* source, bool wanted) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(source));
+#define JC_COPY(registers, type, values)                                   \
+  asm volatile("{ .reg .pred p; .reg " registers                           \
+               "; setp.ne.b32 p, %2, 0;"                                   \
+               "  @p ld.shared" type " " values                            \
+               ", [%1];"                                                   \
+               "  @p st.global" type " [%0], " values "; }" ::"l"(target), \
+               "r"(address), "r"(wanted ? 1 : 0)                           \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    JC_COPY(".b32 a, b, c, d", ".v4.b32", "{a, b, c, d}");
+  } else if constexpr (kBytes == 4) {
+    JC_COPY(".b32 a", ".b32", "a");
+  } else {
+    static_assert(kBytes == 2);
+    JC_COPY(".b16 a", ".b16", "a");
+  }
+#undef JC_COPY
+}
+
 // Commits the copies that this thread has started since its last commit, as one group.
 JC_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 

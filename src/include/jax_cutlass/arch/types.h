@@ -3,11 +3,14 @@
 
 #ifdef __CUDACC__
 #define JC_DEVICE __device__ __forceinline__
+#define JC_RARE \
+  __device__ __noinline__  // Such a function stays out of the way of its caller's code.
 #define JC_CONSTEXPR __host__ __device__ constexpr
 #define JC_PRAGMA(text) _Pragma(#text)
 #else
 #include <string.h>
 #define JC_DEVICE inline
+#define JC_RARE inline
 #define JC_CONSTEXPR constexpr
 #define JC_PRAGMA(text)
 #endif

@@ -51,7 +51,21 @@ void store_shared(float* target, const Vector<T, kCount>& value, Site site = Sit
 template <int kCount, bool kThroughL1 = false>
 void cp_async(float* target, const float* source, bool valid, Site site = Site::caller()) {
   static_assert(kHasCpAsync || kCount == 0);
-  emulator::cp_async(target, valid ? source : nullptr, kCount * sizeof(float), site);
+  constexpr std::size_t kBytes = kCount * sizeof(float);
+  emulator::cp_async(target, source, kBytes, valid ? kBytes : 0, site);
+}
+
+template <bool kThroughL1>
+void cp_async_prefix(float* target, const void* source, int bytes, bool wanted,
+                     Site site = Site::caller()) {
+  if (wanted) emulator::cp_async(target, source, 16, bytes, site);
+}
+
+template <int kBytes>
+void copy_to_global(void* target, const void* source, bool wanted, Site site = Site::caller()) {
+  if (wanted)
+    store_global(static_cast<char*>(target),
+                 load_shared<kBytes>(static_cast<const char*>(source), site), site);
 }
 
 template <int kPending>

@@ -11,30 +11,37 @@ void mma_sync(float (&accum)[4], const Vector<unsigned, 4>& a, const Vector<unsi
               Site site = Site::caller()) {
   const auto* lanes = emulator::words_of_warp({a[0], a[1], a[2], a[3], b[0], b[1]}, site);
   const int lane = emulator::thread_index() % kWarpSize;
-  for (int k = 0; k < 16; ++k) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  constexpr unsigned kBits = kPerWord == 1 ? ~0x1fffU : ~0U;  // The instruction truncates to TF32.
+  for (int k = 0; k < 8 * kPerWord; ++k) {
     const auto value = [&](int outer, int word) {
-      return to_float(reinterpreted<Vector<T, 2>>(lanes[outer * 4 + k % 8 / 2][word])[k % 2]);
+      const unsigned bits = lanes[outer * 4 + k / kPerWord % 4][word] & kBits;
+      return to_float(reinterpreted<Vector<T, kPerWord>>(bits)[k % kPerWord]);
     };
+    const int half = k / kPerWord / 4;
     for (int i = 0; i < 4; ++i)
-      accum[i] += value(lane / 4, i / 2 + k / 8 * 2) * value(lane % 4 * 2 + i % 2, 4 + k / 8);
+      accum[i] += value(lane / 4, i / 2 + half * 2) * value(lane % 4 * 2 + i % 2, 4 + half);
   }
 }
 
-inline void mma_sync(double (&accum)[4], const double (&a)[2], double b,
-                     Site site = Site::caller()) {
-  const double own[] = {a[0], a[1], b};
-  emulator::LaneWords words;
-  memcpy(words, own, sizeof(own));
-  const auto* lanes = emulator::words_of_warp(words, site);
+template <int kDepth>
+void mma_sync(double (&accum)[4], const double (&a)[2][kDepth], const double (&b)[kDepth],
+              Site site = Site::caller()) {
   const int lane = emulator::thread_index() % kWarpSize;
-  for (int k = 0; k < 4; ++k) {
-    const auto value = [&](int outer, int index) {
-      double theirs[3];
-      memcpy(theirs, lanes[outer * 4 + k], sizeof(theirs));
-      return theirs[index];
-    };
-    for (int i = 0; i < 4; ++i)
-      accum[i] = multiply_add(value(lane / 4, i / 2), value(lane % 4 * 2 + i % 2, 2), accum[i]);
+  for (int j = 0; j < kDepth; ++j) {
+    const double own[] = {a[0][j], a[1][j], b[j]};
+    emulator::LaneWords words;
+    memcpy(words, own, sizeof(own));
+    const auto* lanes = emulator::words_of_warp(words, site);
+    for (int k = 0; k < 4; ++k) {
+      const auto value = [&](int outer, int index) {
+        double theirs[3];
+        memcpy(theirs, lanes[outer * 4 + k], sizeof(theirs));
+        return theirs[index];
+      };
+      for (int i = 0; i < 4; ++i)
+        accum[i] = multiply_add(value(lane / 4, i / 2), value(lane % 4 * 2 + i % 2, 2), accum[i]);
+    }
   }
 }
 

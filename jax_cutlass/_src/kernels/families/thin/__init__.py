@@ -1,0 +1,50 @@
+"""The family for products with a small M, N or K (kernel/thin_gemm.h).
+
+Each of its kernels is compiled for one shape. That spares it most parameters and index arithmetic,
+and lets a tile be exactly as wide as a narrow matrix.
+"""
+
+from collections.abc import Iterator
+
+from jax_cutlass._src.ir.dtypes import PLAIN_TYPES
+from jax_cutlass._src.ir.gpu import Gpu
+from jax_cutlass._src.ir.sizes import MAX_EXTENT
+from jax_cutlass._src.kernels.families.thin.plan import ThinPlan
+from jax_cutlass._src.kernels.families.thin.tiles import tiles_and_splits
+from jax_cutlass._src.kernels.problem import Problem
+
+__all__ = ["ThinPlan", "is_exclusive", "plans", "why_not"]
+
+# Fixed tiles win if every size exceeds the first of these, and the number of terms the second.
+_MAX_THIN_SIZE, _MAX_SMALL_TERMS = 160, 2**30
+
+
+def why_not(problem: Problem, gpu: Gpu) -> str | None:
+    """It applies a function element by element, which pays only where K must not be split."""
+    m, n, k, visitor = problem.m, problem.n, problem.k, problem.visitor
+    takes = (
+        gpu.compiles_sizes
+        and gpu.has_wgmma
+        and problem.is_plain
+        and problem.a.dtype == problem.b.dtype in PLAIN_TYPES
+        and problem.gemm.algorithm != "TF32_TF32_F32_X3"
+        and problem.accumulators == 1
+        and (problem.gemm.batch_invariant or not visitor.is_fused)
+        and not (visitor.reducers or visitor.flip)
+        and len(problem.batch) <= 1
+        and problem.matrices <= MAX_EXTENT
+        and (min(m, n, k) <= _MAX_THIN_SIZE or problem.matrices * m * n * k <= _MAX_SMALL_TERMS)
+    )
+    return None if takes else "the kernel for thin matrices takes plain products of floats"
+
+
+def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
+    return False
+
+
+def plans(problem: Problem, gpu: Gpu) -> Iterator[ThinPlan]:
+    """mma.sync rounds as wgmma does, so these plans can keep the order of kernels/invariance.py."""
+    for tile, split_k in tiles_and_splits(problem, gpu):
+        plan = ThinPlan(problem, gpu, tile, split_k)
+        if plan.tiles <= MAX_EXTENT and gpu.fits(plan.shared_floats):
+            yield plan

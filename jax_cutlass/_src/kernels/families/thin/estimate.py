@@ -1,0 +1,249 @@
+"""The thin kernel's cost model. It counts a plan's work, and weighs each kind by a fitted cost."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jax_cutlass._src.ir.gpu import WARP, Gpu
+from jax_cutlass._src.ir.sizes import ceil_div, round_up
+from jax_cutlass._src.kernels import cost
+from jax_cutlass._src.kernels.families.thin.image import VECTOR_BYTES, Image
+from jax_cutlass._src.kernels.families.thin.tiles import ThinTile, step_bytes
+from jax_cutlass._src.kernels.problem import Problem
+
+_SECTOR_BYTES = 2 * VECTOR_BYTES
+_SPREAD_BYTES = 2**26  # L2 no longer gathers the writes of resident blocks that have so many.
+
+Counts = Mapping[str, float]  # Each name is that of a cost below.
+
+
+class ThinCosts:
+    latency = 1840.0
+    # These add to it, for a pass through shared memory, a loop over K, mma.sync, an image with
+    # partial vectors, each doubling of the grid, and each resident warp of an SM.
+    staged_latency = 92.5
+    summed_latency = 343.0
+    loop_latency = 10.4
+    mma_latency = 297.0
+    odd_latency = 1.54
+    grid_latency = 67.6
+    warp_latency = 0.148
+    load_latency = 690.0
+    turnover = 1070.0  # A later block waits so much longer, for its place and for busy memory.
+    exposed = 0.545  # This share of the first block's time passes before memory is busy.
+    lone_warp = 4.73  # This is a warp's time alone, over its issue cycles.
+    overlap = 3.07  # These two are exponents for `overlapped`, over the GPU and within an SM.
+    unit_overlap = 3.69
+    # All of a block's warps move data. These are for one warp.
+    block = 1.11
+    warp = 13.2
+    stage = 9.69
+    loaded_vector = 8.89
+    stored_vector = 4.74
+    odd_vector = 7.16  # This is added if runs do not consist of whole vectors.
+    edge = 13.3
+    partial = 2.17
+    # These are for an instruction of a warp that has items.
+    item = 3.03
+    shared_load = 0.156
+    mma = 2.6
+    multiply_add = 0.342
+    direct_store = 3.89
+    # Shared memory and L2 work beside those.
+    wavefront = 1.09
+    l2_byte = 0.0313
+    l2_run = 1.02
+    reader = 0.978  # Blocks that read the same bytes take turns.
+    # These count as so many bytes of memory's bandwidth. A run is contiguous, and a part is less
+    # than a sector. Writes cost more as they spread beyond L2.
+    read_byte = 0.992
+    read_run = 4.26
+    written_byte = 0.859
+    written_run = 6.51
+    spread_byte = 0.321
+    spread_part = 38.8
+    # These are for the kernel that adds the partial results of split-K.
+    reduce_launch = 2910.0
+    reduce_split = 3.98
+    partial_byte = 0.0947
+
+
+class Grid(NamedTuple):
+    tiles: int
+    splits: int
+    split_k: int
+    shared_floats: int
+
+
+class Read(NamedTuple):
+    image: Image
+    readers: int  # So many blocks read each element.
+    is_cached: bool
+
+
+class Work(NamedTuple):
+    """What one block does, and then what the whole grid does."""
+
+    moving: Counts
+    computing: Counts
+    shared: Counts
+    l2: Counts
+    warps: int
+    busy_warps: int
+    waits: float  # It waits so often for memory.
+    memory: Counts
+    queue: Counts
+    delays: Counts
+    blocks: int  # The busiest SM has so many,
+    occupancy: int  # and holds so many at once.
+
+
+def cycles(work: Work, gpu: Gpu) -> float:
+    costs = ThinCosts
+
+    def total(counts: Counts) -> float:
+        return sum(count * float(getattr(costs, name)) for name, count in counts.items())
+
+    moving, computing = total(work.moving), total(work.computing)
+    units = moving + computing, total(work.shared), total(work.l2)
+    issue = costs.block + cost.overlapped(costs.unit_overlap, *units)
+    lone = costs.lone_warp * (moving / work.warps + computing / work.busy_warps)
+    busy = cost.overlapped(costs.unit_overlap, lone, issue)
+    first = costs.exposed * (costs.load_latency + busy / work.waits)
+    alone, later = costs.load_latency * work.waits + busy, max(0, work.blocks / work.occupancy - 1)
+    waves = alone + later * (alone + costs.turnover)
+    memory = total(work.memory) / gpu.memory_bytes_per_cycle
+    limits = work.blocks * issue, memory, total(work.queue), max(waves - first, 1)
+    return costs.latency + total(work.delays) + first + cost.overlapped(costs.overlap, *limits)
+
+
+def work_of(
+    problem: Problem, gpu: Gpu, tile: ThinTile, grid: Grid, reads: Sequence[Read], out: Image
+) -> Work:
+    (a, b), warps, blocks = (x.image for x in reads), tile.threads // WARP, grid.tiles * grid.splits
+    stages, step = ceil_div(grid.split_k, tile.k), step_bytes(tile.uses_mma) // a.element_bytes
+    items = ceil_div(
+        tile.slices * tile.matrices * tile.down * tile.across, 1 if tile.uses_mma else WARP
+    )
+    steps = items * stages * ceil_div(ceil_div(tile.k, step), tile.slices)
+    terms = min(step, tile.k)
+    a_loads, a_wavefronts = _step_loads(tile, a, problem.a.k_major, min(tile.item_m, tile.m), terms)
+    b_loads, b_wavefronts = _step_loads(tile, b, problem.b.k_major, min(tile.item_n, tile.n), terms)
+
+    is_fused = problem.visitor.is_fused
+    staged, summed = tile.stages_result, tile.slices > 1 or is_fused
+    direct, stores = not (staged or summed), float(items * tile.accumulators)
+    if tile.uses_mma:  # It stores pairs if they are aligned, and skips the rows of a short tile.
+        stores *= (1 if out.alignment == 1 else 0.5) * (1 if tile.m > 8 else 0.5)
+    parts = 2 * (out.runs if staged else _pieces(out)) * (not out.whole_sectors)
+    loaded, stored = stages * (_vectors(a) + _vectors(b)), _vectors(out) * staged
+    odd = stages * sum(_vectors(x) for x in (a, b) if not x.whole_vectors)
+    sums = (tile.slices + 8 + 4 * problem.visitor.instructions) * summed
+    fetched = [x.image for x in reads if not x.is_cached]
+
+    registers = round_up(28 + tile.accumulators + 20 * (stages > 1) + 8 * (not tile.uses_mma), 8)
+    fitting = max(1, 2**16 // (registers * tile.threads))
+    occupancy = gpu.occupancy(tile.threads, fitting, grid.shared_floats)
+    spread = min(1, min(blocks, occupancy * gpu.sms) * _bytes(out) / _SPREAD_BYTES)
+    *operands, result = problem.array_bytes
+    return Work(
+        moving={
+            "warp": warps,
+            "stage": stages * warps * (stages > 1),
+            "loaded_vector": loaded,
+            "stored_vector": stored,
+            "odd_vector": odd + stored * (not out.whole_sectors),
+            "edge": ceil_div(out.runs * 4 * out.vector, WARP) * staged * (not out.whole_vectors),
+            "partial": sums * ceil_div(math.prod(out.tile), WARP),
+        },
+        computing={
+            "item": items,
+            "shared_load": steps * (a_loads + b_loads),
+            "mma": steps * tile.accumulators / 4 * tile.uses_mma,
+            "multiply_add": steps * tile.accumulators * terms * (not tile.uses_mma),
+            "direct_store": stores * direct,
+        },
+        shared={
+            "wavefront": steps * (a_wavefronts + b_wavefronts)
+            + stores * out.wavefronts * (not direct)
+            + 4 * (loaded + stored)
+        },
+        l2={
+            "l2_byte": stages * sum(map(_bytes, fetched)) + _bytes(out),
+            "l2_run": stages * sum(x.runs * (2 - x.whole_sectors) for x in fetched),
+        },
+        warps=warps,
+        busy_warps=min(warps, items),
+        waits=1 + (stages - 1) / max(1, tile.stages - 1),
+        memory={
+            "read_byte": sum(operands),
+            "read_run": blocks * stages * sum(_pieces(x.image) / x.readers for x in reads),
+            "written_byte": result * (grid.splits == 1),
+            "written_run": blocks * _pieces(out),
+            "spread_byte": result * spread,
+            "spread_part": blocks
+            * (stores * _parts(problem, tile, out) if direct else parts)
+            * spread,
+        },
+        queue={"reader": max(min(x.readers, gpu.sms) if x.is_cached else x.readers for x in reads)},
+        delays={
+            "staged_latency": staged,
+            "summed_latency": summed,
+            "loop_latency": stages > 1,
+            "mma_latency": tile.uses_mma,
+            "odd_latency": sum(x.alignment < x.vector for x in (a, b)),
+            "grid_latency": math.log2(min(blocks, occupancy * gpu.sms)),
+            "warp_latency": warps * min(occupancy, ceil_div(blocks, gpu.sms)),
+        },
+        blocks=ceil_div(blocks, gpu.sms),
+        occupancy=occupancy,
+    )
+
+
+def _step_loads(
+    tile: ThinTile, image: Image, k_major: bool, outer: int, terms: int
+) -> tuple[int, int]:
+    """Returns the instructions and the wavefronts with which an item reads an operand's step."""
+    is_narrow = image.element_bytes == 2
+    if not tile.uses_mma:
+        loads = outer * ceil_div(terms, image.alignment if k_major else 1)
+        return loads + outer * terms * is_narrow, loads * image.wavefronts
+    words = ceil_div(outer, 8) * ceil_div(terms, image.vector)
+    if image.alignment == image.vector and (k_major or is_narrow):  # It uses ldmatrix.
+        instructions, loads = ceil_div(outer, 16), 4 * ceil_div(outer, 16)
+    elif not is_narrow or (k_major and image.alignment > 1):
+        instructions, loads = words, words
+    else:
+        instructions, loads = 3 * words, 2 * words
+    masks, roundings = words * (terms < 2 * image.vector), words * (not is_narrow)
+    return instructions + masks + roundings, loads * image.wavefronts
+
+
+def _parts(problem: Problem, tile: ThinTile, out: Image) -> float:
+    """Returns how many sectors a warp's store from registers fills only in part."""
+    width, rows = (8, 8) if tile.uses_mma else (min(tile.across, WARP), ceil_div(WARP, tile.across))
+    rows = min(rows, tile.m * (1 if tile.uses_mma else tile.matrices))
+    runs, length = (1, rows * problem.n) if width >= problem.n else (rows, width)
+    sectors = length * out.element_bytes / _SECTOR_BYTES
+    is_whole = (
+        sectors.is_integer() and out.whole_sectors and not (tile.uses_mma and out.alignment == 1)
+    )
+    return 0 if is_whole else runs * min(2, 1 + sectors)
+
+
+def _bytes(image: Image) -> int:
+    return math.prod(image.tile) * image.element_bytes
+
+
+def _vectors(image: Image) -> int:
+    """Returns how many instructions of a warp move the tile."""
+    length = math.prod(image.tile[3 - image.run_axes :])
+    return ceil_div(image.runs * (ceil_div(length, image.vector) + (not image.whole_vectors)), WARP)
+
+
+def _pieces(image: Image) -> int:
+    """Returns how many contiguous pieces of the array a tile has."""
+    (matrices, lines, line), strides = image.tile, image.strides
+    if lines > 1 and strides.lines != line:
+        return matrices * lines
+    return 1 if strides.matrices == lines * line else matrices
