@@ -43,6 +43,7 @@ _TOO_LARGE = f"it has more than {MAX_EXTENT} rows, columns, values of K or tiles
 _CANNOT_REDUCE = "no kernel can run its reductions"
 # A copy also takes memory, and XLA's may be slow, so it must promise a clear gain.
 _COPY_MARGIN = 2.0
+_COMPILE_MARGIN = 1.03  # So must a kernel that is compiled for one shape.
 # Up to this K, float32 multiply-adds err no more than three passes in TF32 do.
 _SHORT_K = 32
 # Both estimates err by about a tenth. We take a product up to this ratio of ours to XLA's.
@@ -69,7 +70,8 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
         plans, reason = candidates(problem, gpu)
         best = reason if isinstance(best, str) else best
         for plan in plans:
-            if (cycles := margin * (copying + _own_cycles(plan))) < least:
+            own = _COMPILE_MARGIN if isinstance(plan, thin.ThinPlan) else 1.0
+            if (cycles := margin * own * (copying + _own_cycles(plan))) < least:
                 best, least = plan, cycles
     insists = gemm.kernel_required or gemm.batch_invariant
     return best if isinstance(best, str) or insists else _why_xla_is_faster(best) or best

@@ -32,7 +32,7 @@ class Setting:
     exporting: bool = False
     on_host: bool = False  # XLA offloads it to the CPU.
     # A program's layers repeat, so each of its products is planned once.
-    plans: dict[tuple[Gemm, Gpu], Plan | str] = field(default_factory=dict, compare=False)
+    plans: dict[Gemm, Plan | str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> Self:
@@ -73,7 +73,7 @@ def is_explicit(gemm: Gemm) -> bool:
     return mesh is not None and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
 
 
-def route(gemm: Gemm, setting: Setting, *, compiles_sizes: bool = True) -> Plan | str:
+def route(gemm: Gemm, setting: Setting) -> Plan | str:
     """Returns the plan, or the reason to use XLA. The leaves of `gemm` are abstract values."""
     if (backend := BACKENDS.get(setting.platform)) is None:
         return f"the platform is {setting.platform}, and kernels need cuda alone"
@@ -85,10 +85,9 @@ def route(gemm: Gemm, setting: Setting, *, compiles_sizes: bool = True) -> Plan 
         return EMPTY
     if obstacle := setting.obstacle(gemm):
         return obstacle
-    key = with_arguments(gemm), gpu if compiles_sizes else replace(gpu, compiles_sizes=False)
-    if key not in setting.plans:
-        setting.plans[key] = _available_plan(*key, backend)
-    return setting.plans[key]
+    if (call := with_arguments(gemm)) not in setting.plans:
+        setting.plans[call] = _available_plan(call, gpu, backend)
+    return setting.plans[call]
 
 
 def _available_plan(call: Gemm, gpu: Gpu, backend: Backend) -> Plan | str:

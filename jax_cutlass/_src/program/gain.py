@@ -1,8 +1,7 @@
 """Estimates how many cycles a fusion saves over XLA's own code for the same steps.
 
-XLA's product is taken to be as fast as our best plain kernel with fixed tiles, except where it is
-known to differ. That kernel has the fused one's errors, so they cancel. What a fusion saves is the
-pass over memory that XLA would make after it.
+XLA's product is taken to be as fast as our best plain kernel, except where it is known to differ.
+What a fusion saves is the pass over memory that XLA would make after it.
 """
 
 import math
@@ -17,10 +16,8 @@ from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import cost, planner
 from jax_cutlass._src.kernels.families.simt import SimtPlan
-from jax_cutlass._src.kernels.families.thin import ThinPlan
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.problem import Problem
-from jax_cutlass._src.kernels.xla_cost import xla_cycles
 from jax_cutlass._src.lowering.routing import Setting, route
 from jax_cutlass._src.program.fusing import Fusion
 from jax_cutlass._src.program.memory import is_stored_for_kernel, takes_more_memory
@@ -33,8 +30,6 @@ _UNSTORED_SHARE = 0.5
 # XLA's small products start sooner than ours, so a saved launch counts for no more than this share.
 _LAUNCH_SHARE = 1 / 16
 _THIN_SLOWDOWN = 0.7  # With a short K or small matrices, XLA may need only this share of our time.
-# In a program, XLA also fuses the neighbours of a thin product, and finds its operands in L2.
-_INSIDE_PROGRAM = 0.6
 # With fewer rows or columns, reading the other operand takes longer than multiplying. XLA then
 # gains by computing that operand inside its product.
 _MEMORY_BOUND_EXTENT = 512
@@ -55,7 +50,11 @@ def gain(
     is_ours = region.products[0].name not in PRODUCTS  # Without the fusion, it has a plain kernel.
     if isinstance(plan, SimtPlan) and problem.tensor_cores and not (problem.ragged or is_ours):
         return -math.inf  # XLA has tensor cores for so thin a product, and fuses its epilogue too.
-    theirs = _unfused_cycles(region.gemm, plan, setting, is_ours=is_ours)
+    routed = (route(replace(x, kernel_required=True), setting) for x in region.gemm.products())
+    plain = [x for x in routed if isinstance(x, Plan)]
+    theirs = sum(
+        planner.total_cycles(x) if is_ours else x.cycles() * _slowdown(x.problem) for x in plain
+    )
     size = math.prod(fusion.gemm.shape)
 
     def nbytes(value: int) -> int:
@@ -128,19 +127,6 @@ def _pass_cycles(fusion: Fusion, uses: Uses, gpu: Gpu) -> float:
     avals = (uses.graph.avals[value] for value in fusion.region.accumulators)
     size = sum(aval.size * aval.dtype.itemsize for aval in avals)
     return cost.CudaCoreCosts.launch + cost.memory_cycles(size, gpu)
-
-
-def _unfused_cycles(gemm: Gemm, plan: Plan, setting: Setting, *, is_ours: bool) -> float:
-    """Returns the time of the plain products that `plan` would replace. XLA's errs low."""
-    if isinstance(plan, ThinPlan) and not is_ours:
-        return _INSIDE_PROGRAM * (cost.LAUNCH_GAP + xla_cycles(plan.problem, plan.gpu))
-    required = (replace(x, kernel_required=True) for x in gemm.products())
-    plans = [
-        x for own in required if isinstance(x := route(own, setting, compiles_sizes=is_ours), Plan)
-    ]
-    if is_ours:
-        return sum(map(planner.total_cycles, plans))
-    return sum(x.cycles() * _slowdown(x.problem) for x in plans)
 
 
 def _slowdown(problem: Problem) -> float:

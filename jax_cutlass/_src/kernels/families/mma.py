@@ -53,6 +53,7 @@ TILES = (
 # Each of these has its speed at multiplying, relative to the SIMT tiles.
 DOUBLE_TILES = {
     "float64": {
+        MmaTile(128, 64, 16, 32, 32, 1, 3, 2): 1.2,
         MmaTile(64,  64, 16, 32, 32, 1, 3, 3): 1.4,
         MmaTile(32,  32, 32, 16, 16, 1, 3, 4): 1.3,
         MmaTile(16,  64, 32, 16, 16, 1, 3, 3): 1.3,

@@ -28,30 +28,20 @@ JC_DEVICE void mma_sync(float (&accum)[4], const Vector<unsigned, 4>& a,
   }
 }
 
-// Computes an m16n8k4 or m16n8k8 tile, rounded as fused multiply-adds are. a[i][j] is in row g + 8
-// i and b[j] is in column g, both at k = q + 4 j.
-template <int kDepth>
-JC_DEVICE void mma_sync(double (&accum)[4], const double (&a)[2][kDepth],
-                        const double (&b)[kDepth]) {
+// Computes an m16n8k4 tile, rounded as fused multiply-adds are. a[i] is in row g + 8 i and b is in
+// column g, both at k = q.
+JC_DEVICE void mma_sync(double (&accum)[4], const double (&a)[2], double b) {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (kDepth == 1) {
-    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6},"
-        " {%0, %1, %2, %3};"
-        : "+d"(accum[0]), "+d"(accum[1]), "+d"(accum[2]), "+d"(accum[3])
-        : "d"(a[0][0]), "d"(a[1][0]), "d"(b[0]));
-  } else {
-    static_assert(kDepth == 2);
-    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
-        " {%8, %9}, {%0, %1, %2, %3};"
-        : "+d"(accum[0]), "+d"(accum[1]), "+d"(accum[2]), "+d"(accum[3])
-        : "d"(a[0][0]), "d"(a[1][0]), "d"(a[0][1]), "d"(a[1][1]), "d"(b[0]), "d"(b[1]));
-  }
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6},"
+      " {%0, %1, %2, %3};"
+      : "+d"(accum[0]), "+d"(accum[1]), "+d"(accum[2]), "+d"(accum[3])
+      : "d"(a[0]), "d"(a[1]), "d"(b));
 #else
   JC_UNROLL
-  for (int i = 0; i < 2 * kDepth; ++i) {
+  for (int i = 0; i < 4; i += 2) {
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(accum[i % 2 * 2]), "+d"(accum[i % 2 * 2 + 1])
-        : "d"(a[i % 2][i / 2]), "d"(b[i / 2]));
+        : "+d"(accum[i]), "+d"(accum[i + 1])
+        : "d"(a[i / 2]), "d"(b));
   }
 #endif
 }

@@ -12,8 +12,7 @@ template <class Config, class TileA, class TileB>
 class DoubleWarpOp {
   using T = typename TileA::Value;
   using Layout = MmaWarpLayout<Config>;
-  static constexpr int kMmaK = sizeof(T) == 8 ? 8 : 4;  // Complex values fill the registers sooner.
-  static constexpr int kDepth = kMmaK / 4;  // A thread has so many values of K in a step.
+  static constexpr int kMmaK = 4;
   static constexpr int kSliceK = Config::kTileK / Config::kSlices;
 
  public:
@@ -51,18 +50,15 @@ class DoubleWarpOp {
   }
 
   template <class Tile, int kFragments>
-  static JC_DEVICE void read(const float* own, int step, T (&values)[kFragments][2][kDepth]) {
+  static JC_DEVICE void read(const float* own, int step, T (&values)[kFragments][2]) {
     JC_UNROLL
     for (int i = 0; i < 2 * kFragments; ++i) {
-      JC_UNROLL
-      for (int k = 0; k < kDepth; ++k) {
-        const float* place = own + Tile::offset(8 * i, kMmaK * step + 4 * k);
-        values[i / 2][i % 2][k] = load_shared<1>(reinterpret_cast<const T*>(place))[0];
-      }
+      const float* place = own + Tile::offset(8 * i, kMmaK * step);
+      values[i / 2][i % 2] = load_shared<1>(reinterpret_cast<const T*>(place))[0];
     }
   }
 
-  static JC_DEVICE void accumulate(T (&accum)[4], const T (&a)[2][kDepth], const T (&b)[kDepth]) {
+  static JC_DEVICE void accumulate(T (&accum)[4], const T (&a)[2], T b) {
     if constexpr (kIsSame<T, double>) {
       mma_sync(accum, a, b);
     } else {
@@ -73,10 +69,10 @@ class DoubleWarpOp {
         real[i] = accum[i].real;
         imag[i] = accum[i].imag;
       }
-      mma_sync(real, {{a[0][0].real}, {a[1][0].real}}, {b[0].real});
-      mma_sync(imag, {{a[0][0].real}, {a[1][0].real}}, {b[0].imag});
-      mma_sync(real, {{a[0][0].imag}, {a[1][0].imag}}, {-b[0].imag});
-      mma_sync(imag, {{a[0][0].imag}, {a[1][0].imag}}, {b[0].real});
+      mma_sync(real, {a[0].real, a[1].real}, b.real);
+      mma_sync(imag, {a[0].real, a[1].real}, b.imag);
+      mma_sync(real, {a[0].imag, a[1].imag}, -b.imag);
+      mma_sync(imag, {a[0].imag, a[1].imag}, b.real);
       JC_UNROLL
       for (int i = 0; i < 4; ++i) accum[i] = {real[i], imag[i]};
     }
@@ -85,8 +81,8 @@ class DoubleWarpOp {
   int first_a_;
   int first_b_;
   // The fragments are double-buffered.
-  T a_[2][Layout::kFragmentsM][2][kDepth] = {};
-  T b_[2][Layout::kFragmentsN][2][kDepth] = {};
+  T a_[2][Layout::kFragmentsM][2] = {};
+  T b_[2][Layout::kFragmentsN][2] = {};
 };
 
 }  // namespace jc

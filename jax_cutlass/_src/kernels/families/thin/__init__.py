@@ -17,23 +17,29 @@ __all__ = ["ThinPlan", "is_exclusive", "plans", "why_not"]
 
 # Fixed tiles win if every size exceeds the first of these, and the number of terms the second.
 _MAX_THIN_SIZE, _MAX_SMALL_TERMS = 160, 2**30
+_FEW_RESULTS = 2**17  # Without splits of K, fixed tiles of so many would leave SMs idle.
 
 
 def why_not(problem: Problem, gpu: Gpu) -> str | None:
-    """It applies a function element by element, which pays only where K must not be split."""
-    m, n, k, visitor = problem.m, problem.n, problem.k, problem.visitor
+    """It applies a function element by element, which pays only where K must not be split.
+
+    A program's rewrite does without it, because XLA fuses a thin product with its neighbours.
+    """
+    m, n, k, visitor, gemm = problem.m, problem.n, problem.k, problem.visitor, problem.gemm
+    is_thin = min(m, n, k) <= _MAX_THIN_SIZE or problem.matrices * m * n * k <= _MAX_SMALL_TERMS
     takes = (
         gpu.compiles_sizes
         and gpu.has_wgmma
+        and not gemm.is_weighed
         and problem.is_plain
         and problem.a.dtype == problem.b.dtype in PLAIN_TYPES
-        and problem.gemm.algorithm != "TF32_TF32_F32_X3"
+        and gemm.algorithm != "TF32_TF32_F32_X3"
         and problem.accumulators == 1
-        and (problem.gemm.batch_invariant or not visitor.is_fused)
+        and (gemm.batch_invariant or not visitor.is_fused)
         and not (visitor.reducers or visitor.flip)
         and len(problem.batch) <= 1
         and problem.matrices <= MAX_EXTENT
-        and (min(m, n, k) <= _MAX_THIN_SIZE or problem.matrices * m * n * k <= _MAX_SMALL_TERMS)
+        and (is_thin or (gemm.batch_invariant and problem.matrices * m * n <= _FEW_RESULTS))
     )
     return None if takes else "the kernel for thin matrices takes plain products of floats"
 

@@ -24,24 +24,21 @@ void mma_sync(float (&accum)[4], const Vector<unsigned, 4>& a, const Vector<unsi
   }
 }
 
-template <int kDepth>
-void mma_sync(double (&accum)[4], const double (&a)[2][kDepth], const double (&b)[kDepth],
-              Site site = Site::caller()) {
+inline void mma_sync(double (&accum)[4], const double (&a)[2], double b,
+                     Site site = Site::caller()) {
+  const double own[] = {a[0], a[1], b};
+  emulator::LaneWords words;
+  memcpy(words, own, sizeof(own));
+  const auto* lanes = emulator::words_of_warp(words, site);
   const int lane = emulator::thread_index() % kWarpSize;
-  for (int j = 0; j < kDepth; ++j) {
-    const double own[] = {a[0][j], a[1][j], b[j]};
-    emulator::LaneWords words;
-    memcpy(words, own, sizeof(own));
-    const auto* lanes = emulator::words_of_warp(words, site);
-    for (int k = 0; k < 4; ++k) {
-      const auto value = [&](int outer, int index) {
-        double theirs[3];
-        memcpy(theirs, lanes[outer * 4 + k], sizeof(theirs));
-        return theirs[index];
-      };
-      for (int i = 0; i < 4; ++i)
-        accum[i] = multiply_add(value(lane / 4, i / 2), value(lane % 4 * 2 + i % 2, 2), accum[i]);
-    }
+  for (int k = 0; k < 4; ++k) {
+    const auto value = [&](int outer, int index) {
+      double theirs[3];
+      memcpy(theirs, lanes[outer * 4 + k], sizeof(theirs));
+      return theirs[index];
+    };
+    for (int i = 0; i < 4; ++i)
+      accum[i] = multiply_add(value(lane / 4, i / 2), value(lane % 4 * 2 + i % 2, 2), accum[i]);
   }
 }
 
