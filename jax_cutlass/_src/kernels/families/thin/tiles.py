@@ -24,7 +24,7 @@ _STAGES = {2: (12 * _KIB, 40 * _KIB), 3: (4 * _KIB, 40 * _KIB), 5: (4 * _KIB, 20
 # A tiny product always stores from registers, and one with a small result may do so in short runs.
 _TINY_BYTES, _SMALL_RESULT_BYTES = 64 * _KIB, 512 * _KIB
 _MAX_DIRECT_RESULTS = 1024  # With a long K, a larger tile goes through shared memory.
-_SHORT_K = 8
+_SHORT_K = 4
 _MAX_SLICES = 64
 _MMA_ITEMS = [(m, n) for m in (16, 32, 64) for n in (8, 16, 32, 64) if m * n <= 64 * WARP]
 _SIMT_ITEMS = [(m, n) for m in (1, 2, 4, 8) for n in (1, 2, 4, 8) if m * n <= 32]
@@ -94,7 +94,7 @@ def _operators(problem: Problem) -> list[bool]:
     if problem.a.dtype == "float32" and (is_xla_loop(problem) or problem.k <= _SHORT_K):
         return [False]  # TF32 would gain nothing, and may be less precise than JAX is there.
     m, n, k = problem.m, problem.n, problem.k
-    is_minute = k <= 4 or m * n <= 32 or (problem.a.dtype == "float32" and min(m, n, k) <= 8)
+    is_minute = k <= _SHORT_K or m * n <= 32 or (problem.a.dtype == "float32" and min(m, n, k) <= 8)
     return [True, False] if is_minute else [True]
 
 
