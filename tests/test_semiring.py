@@ -167,8 +167,9 @@ def test_second_derivatives_and_custom_rules():
     ("multiply", "reduce"),
     [(jnp.add, "min"), (lambda x, y: (x - y) ** 2, "max"), (jnp.minimum, "sum")],
 )
-def test_a_gpus_longer_slices_give_the_same_gradients(monkeypatch, multiply, reduce):
-    monkeypatch.setattr("jax_cutlass._src.primitives.derivatives.default_platform", lambda: "cuda")
+def test_the_gradients_that_a_gpu_fuses_are_the_same(monkeypatch, multiply, reduce):
+    platform = "cuda" if ON_GPU else "cpu"
+    monkeypatch.setattr("jax_cutlass._src.reference.semiring._FUSING_PLATFORM", platform)
 
     def program(f, a, b):
         return jax.grad(lambda a, b: f(a, b, multiply, reduce).sum(), (0, 1))(a, b)

@@ -27,7 +27,6 @@ from jax_cutlass._src.primitives.scaled_sum import (
 )
 from jax_cutlass._src.reference.product import dequantized
 from jax_cutlass._src.reference.semiring import Expression
-from jax_cutlass._src.runtime.backend import default_platform
 from jax_cutlass._src.trees import filled
 
 
@@ -54,8 +53,7 @@ def _tangent(gemm: Gemm, dots: Gemm) -> Any:
     """Returns the tangent of a product without an epilogue, or None if no operand has one."""
     gemm, (rhs_dot,) = replace(gemm, remarks=()), dots.rhs
     if gemm.semiring:
-        arrays = map(_semiring_arrays, (gemm, dots))
-        tangent = Expression.of(gemm).tangent(*arrays, on_gpu=default_platform() == "cuda")
+        tangent = Expression.of(gemm).tangent(*map(_semiring_arrays, (gemm, dots)))
         return None if tangent is None else tangent.astype(gemm.dtype)
 
     def dequantized_tangent(operand: Operand, dot: Operand) -> Operand:

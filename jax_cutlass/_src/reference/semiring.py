@@ -17,6 +17,7 @@ from jax_cutlass._src.ir.contraction import Contraction, Labels
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.reference.elementwise import evaluate
+from jax_cutlass._src.reference.reduction import extreme
 from jax_cutlass._src.trees import filled
 
 REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "min": jnp.min, "max": jnp.max}
@@ -28,14 +29,15 @@ _SLICE_GROWTH = 4
 # A derivative cannot see a `vmap` around it, so it makes at least so many slices of a long K.
 _LEAST_SLICES = 16
 _SHORT_K = 32
-# On a GPU, XLA fuses simple terms into their reductions. Those are fast only if they are long, and
-# if their length is a power of two.
-_FUSED_SLICES, _MAX_FUSED_TERMS = 4, 2**29
 # IEEE fixes their results, and no compiler joins one to the next as it does a product to a sum.
 _NEVER_CONTRACTED = frozenset(("abs", "add", "max", "min", "neg", "sub"))
+# Here XLA fuses such terms into their reductions, and nothing across a barrier. Those reductions
+# are fast only if they are long, and if their length is a power of two.
+_FUSING_PLATFORM = "cuda"
+_FUSED_SLICES, _MAX_FUSED_TERMS = 4, 2**29
 
-# The function says which terms of a slice of K win. The array counts the winners of each element.
-_Winners = tuple[Callable[..., jax.Array], jax.Array]
+# The best term, the least index that has it, and how many do. For a NaN, none does.
+_Winners = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +49,10 @@ class Expression:
     labels: Contraction
     dtype: Any  # The terms are reduced in this type. None leaves that to JAX.
     sharding: NamedSharding | None  # This is the result's, on an explicit mesh.
-    rounds_alike: bool = False  # Whether a term has the same bits in any of XLA's fusions.
+    rounds_once: bool = False  # Whether a term is one operation, which any fusion rounds alike.
+    is_simple: bool = False  # Whether IEEE fixes a term's bits, given those of its operands.
     in_derivative: bool = False
-    on_gpu: bool = False  # Whether it is likely to run there, which changes only its speed.
+    is_fused: bool = False  # Whether its terms are simple, and it runs on the fusing platform.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -64,13 +67,13 @@ class Expression:
 
         widens = jnp.issubdtype(gemm.dtype, jnp.floating) and gemm.dtype.itemsize < 4
         is_narrow = any(node.dtype in NARROW_TYPES for node in function.nodes)
-        *firsts, last = function.operations() or ["add"]
-        is_fixed = _NEVER_CONTRACTED.issuperset(firsts) and last in (*_NEVER_CONTRACTED, "mul")
-        rounds_alike = is_fixed and not (gemm.semiring.obstacle or is_narrow)
+        rounds_once = not (gemm.semiring.obstacle or is_narrow) and len(function.operations()) <= 1
         dtype = np.dtype(np.float32) if widens else gemm.dtype
-        return cls(
-            term, gemm.semiring.reduce, gemm.contraction, dtype, gemm.out_sharding, rounds_alike
-        )
+        *firsts, last = function.operations() or ["add"]
+        is_simple = _NEVER_CONTRACTED.issuperset(firsts) and last in (*_NEVER_CONTRACTED, "mul")
+        is_simple &= not (gemm.semiring.obstacle or is_narrow)
+        flags = rounds_once, is_simple
+        return cls(term, gemm.semiring.reduce, gemm.contraction, dtype, gemm.out_sharding, *flags)
 
     def whole(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         return self._reduced(captured, *self._arranged(lhs, rhs))
@@ -83,7 +86,7 @@ class Expression:
         )
         return total
 
-    def tangent(self, primals: Sequence[Any], tangents: Sequence[Any], *, on_gpu: bool) -> Any:
+    def tangent(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         """Returns the tangent that JAX's own rules give, or None if no operand has one."""
         moving = {i: dot for i, dot in enumerate(tangents) if dot is not None}
         if not moving or not jnp.issubdtype(self.dtype, jnp.inexact):
@@ -92,73 +95,67 @@ class Expression:
         def derivative(primals: Sequence[Any], moving: dict[int, Any]) -> Any:
             # What made the operands must not fuse into a term, and round it differently.
             primals = _isolated(primals)
-            expression = dataclasses.replace(self, in_derivative=True, on_gpu=on_gpu)
-            function = expression._with_same_tangent(*primals)
-
-            def along(chosen: Sequence[int]) -> Any:
-                def of_chosen(own: dict[int, Any]) -> Any:
-                    return function(*(own.get(i, x) for i, x in enumerate(primals)))
-
-                values, dots = ({i: arrays[i] for i in chosen} for arrays in (primals, moving))
-                return jax.jvp(of_chosen, [values], [dots])[1]
-
-            # XLA stores the terms that two gradients share, so each gets a loop if it could fuse.
-            groups = [[i] for i in moving] if self.rounds_alike else [list(moving)]
-            return functools.reduce(lax.add, map(along, groups))
+            general = dataclasses.replace(self, in_derivative=True)
+            if not self.is_simple:
+                return general._general_tangent(primals, moving)
+            fused = {_FUSING_PLATFORM: dataclasses.replace(general, is_fused=True)._fused_tangent}
+            return lax.platform_dependent(
+                primals, moving, default=general._general_tangent, **fused
+            )
 
         derivative.__name__ = DERIVATIVE
         return jax.jit(derivative)(primals, moving)
 
-    def _with_same_tangent(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> Any:
-        """Returns a function for the sum, or for the mean of the terms that win at these arguments.
+    def _general_tangent(self, primals: Sequence[Any], moving: dict[int, Any]) -> Any:
+        return _tangent_of(self._with_same_tangent, primals, moving)
 
-        XLA finds those anew, since a kernel may round a term differently.
-        """
-        if self.reduce == "sum":
-            return self.sliced
-        indices = lax.iota(np.int32, lhs.shape[self.labels.lhs.index(*self.labels.contracting)])
-        captured, matrices = lax.stop_gradient((captured, self._arranged(lhs, rhs)))
-        find = self._winners_by_value if self.rounds_alike else self._winners_by_index
-        wins, ties = find(captured, *matrices, indices)
+    def _fused_tangent(self, primals: Sequence[Any], moving: dict[int, Any]) -> Any:
+        """Each gradient gets a loop of its own, since XLA would store the terms that two share."""
+        function = self.sliced if self.reduce == "sum" else self._mean_of_winners(*primals)
+        parts = (_tangent_of(function, primals, {i: dot}) for i, dot in moving.items())
+        return functools.reduce(lax.add, parts)
+
+    def _mean_of_winners(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> Any:
+        """Returns a function for the mean of the terms that equal the best at these arguments."""
+        fixed, matrices = lax.stop_gradient((captured, self._arranged(lhs, rhs)))
+        reduced, axis = functools.partial(self._reduced, fixed), self._axis
+        best = jnp.expand_dims(self._fold(reduced, _COMBINATIONS[self.reduce], *matrices), axis)
+
+        def wins(*slices: jax.Array) -> jax.Array:
+            return self._terms(fixed, *lax.stop_gradient(slices)) == best
+
+        ties = self._fold(lambda *slices: wins(*slices).sum(axis, np.int32), lax.add, *matrices)
 
         def mean(lhs: jax.Array, rhs: jax.Array, *scalars: Any) -> jax.Array:
-            def attained(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> jax.Array:
-                mask = wins(*lax.stop_gradient((lhs, rhs)), own).astype(self.dtype)
-                return (self._terms(scalars, lhs, rhs) * mask).sum(self._axis)
+            def attained(*slices: jax.Array) -> jax.Array:
+                return (self._terms(scalars, *slices) * wins(*slices).astype(self.dtype)).sum(axis)
 
-            total = self._fold(attained, lax.add, *self._arranged(lhs, rhs), indices)
+            total = self._fold(attained, lax.add, *self._arranged(lhs, rhs))
             return lax.div(total, ties.astype(self.dtype))
 
         return mean
 
-    def _winners_by_value(self, captured: Sequence[Any], *arrays: jax.Array) -> _Winners:
-        reduced = functools.partial(self._reduced, captured)
-        best = self._fold(reduced, _COMBINATIONS[self.reduce], *arrays[:2])
+    def _with_same_tangent(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
+        """Returns the sum, or the mean of the terms that attain the minimum or the maximum.
 
-        def wins(lhs: jax.Array, rhs: jax.Array, _: jax.Array) -> jax.Array:
-            return self._terms(captured, lhs, rhs) == jnp.expand_dims(best, self._axis)
-
-        return wins, self._fold(lambda *xs: wins(*xs).sum(self._axis, np.int32), lax.add, *arrays)
-
-    def _winners_by_index(self, captured: Sequence[Any], *arrays: jax.Array) -> _Winners:
-        """Two of XLA's fusions may round a term differently, so the first winner has its index."""
-        axis, nowhere = self._axis, np.int32(np.iinfo(np.int32).max)
+        XLA finds those anew, since a kernel may round a term differently. So may two of XLA's own
+        fusions, which is why the first winner is known by its index and not by its value.
+        """
+        if self.reduce == "sum":
+            return self.sliced(lhs, rhs, *captured)
+        matrices, axis = self._arranged(lhs, rhs), self._axis
+        indices = lax.iota(np.int32, lhs.shape[self.labels.lhs.index(*self.labels.contracting)])
+        nowhere = np.int32(np.iinfo(np.int32).max)
 
         def judged(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
             """Returns the terms with their indices. Ties need the same bits in both passes."""
             exact = dataclasses.replace(self, dtype=None)._terms
-            terms = _isolated(exact(*_isolated((captured, lhs, rhs))))
+            isolated: Any = (lambda x: x) if self.rounds_once else _isolated
+            terms = isolated(exact(*isolated(lax.stop_gradient((captured, lhs, rhs)))))
             places = jnp.expand_dims(own, [i for i in range(terms.ndim) if i != axis])
-            return terms.astype(self.dtype), places
+            return terms.astype(self.dtype), jnp.zeros_like(terms, np.int32) + places
 
-        def of_slices(*slices: jax.Array) -> Any:
-            """Returns the best term, its least index, and how often it comes. A NaN never does."""
-            terms, places = judged(*slices)
-            best = REDUCTIONS[self.reduce](terms, axis)
-            is_best = terms == jnp.expand_dims(best, axis)
-            return best, jnp.where(is_best, places, nowhere).min(axis), is_best.sum(axis, np.int32)
-
-        def merged(*both: Any) -> Any:
+        def merged(*both: Any) -> _Winners:
             (best, first, ties), (other, other_first, other_ties) = both
             winner = _COMBINATIONS[self.reduce](best, other)
             stays, joins = best == winner, other == winner
@@ -167,14 +164,22 @@ class Expression:
             )
             return winner, first, jnp.where(stays, ties, 0) + jnp.where(joins, other_ties, 0)
 
-        found = self._fold(of_slices, merged, *arrays)
+        def winners(*slices: jax.Array) -> Any:
+            terms, places = judged(*slices)
+            worst = extreme(self.dtype, greatest=self.reduce == "min")
+            each = (terms, places, jnp.ones_like(places))
+            return lax.reduce(each, (worst, nowhere, np.int32(0)), merged, [axis])
+
+        found = self._fold(winners, merged, *lax.stop_gradient(matrices), indices)
         best, first, ties = (jnp.expand_dims(x, axis) for x in found)
 
-        def wins(*slices: jax.Array) -> jax.Array:
-            terms, places = judged(*slices)
-            return (places == first) | ((ties > 1) & (terms == best))
+        def attained(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> jax.Array:
+            terms, places = judged(lhs, rhs, own)
+            wins = (places == first) | ((ties > 1) & (terms == best))
+            return (self._terms(captured, lhs, rhs) * wins.astype(self.dtype)).sum(axis)
 
-        return wins, found[2]
+        total = self._fold(attained, lax.add, *matrices, indices)
+        return lax.div(total, found[2].astype(self.dtype))
 
     @property
     def _order(self) -> Labels:
@@ -230,7 +235,7 @@ class Expression:
         length = _SLICE_GROWTH * (elements + lhs.size + rhs.size) // elements
         if self.in_derivative:
             length = min(length, max(_SHORT_K, sizes[k] // _LEAST_SLICES))
-        if self.in_derivative and self.rounds_alike and self.on_gpu:
+        if self.is_fused:
             fused = min(sizes[k] // _FUSED_SLICES, _MAX_FUSED_TERMS // elements)
             length = 2 ** (max(length, fused).bit_length() - 1)
         count = (sizes[k] - 1) // length
@@ -251,6 +256,17 @@ class Expression:
             rests,
         )
         return total
+
+
+def _tangent_of(
+    function: Callable[..., Any], primals: Sequence[Any], moving: dict[int, Any]
+) -> Any:
+    """Returns the function's tangent, given those of the arguments at some positions."""
+
+    def of_moving(own: dict[int, Any]) -> Any:
+        return function(*(own.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
 
 
 def _isolated(tree: Any) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from jax_cutlass._src.ir.dtypes import PLAIN_TYPES
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.ir.sizes import MAX_EXTENT
+from jax_cutlass._src.kernels.families.thin.caching import CACHED
 from jax_cutlass._src.kernels.families.thin.plan import ThinPlan
 from jax_cutlass._src.kernels.families.thin.tiles import tiles_and_splits
 from jax_cutlass._src.kernels.problem import Problem
@@ -54,3 +55,5 @@ def plans(problem: Problem, gpu: Gpu) -> Iterator[ThinPlan]:
         plan = ThinPlan(problem, gpu, tile, split_k)
         if plan.tiles <= MAX_EXTENT and gpu.fits(plan.shared_floats):
             yield plan
+    for cached in CACHED:  # Only one product's tiles have much in common.
+        cached.cache_clear()

@@ -1,12 +1,12 @@
 """Lays out a tile's image in shared memory (tile/tile_image.h), with few bank conflicts."""
 
-import functools
 import math
 from collections import Counter
 from typing import NamedTuple
 
 from jax_cutlass._src.ir.gpu import WARP
 from jax_cutlass._src.ir.sizes import round_up
+from jax_cutlass._src.kernels.families.thin.caching import cached_while_planning
 from jax_cutlass._src.kernels.source import Config
 
 VECTOR_BYTES = 16
@@ -81,7 +81,7 @@ class Image(NamedTuple):
         }
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_while_planning
 def image_of(
     element_bytes: int, array: Extent, strides: Extent, tile: Extent, step: int, access: Access
 ) -> Image:
@@ -136,7 +136,7 @@ def image_of(
     return Image(element_bytes, tile, strides, pitches, axes, origin, *whole, conflicts)
 
 
-@functools.lru_cache(maxsize=16384)
+@cached_while_planning
 def _wavefronts(
     lanes: frozenset[tuple[int, int, int]],
     size: int,

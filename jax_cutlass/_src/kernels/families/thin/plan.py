@@ -10,6 +10,7 @@ from jax_cutlass._src.ir.gpu import WARP
 from jax_cutlass._src.ir.sizes import ceil_div
 from jax_cutlass._src.kernels.cost import LAUNCH_GAP
 from jax_cutlass._src.kernels.families.thin import estimate
+from jax_cutlass._src.kernels.families.thin.caching import cached_while_planning
 from jax_cutlass._src.kernels.families.thin.image import (
     VECTOR_BYTES,
     Access,
@@ -202,7 +203,7 @@ class ThinPlan(TiledPlan):
         )
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_while_planning
 def _simt_access(
     matrices: int, down: int, across: int, slices: int, step: int, axes: tuple[int, int]
 ) -> Access:
@@ -214,7 +215,7 @@ def _simt_access(
     return Access(frozenset(lanes), step if axes[1] == _K else 1)
 
 
-@functools.cache
+@cached_while_planning
 def _mma_access(lines: int, step: int, width: int, *, is_transposed: bool) -> Access:
     """Eight groups of lanes take a line each, in which their four lanes lie `step` apart."""
     pairs = [(lane // 4, lane % 4 * step)[:: -1 if is_transposed else 1] for lane in range(WARP)]

@@ -1,6 +1,5 @@
 """The tiles that are worth weighing for a thin product. They follow from its sizes."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
 from jax_cutlass._src.ir.gpu import WARP, Gpu
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
+from jax_cutlass._src.kernels.families.thin.caching import cached_while_planning
 from jax_cutlass._src.kernels.families.thin.image import VECTOR_BYTES
 from jax_cutlass._src.kernels.invariance import SLICE_K, invariant_slices
 from jax_cutlass._src.kernels.problem import Problem
@@ -144,7 +144,7 @@ def _pipelines(problem: Problem, gpu: Gpu, block: Block) -> Iterator[tuple[int, 
                     yield split_k, tile_k, stages
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_while_planning
 def _item(
     block: Block, k: int, size: int, threads: int, uses_mma: bool, loops: bool, fixed: int | None
 ) -> tuple[int, int, int] | None:
