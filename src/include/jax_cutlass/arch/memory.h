@@ -67,21 +67,21 @@ JC_DEVICE void cp_async(float* target, const float* source, bool valid) {
   }
 }
 
-// If `wanted`, it starts to copy a vector, of which it reads only the first `bytes`. The rest
-// become zero. The condition is a predicate and not a branch, so that several copies overlap.
+// If `wanted`, it starts to copy a vector. The condition is a predicate and not a branch, so that
+// several copies overlap.
 template <bool kThroughL1>
-JC_DEVICE void cp_async_prefix(float* target, const void* source, int bytes, bool wanted) {
+JC_DEVICE void cp_async_if(float* target, const void* source, bool wanted) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
   if constexpr (kThroughL1) {
     asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
-        "  @p cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(address),
-        "l"(source), "r"(bytes), "r"(wanted ? 1 : 0));
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0;"
+        "  @p cp.async.ca.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(address),
+        "l"(source), "r"(wanted ? 1 : 0));
   } else {
     asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
-        "  @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(address),
-        "l"(source), "r"(bytes), "r"(wanted ? 1 : 0));
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0;"
+        "  @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(address),
+        "l"(source), "r"(wanted ? 1 : 0));
   }
 }
 

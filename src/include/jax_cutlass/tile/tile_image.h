@@ -26,7 +26,7 @@ struct TileWindow {
 //   kRunAxes                           how many of the three axes a run covers
 //   kOriginAlignment                   a power of two that divides each tile's origin
 //   kWholeVectors, kWholeSectors       whether every run of every tile consists of whole ones
-//   kEndsAtVector                      whether the array does
+//   kElements                          the array's size
 //   kCached                            whether so many blocks read a tile that L1 should keep it
 //   kSize                              the image's size, a whole number of vectors
 template <class Array>
@@ -52,11 +52,18 @@ struct TileImage : Array {
   static JC_DEVICE void load(float* image, const T* array, const TileWindow& window, int thread) {
     for_each<kThreads, kVectors>(window, thread, [&](const Run& run, int vector) {
       const int first = vector * kVector - run.lead;
-      constexpr bool kMayOverrun = Array::kWholeVectors || Array::kEndsAtVector;
-      const int count = kMayOverrun ? kVector : min_of(kVector, run.length - first);
-      cp_async_prefix<Array::kCached>(
-          at(image, run.image + first), array + window.origin + (run.array + first),
-          count * static_cast<int>(sizeof(T)), run.is_inside && first < run.length);
+      const Offset start = window.origin + (run.array + first);
+      const bool wanted = run.is_inside && first < run.length;
+      // The array's last vector may be short, and then goes element by element.
+      constexpr int kRest = Array::kElements % kVector;
+      const bool is_short = kRest > 0 && start == Array::kElements - kRest;
+      cp_async_if<Array::kCached>(at(image, run.image + first), array + start, wanted && !is_short);
+      if (wanted && is_short) {
+        Vector<T, kVector> values{};
+        JC_UNROLL
+        for (int i = 0; i < kRest; ++i) values[i] = load_global<1>(array + start + i)[0];
+        store_shared(at(image, run.image + first), values);
+      }
     });
   }
 

@@ -92,7 +92,7 @@ class ThinPlan(TiledPlan):
             struct_source(
                 name,
                 {"Element": CXX_TYPES[array.dtype], "kKMajor": array.k_major, **image.config()}
-                | {"kCached": is_cached, "kEndsAtVector": size % VECTOR_BYTES == 0},
+                | {"kCached": is_cached, "kElements": size // ELEMENT_BYTES[array.dtype]},
             )
             for name, array, image, is_cached, size in zip(
                 names, arrays, self.images, cached, problem.array_bytes, strict=True

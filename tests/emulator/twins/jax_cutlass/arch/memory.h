@@ -56,9 +56,8 @@ void cp_async(float* target, const float* source, bool valid, Site site = Site::
 }
 
 template <bool kThroughL1>
-void cp_async_prefix(float* target, const void* source, int bytes, bool wanted,
-                     Site site = Site::caller()) {
-  if (wanted) emulator::cp_async(target, source, 16, bytes, site);
+void cp_async_if(float* target, const void* source, bool wanted, Site site = Site::caller()) {
+  if (wanted) emulator::cp_async(target, source, 16, 16, site);
 }
 
 template <int kBytes>
