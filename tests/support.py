@@ -170,7 +170,7 @@ def each(tiles):
 def _with_tile(kind, tile=None, split=False):
     def wanted(plan):
         fits = isinstance(plan, kind) and tile in (None, plan.tile)
-        return fits and (plan.splits > 1) == split
+        return fits and (plan.splits > 1) == split and not getattr(plan, "last_wave_k", 0)
 
     return wanted
 

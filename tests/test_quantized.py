@@ -142,13 +142,6 @@ def test_quantize_refuses_to_lose_a_gradient():
         jax.grad(lambda x: jc.quantize(x, "int8", (1, -1)).dequantize().sum())(jnp.ones((2, 4)))
 
 
-def test_batch_invariance_rules_out_splits():
-    x = jax.ShapeDtypeStruct((1, 8192), "bfloat16")
-    w = jax.eval_shape(lambda: jc.quantize(jnp.ones((8192, 128), "bfloat16"), "int4", (128, 1)))
-    assert "splits 1," not in str(jc.explain(product, x, w))
-    assert "splits 1," in str(jc.explain(product, x, w, batch_invariant=True))
-
-
 def in_activation_order(seed):
     rng = np.random.default_rng(seed)
     words, groups = rng.integers(2**31, size=(32, 16), dtype=np.int32), rng.permutation(256) // 128

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cutlass as jc
-from tests.support import ON_GPU, assert_same, integers, matmul, normal, only_plans, tiled
+from tests.support import ON_GPU, assert_same, exact, integers, matmul, normal, only_plans, tiled
 
 
 def test_the_same_call_gives_the_same_bits():
@@ -72,13 +72,46 @@ def test_batch_invariant_rows_keep_their_bits_in_any_company(dtype, precision, d
 
     def kernel(count):
         like = jax.ShapeDtypeStruct((count, depth), dtype)
-        return re.search("kernel .* splits 1,", str(jc.explain(product, like)))[0]
+        return re.search(r"kernel .* splits \d+,", str(jc.explain(product, like)))[0]
 
     # One number of rows for each kernel that the planner chooses.
     counts = {kernel(count): count for count in (*range(1, rows, 16), rows)}
     firsts = [product(a[:count])[0] for count in {1, 2, *counts.values()}]
     firsts += [product(a[0]), jax.vmap(product)(a[:60].reshape(20, 3, -1))[0, 0]]
     assert len({np.asarray(row).tobytes() for row in firsts}) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "k"),
+    [("float32", "highest", 1030), ("float32", None, 3076), ("bfloat16", None, 4104)],
+)
+def test_batch_invariant_rows_keep_their_bits_whether_or_not_k_is_split(dtype, precision, k):
+    a, b = normal(3, 5, k, dtype=dtype), normal(3, k, 8, dtype=dtype, seed=1)
+    options = {"preferred_element_type": "float32", "batch_invariant": True}
+    assert_same_bits_from_every_plan(functools.partial(matmul, precision=precision, **options), a, b)
+
+
+def test_batch_invariant_rows_keep_their_bits_with_quantised_weights():
+    a, b = normal(5, 4224, dtype="bfloat16"), normal(4224, 16, dtype="bfloat16", seed=1)
+    product = functools.partial(matmul, preferred_element_type="float32", batch_invariant=True)
+    assert_same_bits_from_every_plan(product, a, jc.quantize(b, jnp.int4, (128, 1)))
+
+
+def assert_same_bits_from_every_plan(product, a, b):
+    """On the emulator it takes every third, since each is compiled."""
+    plans, results = [], []
+    with only_plans(lambda plan: plans.append(plan) or True):
+        jax.jit(lambda a, b: product(a, b)).lower(a, b)
+    tensor_cores = any(plan.problem.tensor_cores for plan in plans)
+    forms = [(x.tile, x.splits) for x in plans if x.problem.tensor_cores == tensor_cores]
+    forms = list(dict.fromkeys(forms))[:: 1 if ON_GPU else 3]
+    assert {splits > 1 for _, splits in forms} == {True, False}
+    for form in forms:
+        with only_plans(lambda plan, form=form: (plan.tile, plan.splits) == form):
+            results.append(np.asarray(jax.jit(lambda a, b: product(a, b))(a, b)))
+    assert len({result.tobytes() for result in results}) == 1
+    weights = b.dequantize() if isinstance(b, jc.QuantizedArray) else b
+    np.testing.assert_allclose(results[0], exact(a) @ exact(weights), atol=0.2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -149,7 +149,7 @@ def test_a_batch_invariant_product_applies_its_function():
 def test_batch_invariant_rows_have_the_bits_of_the_other_kernels(dtype, precision, layout):
     """On a GPU, this shows that mma.sync and wgmma round alike, at any exponent."""
     (m, n, k), rng = (
-        (128, 1000, 1099) if ON_GPU else (9, 12, 75 if precision is None else 1099),
+        (64, 1000, 4099 if layout == "nn" else 699) if ON_GPU else (9, 12, 1099 if precision else 75),
         np.random.default_rng(0),
     )
     low, high = (-24, 12) if dtype == "float16" else (-80, 20)

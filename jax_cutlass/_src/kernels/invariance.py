@@ -1,21 +1,27 @@
 """The order in which every kernel adds a row's terms under `batch_invariant=True`.
 
-No kernel then splits K over blocks, since for many rows that would take too much memory. Kernels
-add in the order of K, except for float32 sums of 1024 terms or more without tensor cores. A few
-rows would there leave most threads idle. So four slices take turns at eight terms each, and their
-sums are then added in order.
+A long K is cut into segments. Each is summed from zero in the order of K, and those sums are then
+added in order. For a few rows, each segment is a split of K. For many rows the partial results
+would take too much memory, so one block sums all segments, with a second set of accumulators.
+
+The segments depend only on K and the types. They cannot depend on N, because a library may put the
+weights on the left, and a mesh may shard them in another way for another batch.
 """
 
+from jax_cutlass._src.ir.dtypes import FP8_TYPES
+from jax_cutlass._src.ir.sizes import ceil_div
 from jax_cutlass._src.kernels.problem import Problem
 
-SLICE_K = 8
-_SLICES = 4
-_LONG_K = 1024
+_TENSOR_CORE_SEGMENT, _SIMT_SEGMENT = 1024, 256  # No segment is shorter.
+_MIN_SEGMENTS, _MAX_SEGMENTS = 4, 32
 
 
-def invariant_slices(problem: Problem) -> int | None:
-    """Returns the slices of K that a plan must have, or None if it may have any."""
-    if not problem.gemm.batch_invariant:
-        return None
-    is_simt = problem.accumulator_dtype == "float32" and not problem.tensor_cores
-    return _SLICES if is_simt and problem.k >= _LONG_K else 1
+def segment_k(problem: Problem) -> int:
+    """Returns the length of its segments, or 0 if it has none."""
+    # These mainloops have a second set of accumulators already.
+    promotes = problem.a.dtype in FP8_TYPES or problem.gemm.algorithm == "TF32_TF32_F32_X3"
+    if not (problem.gemm.batch_invariant and problem.is_plain) or promotes:
+        return 0
+    least = _TENSOR_CORE_SEGMENT if problem.tensor_cores else _SIMT_SEGMENT
+    length = max(least, 1 << (ceil_div(problem.k, _MAX_SEGMENTS) - 1).bit_length())
+    return length if ceil_div(problem.k, length) >= _MIN_SEGMENTS else 0

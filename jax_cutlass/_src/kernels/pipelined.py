@@ -113,6 +113,7 @@ class PipelinedPlan(TiledPlan):
                 "kTileM": tile.m,
                 "kTileN": tile.n,
                 "kTileK": tile.k,
+                "kSegmentK": self.segment_k,
                 "kSlices": tile.slices,
                 "kStages": self.stages,
                 "kMinBlocks": self.min_blocks,

@@ -15,6 +15,7 @@ from jax_cutlass._src.ir.dtypes import registers
 from jax_cutlass._src.ir.function import identity
 from jax_cutlass._src.ir.gpu import WARP
 from jax_cutlass._src.ir.sizes import LISTED_TILE_ROWS, TILE_ENTRY_WORDS, ceil_div, round_up
+from jax_cutlass._src.kernels import invariance
 from jax_cutlass._src.kernels.buffers import Argument, Buffer, Workspace
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import BATCH_AXES, Struct, batch_shape, divisor
@@ -37,6 +38,23 @@ def ragged_tiles(problem: Problem, height: int) -> int:
     """Returns the most tiles of that height that cover the groups, and the rows outside them."""
     rows = problem.k if problem.ragged == "k" else problem.m
     return min(rows, rows // height + problem.matrices + 2)
+
+
+def split_lengths(problem: Problem, counts: Iterable[int], tile_k: int) -> list[int]:
+    """Returns the allowed lengths of splits of K whose numbers come nearest to `counts`."""
+    most, counts = MAX_WORKSPACE_FLOATS // _partial_floats(problem), list(counts)
+    if problem.ragged or problem.visitor.reducers or not counts:
+        return []
+    if problem.gemm.batch_invariant:
+        length = invariance.segment_k(problem)
+        return [length] if length and ceil_div(problem.k, length) <= most else []
+    allowed = {min(count, most) for count in counts}
+    lengths = {round_up(ceil_div(problem.k, x), tile_k) for x in allowed if x > 1}
+    return sorted((x for x in lengths if x < problem.k), reverse=True)
+
+
+def _partial_floats(problem: Problem) -> int:
+    return problem.registers * problem.accumulators * problem.matrices * problem.m * problem.n
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,11 @@ class TiledPlan(Plan):
     @property
     def splits(self) -> int:
         return ceil_div(self.problem.k, self.split_k)
+
+    @property
+    def segment_k(self) -> int:
+        """Returns the length of the segments of K that one block sums apart, or 0 for none."""
+        return invariance.segment_k(self.problem) if self.splits == 1 else 0
 
     @functools.cached_property
     def tiles(self) -> int:
@@ -97,15 +120,8 @@ class TiledPlan(Plan):
 
     def with_splits(self, counts: Iterable[int], tile_k: int) -> Iterator[Self]:
         """Yields the plans whose numbers of splits come nearest to these."""
-        problem = self.problem
-        if problem.ragged or problem.gemm.batch_invariant or problem.visitor.reducers:
-            return
-        most = MAX_WORKSPACE_FLOATS // self._partial_floats
-        allowed = {min(count, most) for count in counts}
-        lengths = {round_up(ceil_div(problem.k, x), tile_k) for x in allowed if x > 1}
-        for length in sorted(lengths, reverse=True):
-            if length < problem.k:
-                yield replace(self, split_k=length)
+        lengths = split_lengths(self.problem, counts, tile_k)
+        return (replace(self, split_k=length) for length in lengths)
 
     def cycles(self) -> float:
         """A ragged plan counts as a dense one with the tiles of exponentially spread sizes."""
@@ -120,13 +136,13 @@ class TiledPlan(Plan):
             return replace(self, problem=dense).cycles()
         if self.splits == 1:
             return self.kernel_cycles()
-        each = costs.reduce_split + costs.partial_byte * (4 * self._partial_floats / self.gpu.sms)
+        each = costs.reduce_split + costs.partial_byte * (4 * _partial_floats(problem) / self.gpu.sms)
         return self.kernel_cycles() + float(costs.reduce_launch + self.splits * each)
 
     @functools.cached_property
     def launches(self) -> list[Launch]:
         before = [self._group_table()] if self.makes_table else []
-        after = [self._reduce()] if self.splits > 1 else []
+        after = self.reduce_launches()
         for reducer, slots in zip(self.visitor.reducers, self.slots, strict=True):
             if reducer.is_top_k:
                 out, visitor = replace(self.out, buffers=()), self.visitor.selecting(reducer)
@@ -138,6 +154,10 @@ class TiledPlan(Plan):
     def prologue(self) -> list[Launch]:
         """Returns the kernels that prepare its operands."""
         return []
+
+    def reduce_launches(self) -> list[Launch]:
+        """Returns the kernels that add its partial results."""
+        return [self._reduce()] if self.splits > 1 else []
 
     @property
     def ragged_k_step(self) -> int | None:
@@ -186,11 +206,6 @@ class TiledPlan(Plan):
         semiring = self.problem.gemm.semiring
         return REDUCTIONS[semiring.reduce if semiring else "sum"]
 
-    @property
-    def _partial_floats(self) -> int:
-        problem = self.problem
-        return problem.registers * problem.accumulators * problem.matrices * problem.m * problem.n
-
     def _reduce(self) -> Launch:
         problem, visitor = self.problem, self.problem.visitor
         elements = problem.matrices * problem.m * problem.n
@@ -199,7 +214,7 @@ class TiledPlan(Plan):
         is_flat = not visitor.is_fused and dense == (problem.out.stride, *problem.out.batch_strides)
         is_wide = is_flat and problem.registers == 1 and elements % 4 == 0
         width = 4 if is_wide and elements >= _WIDE_REDUCE_ELEMENTS else 1
-        slice_bits = 0 if width > 1 else self._slice_bits
+        slice_bits = 0 if width > 1 or problem.gemm.batch_invariant else self._slice_bits
         types: Config = {"Visitor": visitor.cxx, "Total": CXX_TYPES[total]}
         shape: Config = {"kThreads": _REDUCE_THREADS, "kWidth": width, "kIsFlat": is_flat}
         return Launch(
@@ -226,7 +241,7 @@ class TiledPlan(Plan):
     @property
     def _slice_bits(self) -> int:
         """Slices of the splits pay until each thread has one round of loads, or the GPU is full."""
-        room = self.gpu.sms * self.gpu.max_threads // 2 // self._partial_floats
+        room = self.gpu.sms * self.gpu.max_threads // 2 // _partial_floats(self.problem)
         wanted = (ceil_div(self.splits, _REDUCE_LOADS) - 1).bit_length()
         return max(0, min(wanted, room.bit_length() - 1, _MAX_SLICE_BITS))
 

@@ -13,14 +13,14 @@ from typing import ClassVar, NamedTuple, Self
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, NARROW_TYPES, NIBBLE_TYPES
 from jax_cutlass._src.ir.gpu import WARP, Gpu
-from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div
+from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div, round_up
 from jax_cutlass._src.kernels import cost, packed, tma
-from jax_cutlass._src.kernels.buffers import Argument
+from jax_cutlass._src.kernels.buffers import Argument, Workspace
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import BATCH_AXES, NULL, Struct, TensorMap, divisor
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import CXX_TYPES, Config, Launch
-from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS, TiledPlan
+from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS, MAX_WORKSPACE_FLOATS, TiledPlan
 
 _SHARED_FLOATS = 227 * 256  # One block may have this many.
 _WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
@@ -31,6 +31,7 @@ _MAX_DRIFTING_STEPS = 32
 _QUEUE_FLOATS = 20  # ItemQueue::kFloats
 _MAX_UNROLLED_INSTRUCTIONS = 20
 _MAX_HELD_REGISTERS = 192  # Beside more accumulators and tables, a consumer would spill.
+_MIN_LAST_WAVE_STEPS, _MAX_LAST_WAVE_SPLITS = 4, 16
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
 # not fitted, because short timings do not show the power that multicast saves.
 _MULTICAST = 0.5
@@ -52,6 +53,11 @@ class HopperTile(NamedTuple):
     def consumers(self) -> int:
         """Returns the number of consumer warpgroups, each of which takes whole bands of 64 rows."""
         return 3 if self.m == 192 else 2
+
+    @property
+    def accumulators(self) -> int:
+        """Returns those of one thread."""
+        return self.m * self.n // (4 * WARP * (1 if self.ping_pong else self.consumers))
 
     @property
     def own_share(self) -> float:
@@ -84,6 +90,10 @@ class HopperCosts(cost.TensorCoreCosts):
     tall_store = 0.06
     split_store = 0.1
     odd_store = 0.6  # Any result costs this share more if its rows are not whole sectors.
+    segment = 100.0  # Adding a segment's sums stops the tensor cores for so long.
+    # These are for splitting the last wave. The second is for each of a thread's partial results.
+    last_wave_latency = 6000.0
+    last_wave_partial = 10.0
 
 
 def why_no_wgmma(problem: Problem, gpu: Gpu, kernels: str) -> str | None:
@@ -105,6 +115,8 @@ class WarpSpecializedPlan(TiledPlan):
     a: Matrices  # The kernel gets the operands so, which may be after a copy.
     b: Matrices
     clusters: int = 0  # `variants` counts those in the grid.
+    # If it is not 0, the tiles of a last wave that leaves SMs idle have splits of this much of K.
+    last_wave_k: int = 0
 
     costs: ClassVar = HopperCosts
     mainloop: ClassVar[str]  # This names its template, and the next its header.
@@ -153,15 +165,55 @@ class WarpSpecializedPlan(TiledPlan):
         return is_long and self.makes_table and not (self.tile.ping_pong or runs_twice)
 
     def variants(self, *, may_split: bool) -> Iterator[Self]:
-        """Yields itself if it fits the GPU, and the splits of K that fill one wave or two."""
+        """Yields itself if it fits the GPU, and the splits of K that fill its waves."""
+        tile = self.tile
         if self.stages < _MIN_STAGES or self.tiles > MAX_EXTENT:
             return
         if not all(x.dtype in NIBBLE_TYPES or tma.can_address(x) for x in (self.a, self.b)):
             return
-        most = self.gpu.sms // self.tile.cluster
+        most = self.gpu.sms // tile.cluster
         counts = (most // self.tiles, 2 * most // self.tiles) if may_split else ()
         for plan in (self, *self.with_splits(counts, self.tile_k)):
-            yield replace(plan, clusters=min(most, self.tiles * plan.splits))
+            has_registers = 2 * tile.accumulators * tile.consumers <= 2 * _MAX_HELD_REGISTERS
+            if has_registers or not plan.segment_k:
+                yield replace(plan, clusters=min(most, plan.work_items))
+        for plan in self._with_split_last_wave():
+            yield replace(plan, clusters=min(most, plan.work_items))
+
+    def _with_split_last_wave(self) -> Iterator[Self]:
+        problem, rest = self.problem, self.tiles % (self.gpu.sms // self.tile.cluster)
+        is_special = problem.ragged or problem.visitor.reducers or self.reduces_in_float64
+        if is_special or problem.gemm.batch_invariant or not rest:
+            return
+        for waves in (1, 2):
+            count = min(waves * self.gpu.sms // self.tile.cluster // rest, _MAX_LAST_WAVE_SPLITS)
+            steps = max(ceil_div(problem.k, count * self.tile_k), _MIN_LAST_WAVE_STEPS)
+            plan = replace(self, last_wave_k=steps * self.tile_k)
+            if plan.last_wave_splits > waves and plan.partials.floats <= MAX_WORKSPACE_FLOATS:
+                yield plan
+                return
+
+    @property
+    def whole_tiles(self) -> int:
+        """Returns how many tiles come before a split last wave, or else all of them."""
+        wave = self.gpu.sms // self.tile.cluster if self.last_wave_k else 1
+        return self.tiles // wave * wave
+
+    @property
+    def last_wave_splits(self) -> int:
+        return ceil_div(self.problem.k, self.last_wave_k or self.problem.k)
+
+    @property
+    def work_items(self) -> int:
+        """Returns how many pairs of a tile and a range of K the clusters share."""
+        whole = self.whole_tiles
+        return whole * self.splits + (self.tiles - whole) * self.last_wave_splits
+
+    @property
+    def partials(self) -> Workspace:
+        """Returns the workspace for the accumulators of a split last wave."""
+        items = self.work_items - self.whole_tiles
+        return Workspace("partials", items * math.prod(self.result_tile))
 
     # The epilogue. A whole tile of results does not fit beside the stages, so each warp has a small
     # slice of shared memory.
@@ -188,7 +240,7 @@ class WarpSpecializedPlan(TiledPlan):
         if flip is None or self.splits > 1 or self.slot_shape is None or tile.consumers > 2:
             return False
         mmas = tile.m // (64 if tile.ping_pong else 128)
-        fits = mmas * (tile.n // 2 + flip.registers) <= _MAX_HELD_REGISTERS
+        fits = tile.accumulators + mmas * flip.registers <= _MAX_HELD_REGISTERS
         return fits and flip.fits(tile.n) and visitor.instructions <= 2 * _MAX_UNROLLED_INSTRUCTIONS
 
     @property
@@ -228,7 +280,7 @@ class WarpSpecializedPlan(TiledPlan):
         tile, visitor = self.tile, self.visitor
         if visitor.flip:
             return 2
-        if tile.m * tile.n // (1 if tile.ping_pong else tile.consumers) > 128 * 128:
+        if tile.accumulators > 128:
             return 2 if visitor.reducers and self.is_unrolled else 1
         has_few_arrays = self.warp_tiles == 1 or not self.problem.full_arrays
         short = not visitor.is_fused or (visitor.instructions <= 32 and has_few_arrays)
@@ -238,11 +290,15 @@ class WarpSpecializedPlan(TiledPlan):
     def stages(self) -> int:
         return self._stages_beside(self.epilogue_buffers)
 
-    def _epilogue_floats(self, buffers: int) -> int:
-        """Returns the shared memory of the consumer warps' slices, and of what follows them."""
+    def _slice_floats(self, buffers: int) -> int:
+        """Returns the shared memory of one consumer warp."""
         staged = self.subtile_m * 20 if self.swap_ab else 8 * (math.gcd(self.tile.n, 128) + 8)
         tiles = buffers * self.warp_tiles * _WARP_TILE_ROWS * tma.LINE_BYTES // 4
-        slices = 4 * self.tile.consumers * (tiles if self.visits_registers else staged)
+        return tiles if self.visits_registers else staged
+
+    def _epilogue_floats(self, buffers: int) -> int:
+        """Returns the shared memory of the consumer warps' slices, and of what follows them."""
+        slices = 4 * self.tile.consumers * self._slice_floats(buffers)
         return slices + 4 + _QUEUE_FLOATS * self.claims_items
 
     def _stages_beside(self, buffers: int) -> int:
@@ -276,7 +332,7 @@ class WarpSpecializedPlan(TiledPlan):
         return (
             f"kernel {self.name}, tile {tile.m}x{tile.n}x{self.tile_k}, stages {self.stages}, "
             f"cluster {tile.cluster}, splits {self.splits}"
-        )
+        ) + f", splits in the last wave {self.last_wave_splits}" * (self.last_wave_k > 0)
 
     def launch(self) -> Launch:
         tile, (schedule, schedule_params) = self.tile, self.schedule()
@@ -303,6 +359,8 @@ class WarpSpecializedPlan(TiledPlan):
                 "kEdgePass": self.has_partial_slots,
                 "kRaggedM": self.problem.ragged == "m",
                 "kClaimsItems": self.claims_items,
+                "kSplitsLastWave": self.last_wave_k > 0,
+                "kSegmentK": self.segment_k,
                 "kCluster": tile.cluster,
                 "kPingPong": tile.ping_pong,
                 "kConsumers": tile.consumers,
@@ -316,19 +374,45 @@ class WarpSpecializedPlan(TiledPlan):
             },
             params={
                 "operands": self.operands(),
-                "items": self.tiles * self.splits,
+                "items": self.work_items,
                 "clusters": self.clusters,
-                "split_items": divisor(self.tiles),
-                "schedule": schedule_params,
+                "split_items": divisor(self.tiles - self.whole_tiles or self.tiles),
+                "schedule": schedule_params | ({"split_k": self.last_wave_k} if self.last_wave_k else {}),
                 "visitor": self.visitor.params(self.out, self.slots),
                 "epilogue": self._epilogue_params(),
                 "claimed_items": CLAIMED_ITEMS if self.claims_items else NULL,
+                "partials": self.partials if self.last_wave_k else NULL,
+                "whole_tiles": self.whole_tiles,
             },
             grid=(self.clusters * tile.cluster, 1, 1),
             threads=4 * WARP * (1 + tile.consumers),
             shared_floats=stage_floats + self._epilogue_floats(self.epilogue_buffers),
             persistent_cluster=tile.cluster,
         )
+
+    def reduce_launches(self) -> list[Launch]:
+        if not self.last_wave_k:
+            return super().reduce_launches()
+        main, tile, tiles = self.launch(), self.tile, self.tiles - self.whole_tiles
+        warps = 4 * (1 if tile.ping_pong else tile.consumers)
+        reduce = replace(
+            main,
+            name=f"jc_last_wave_reduce_{self.visitor.name}",
+            template=f"LastWaveReduce<jc::{main.template}>",
+            headers=["kernel/last_wave_reduce.h", self.header],
+            params={
+                "partials": self.partials,
+                "whole_tiles": self.whole_tiles,
+                "tiles": tiles,
+                "splits": self.last_wave_splits,
+                **{name: main.params[name] for name in ("schedule", "visitor", "epilogue")},
+            },
+            grid=(tiles * tile.cluster * warps, 1, 1),
+            threads=WARP,
+            shared_floats=self._slice_floats(self.epilogue_buffers),
+            persistent_cluster=0,
+        )
+        return [reduce]
 
     def copy_cycles(self) -> float:
         sizes = zip((self.a, self.b), self.problem.array_bytes, strict=False)
@@ -340,9 +424,11 @@ class WarpSpecializedPlan(TiledPlan):
 
     def kernel_cycles(self) -> float:
         problem, tile, costs, (m, n) = self.problem, self.tile, HopperCosts, self.extents
-        waves = ceil_div(self.tiles * self.splits, self.clusters)
+        waves = ceil_div(self.work_items, self.clusters)
         rows, columns = min(tile.m, m), min(tile.n, n)
-        mainloop = ceil_div(self.split_k, self.tile_k) * self.step_cycles(waves)
+        step = self.step_cycles(waves)
+        mainloop = ceil_div(self.split_k, self.tile_k) * step
+        mainloop += costs.segment * (self.segment_k and problem.k // self.segment_k)
 
         if self.warp_tiles or not problem.full_arrays:
             each, aligned = 0.0, not problem.out.buffers or tma.can_address(problem.out, problem.n)
@@ -371,7 +457,11 @@ class WarpSpecializedPlan(TiledPlan):
         extra_bytes = scatter * problem.array_bytes[2] * problem.exceeds_l2
         is_odd = problem.out.alignment(problem.n) * ELEMENT_BYTES[problem.out.dtype] % 32 != 0
         extra_bytes += costs.odd_store * problem.array_bytes[2] * problem.full_arrays * is_odd
-        busy = cost.tensor_core_cycles(
-            problem, self.gpu, (waves - 1) * period + mainloop, extra_bytes
-        )
+        busy = (waves - 1) * period + mainloop
+        if self.last_wave_k:
+            whole = self.whole_tiles // self.clusters
+            busy = whole * period + (waves - whole) * self.last_wave_k // self.tile_k * step
+            partials = self.last_wave_splits * tile.accumulators
+            epilogue += costs.last_wave_latency + costs.last_wave_partial * partials
+        busy = cost.tensor_core_cycles(problem, self.gpu, busy, extra_bytes)
         return costs.latency + costs.cluster_latency * (tile.cluster - 1) + epilogue + busy

@@ -13,7 +13,6 @@ from typing import ClassVar, NamedTuple
 from jax_cutlass._src.ir.dtypes import accumulator_dtype, registers
 from jax_cutlass._src.ir.function import Function
 from jax_cutlass._src.ir.gpu import Gpu
-from jax_cutlass._src.kernels.invariance import SLICE_K, invariant_slices
 from jax_cutlass._src.kernels.params import Struct
 from jax_cutlass._src.kernels.pipelined import PipelineCosts, PipelinedPlan
 from jax_cutlass._src.kernels.printing import term_source
@@ -89,15 +88,12 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 
 
 def plans(problem: Problem, gpu: Gpu) -> Iterator["SimtPlan"]:
-    semiring, slices = problem.gemm.semiring, invariant_slices(problem)
+    semiring = problem.gemm.semiring
     instructions = semiring.multiply.function.instructions + 1 if semiring else 1
     for tile in TILES[problem.registers]:
         if (
             tile.thread_m * tile.thread_n <= max(16, _MAX_LOOP_INSTRUCTIONS // instructions)
-            and (
-                slices is None
-                or (tile.slices == slices and (slices == 1 or tile.k == slices * SLICE_K))
-            )
+            and not (problem.gemm.batch_invariant and tile.slices > 1)
             and not (problem.accumulators == 2 and tile.n < _MIN_PAIR_N)
         ):
             yield from SimtPlan(problem, gpu, tile, problem.k).variants(may_split=True)
@@ -127,9 +123,10 @@ class SimtPlan(PipelinedPlan):
 
     @property
     def min_blocks(self) -> int:
-        """Loading through registers needs more of them, and so do two K-major operands."""
+        """Loading through registers needs more of them. So do segments and two K-major operands."""
         blocks, a, b = self.tile.min_blocks, self.problem.a, self.problem.b
         halved = (self.tile.k_major and a.k_major and b.k_major) or not self.uses_cp_async
+        halved |= self.segment_k > 0
         return min(self.gpu.max_blocks, (blocks + 1) // 2 if halved else blocks)
 
     @property

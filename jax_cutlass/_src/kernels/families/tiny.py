@@ -10,7 +10,7 @@ from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, NARROW_TYPES
 from jax_cutlass._src.ir.gpu import WARP, Gpu
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div, round_up
 from jax_cutlass._src.kernels import cost
-from jax_cutlass._src.kernels.invariance import invariant_slices
+from jax_cutlass._src.kernels.invariance import segment_k
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import Struct, divisor
 from jax_cutlass._src.kernels.plan import Plan
@@ -45,7 +45,7 @@ def why_not(problem: Problem, gpu: Gpu) -> str | None:
     takes = (
         problem.is_plain
         and problem.accumulators == 1
-        and invariant_slices(problem) in (None, 1)
+        and not segment_k(problem)
         and problem.matrices <= MAX_EXTENT
         and is_dense(a, *((m, k) if a.k_major else (k, m)))
         and is_dense(b, *((n, k) if b.k_major else (k, n)))

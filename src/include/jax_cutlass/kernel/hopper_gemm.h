@@ -8,14 +8,16 @@
 #include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/epilogue/register_epilogue.h"
 #include "jax_cutlass/epilogue/warp_epilogue.h"
+#include "jax_cutlass/epilogue/warp_partials.h"
 #include "jax_cutlass/mainloop/item_queue.h"
 #include "jax_cutlass/tile/schedule.h"
 
 namespace jc {
 
-// Config gives kPingPong, kConsumers, kSwapAB, kGathersA, kGathersB, kClaimsItems, Schedule, and
-// what the mainloop and the epilogue need. An epilogue is made for each tile before the mainloop,
-// with a window that starts at the warp's first row. A mainloop has these members:
+// Config gives kPingPong, kConsumers, kSwapAB, kGathersA, kGathersB, kClaimsItems, kSplitsLastWave,
+// kSegmentK, Schedule, and what the mainloop and the epilogue need. An epilogue is made for each
+// tile before the mainloop, with a window that starts at the warp's first row. A mainloop has these
+// members:
 //
 //   Ring, kSharedBytes    its StageRing, and all the shared memory that it takes
 //   Operands              its parameters, whose for_each visits each one that has a tensor map
@@ -53,7 +55,10 @@ struct HopperGemm {
   static constexpr int kCluster = Config::kCluster;
   static constexpr int kConsumersPerTile = Config::kPingPong ? 1 : kConsumers;
   static constexpr int kMmasM = Config::kTileM / kConsumersPerTile / kWgmmaM;
+  static constexpr int kTileWarps = kConsumersPerTile * kWarpgroupWarps;
   using Epilogue = EpilogueOf<Config, kMmasM>;
+  using Partials = WarpPartials<typename Visitor::Accumulator, kMmasM, Config::kTileN / 2>;
+  using Registers = typename Partials::Registers;
 
   // Shared memory has the stages, a slice for each consumer warp, the barriers and the queue.
   static constexpr int kStageFloats = Mainloop::kSharedBytes / 4;
@@ -64,6 +69,9 @@ struct HopperGemm {
 
   // An item of work is one tile for each block of a cluster, in one matrix and one split of K. A
   // split is added to the outermost batch coordinate of the output, as in TiledGemm.
+  //
+  // With kSplitsLastWave, the first `whole_tiles` items take all of K, and only the other tiles are
+  // split. Their accumulators go to `partials`, and kernel/last_wave_reduce.h finishes them.
   // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): tensor maps align to 64 bytes.
   struct Params {
     typename Mainloop::Operands operands;
@@ -76,9 +84,17 @@ struct HopperGemm {
     typename Visitor::Params visitor;
     typename Epilogue::Params epilogue;
     unsigned* claimed_items;  // It counts those beyond each block's first, if kClaimsItems.
+    float* partials;
+    unsigned whole_tiles;
   };
 
   static JC_DEVICE int rank() { return static_cast<int>(block_index_x() % kCluster); }
+
+  // Returns the first row of the result that a warp has within its block's tile.
+  static JC_DEVICE int first_row(int warp) {
+    const int row = Config::kPingPong ? 0 : warp / kWarpgroupWarps * kMmasM * kWgmmaM;
+    return (row + warp % kWarpgroupWarps * kWgmmaWarpM) / kPartsM;
+  }
 
   static JC_DEVICE unsigned items(const Params& params) {
     if constexpr (Schedule::kRagged) {
@@ -89,6 +105,15 @@ struct HopperGemm {
   }
 
   static JC_DEVICE Work locate(const Params& params, unsigned item) {
+    if constexpr (Config::kSplitsLastWave) {
+      const bool is_whole = item < params.whole_tiles;
+      const Division split = params.split_items.divide(is_whole ? 0 : item - params.whole_tiles);
+      const unsigned tile = is_whole ? item : params.whole_tiles + split.remainder;
+      Work work = Schedule::locate(params.schedule, tile, split.quotient);
+      work.window.row += rank() * kOutputM;
+      if (is_whole) work.k_extent = params.schedule.k;
+      return work;
+    }
     const Division split = Schedule::kRagged ? Division{0, item} : params.split_items.divide(item);
     Work work = Schedule::locate(params.schedule, split.remainder, split.quotient);
     work.window.row += rank() * kOutputM;
@@ -135,13 +160,39 @@ struct HopperGemm {
     }
   }
 
+  // With kSegmentK, it sums each segment of K on its own, and then adds those sums in order.
+  template <class Issued>
+  static JC_DEVICE void multiply(const Params& params, Work work, int row, int lane, Ring& ring,
+                                 Registers& accum, Issued issued) {
+    if constexpr (Config::kSegmentK == 0) {
+      Mainloop::multiply(params.operands, work, row, lane, ring, accum, issued);
+    } else {
+      constexpr int kCount = Config::kTileN / 2;
+      Registers segment = {};
+      JC_UNROLL
+      for (auto& registers : segment) fence_operands(registers);
+      JC_UNROLL
+      for (int i = 0; i < kMmasM * kCount; ++i) accum[i / kCount][i % kCount] = 0;
+      JC_UNROLL_BY(1)
+      for (int left = work.k_extent; left > 0; left -= Config::kSegmentK) {
+        work.k_extent = min_of(left, Config::kSegmentK);
+        Mainloop::multiply(params.operands, work, row, lane, ring, segment, [&] {
+          if (left <= Config::kSegmentK) issued();
+        });
+        JC_UNROLL
+        for (int i = 0; i < kMmasM * kCount; ++i)
+          accum[i / kCount][i % kCount] += segment[i / kCount][i % kCount];
+      }
+    }
+  }
+
   static JC_DEVICE void consume(const Params& params, Ring ring, SharedAddress order_barriers,
                                 int warp) {
     const int lane = thread_index() % kWarpSize;
     const int consumer = warp / kWarpgroupWarps;
     const int row = Config::kPingPong ? 0 : consumer * kMmasM * kWgmmaM;
     float* slice = shared_memory() + kStageFloats + warp * Epilogue::kSharedFloats;
-    float accum[kMmasM][Config::kTileN / 2] = {};
+    Registers accum = {};
 
     unsigned count = 0;
     const unsigned end = items(params);
@@ -158,9 +209,28 @@ struct HopperGemm {
           continue;
         }
       }
+      const auto wait_for_turn = [&] {
+        // An mbarrier tells only two phases apart, so the other consumer's stages must arrive
+        // first.
+        if constexpr (Config::kPingPong)
+          mbarrier_wait(order_barriers + 8 * consumer, (count / 2 + 1 - consumer) % 2);
+      };
+      const auto yield = [&] {
+        if (Config::kPingPong && lane == 0) mbarrier_arrive(order_barriers + 8 * (1 - consumer));
+      };
+      if constexpr (Config::kSplitsLastWave) {
+        if (item >= params.whole_tiles) {
+          wait_for_turn();
+          multiply(params, work, row, lane, ring, accum, yield);
+          const unsigned block = (item - params.whole_tiles) * kCluster + rank();
+          Partials::store(params.partials, block * kTileWarps + warp % kTileWarps, lane, accum);
+          continue;
+        }
+      }
+
       OutputWindow window = work.window;
       const bool idle = Config::kRaggedM && window.row + row >= window.rows;
-      window.row += (row + warp % kWarpgroupWarps * kWgmmaWarpM) / kPartsM;
+      window.row += first_row(warp);
       Epilogue epilogue(params.epilogue, params.visitor, work.result, window, slice, lane);
       if constexpr (kReduces<Visitor> || Visitor::kFlipDistance > 0) {
         // The compiler cannot see that a tile's first wgmma ignores the accumulators. Once they are
@@ -173,20 +243,13 @@ struct HopperGemm {
         }
       }
 
-      if constexpr (Config::kPingPong) {
-        // An mbarrier tells only two phases apart, so the other consumer's stages must arrive
-        // first.
-        mbarrier_wait(order_barriers + 8 * consumer, (count / 2 + 1 - consumer) % 2);
-      }
-      const auto yield = [&] {
-        if (Config::kPingPong && lane == 0) mbarrier_arrive(order_barriers + 8 * (1 - consumer));
-      };
+      wait_for_turn();
       if (idle) {
         ring.pass(steps, lane);
         yield();
         continue;
       }
-      Mainloop::multiply(params.operands, work, row, lane, ring, accum, yield);
+      multiply(params, work, row, lane, ring, accum, yield);
       epilogue.write(accum);
     }
     Epilogue::finish();
@@ -204,7 +267,7 @@ struct HopperGemm {
         params.operands.for_each([](const auto& operand) { prefetch_tensor_map(operand.map); });
       }
       const int arrivals = uses_tma ? 1 + (kGathers ? kWarpgroupThreads : 0) : kWarpgroupThreads;
-      ring.initialize(arrivals, kConsumersPerTile * kWarpgroupWarps);
+      ring.initialize(arrivals, kTileWarps);
       if constexpr (kClaimsItems) {
         const int warpgroups = kConsumers + (uses_tma && !kGathers ? 0 : 1);
         ItemQueue(shared_memory() + kQueueStart).initialize(warpgroups * kWarpgroupWarps);

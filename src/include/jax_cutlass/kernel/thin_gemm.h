@@ -137,6 +137,12 @@ class ThinGemm {
     if ((reinterpret_cast<Address>(params_.a) | reinterpret_cast<Address>(params_.b)) % 16 == 0) {
       A::template load<kThreads>(buffer(slot), params_.a, a, thread_);
       B::template load<kThreads>(buffer(slot) + A::kFloats, params_.b, b, thread_);
+      if (A::has_rest(a) || B::has_rest(b)) {
+        const auto a_rest = A::load_rest(params_.a);  // Both wait for memory at once.
+        const auto b_rest = B::load_rest(params_.b);
+        A::template store_rest<kThreads>(buffer(slot), a_rest, a, thread_);
+        B::template store_rest<kThreads>(buffer(slot) + A::kFloats, b_rest, b, thread_);
+      }
     } else {
       A::template load_elements<kThreads>(slot * kStageFloats, params_.a, a);
       B::template load_elements<kThreads>(slot * kStageFloats + A::kFloats, params_.b, b);
@@ -280,8 +286,6 @@ class ThinGemm {
   }
 
   JC_DEVICE void multiply_one_stage(unsigned group) const {
-    load(0, 0);
-    cp_async_commit();
     cp_async_wait<0>();
     sync_block();  // The stage is whole.
     JC_UNROLL_BY(1)
@@ -319,9 +323,22 @@ class ThinGemm {
     const unsigned group = static_cast<unsigned>(thread_) / Op::kLanes;
     if constexpr (kLoops) {
       multiply_stages(group);
+      store_results();
     } else {
-      multiply_one_stage(group);
+      load(0, 0);
+      cp_async_commit();
+      // The compiler cannot see that this loop runs once. So it moves the index arithmetic out of
+      // it, to where the block would only wait for its loads.
+      unsigned passes = Config::kHoists ? grid_size_z() : 1;
+      JC_UNROLL_BY(1)
+      do {
+        multiply_one_stage(group);
+        store_results();
+      } while (--passes > 0);
     }
+  }
+
+  JC_DEVICE void store_results() const {
     if constexpr (kResultFloats > 0) sync_block();  // The results are whole.
     if constexpr (kStagesSums) {
       add_slices();

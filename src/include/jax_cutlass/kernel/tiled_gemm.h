@@ -10,7 +10,7 @@ namespace jc {
 
 // With a pair of weights, each has half of the tile's columns.
 //
-// Config gives kTileM, kTileN and kMinBlocks; ElementA and ElementB; kKMajorA and
+// Config gives kTileM, kTileN, kSegmentK and kMinBlocks; ElementA and ElementB; kKMajorA and
 // kKMajorB; kGathersA and kGathersB; Visitor; and Schedule. Pipeline gives what PipelinedMainloop
 // needs, Layout and Epilogue.
 template <class Config, class Pipeline>
@@ -57,6 +57,27 @@ struct TiledGemm {
             kGathers ? RowIndex{index.entries + line, index.table_rows} : RowIndex{}};
   }
 
+  // With kSegmentK, it sums each segment of K on its own, and then adds those sums in order.
+  static JC_DEVICE typename WarpOp::Result multiply(Mainloop mainloop, int k_extent) {
+    auto accum = WarpOp::identity();
+    if constexpr (Config::kSegmentK == 0) {
+      mainloop.accumulate(k_extent, accum);
+      return accum;
+    } else {
+      auto total = WarpOp::identity();
+      mainloop.accumulate(k_extent, accum, [&](int done) {
+        if (done % Config::kSegmentK != 0 && done < k_extent) return;
+        JC_UNROLL
+        for (int i = 0; i < Config::kThreadM; ++i) {
+          JC_UNROLL
+          for (int j = 0; j < Config::kThreadN; ++j) total.values[i][j] += accum.values[i][j];
+        }
+        accum = WarpOp::identity();
+      });
+      return total;
+    }
+  }
+
   static JC_DEVICE void run(const Params& params) {
     if (Visitor::is_skipped(params.visitor)) return;
     const int thread = thread_index();
@@ -80,9 +101,9 @@ struct TiledGemm {
         return {b(0), thread};
       }
     };
-    auto accum = WarpOp::identity();
-    Mainloop({a, thread}, weights(), WarpOp(Layout::position(thread), params.warp), shared_memory())
-        .accumulate(work.k_extent, accum);
+    const auto accum = multiply(
+        {{a, thread}, weights(), WarpOp(Layout::position(thread), params.warp), shared_memory()},
+        work.k_extent);
 
     work.result.index[kBatchAxes - 1] += block_index_y() * params.split_batch_step;
     Epilogue(Visitor(params.visitor, work.result), window, shared_memory(), thread).write(accum);

@@ -32,6 +32,12 @@ class PipelinedMainloop {
 
   // Adds the product over `k_extent` values of K to `accum`. On return the shared memory is free.
   JC_DEVICE void accumulate(int k_extent, typename WarpOp::Result& accum) {
+    accumulate(k_extent, accum, [](int /*done*/) {});
+  }
+
+  // This form calls after_stage(done) whenever `accum` has the first `done` values of K.
+  template <class AfterStage>
+  JC_DEVICE void accumulate(int k_extent, typename WarpOp::Result& accum, AfterStage after_stage) {
     fill_pipeline(k_extent);
     int stage = 0;
     load_fragments(stage, 0);
@@ -52,6 +58,7 @@ class PipelinedMainloop {
       start_loading(stage, left > kStages * kTileK);
       multiply_fragments(WarpOp::kSteps - 1, accum);
       stage = next;
+      after_stage(k_extent - left + min_of(left, kTileK));
     }
 
     if constexpr (kAsync) cp_async_wait<0>();

@@ -47,23 +47,44 @@ struct TileImage : Array {
     return Array::kOriginAlignment >= kVector ? 0 : static_cast<int>(origin) & (kVector - 1);
   }
 
-  // Starts this thread's copies. They read the vectors around a run, but nothing outside the array.
+  // An array may end in a short vector, which no copy may read. It goes through registers instead.
+  static constexpr int kRest = Array::kElements % kVector;
+  static constexpr Offset kRestStart = Array::kElements - kRest;
+
+  static JC_DEVICE bool has_rest(const TileWindow& window) {
+    const Offset last_line = window.origin + Offset{window.matrices - 1} * Array::kMatrixStride +
+                             Offset{window.lines - 1} * Array::kLineStride;
+    return kRest > 0 && last_line + window.line > kRestStart;
+  }
+
+  static JC_DEVICE Vector<T, kVector> load_rest(const T* array) {
+    Vector<T, kVector> values{};
+    JC_UNROLL
+    for (int i = 0; i < kRest; ++i) values[i] = load_global<1>(array + kRestStart + i)[0];
+    return values;
+  }
+
+  template <int kThreads>
+  static JC_DEVICE void store_rest(float* image, const Vector<T, kVector>& values,
+                                   const TileWindow& window, int thread) {
+    if constexpr (kRest > 0) {
+      for_each<kThreads, kVectors, 1>(window, thread, [&](const Run& run, int vector) {
+        const int first = vector * kVector - run.lead;
+        if (run.is_inside && first < run.length && window.origin + run.array + first == kRestStart)
+          store_shared(at(image, run.image + first), values);
+      });
+    }
+  }
+
+  // Starts this thread's copies, which read all the whole vectors that a run touches.
   template <int kThreads>
   static JC_DEVICE void load(float* image, const T* array, const TileWindow& window, int thread) {
     for_each<kThreads, kVectors>(window, thread, [&](const Run& run, int vector) {
       const int first = vector * kVector - run.lead;
       const Offset start = window.origin + (run.array + first);
-      const bool wanted = run.is_inside && first < run.length;
-      // The array's last vector may be short, and then goes element by element.
-      constexpr int kRest = Array::kElements % kVector;
-      const bool is_short = kRest > 0 && start == Array::kElements - kRest;
-      cp_async_if<Array::kCached>(at(image, run.image + first), array + start, wanted && !is_short);
-      if (wanted && is_short) {
-        Vector<T, kVector> values{};
-        JC_UNROLL
-        for (int i = 0; i < kRest; ++i) values[i] = load_global<1>(array + start + i)[0];
-        store_shared(at(image, run.image + first), values);
-      }
+      const bool is_whole = kRest == 0 || start != kRestStart;
+      cp_async_if<Array::kCached>(at(image, run.image + first), array + start,
+                                  run.is_inside && first < run.length && is_whole);
     });
   }
 

@@ -19,7 +19,6 @@ from jax_cutlass._src.kernels.families.thin.image import (
     image_of,
 )
 from jax_cutlass._src.kernels.families.thin.tiles import ThinTile, step_bytes
-from jax_cutlass._src.kernels.invariance import SLICE_K, invariant_slices
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.source import CXX_TYPES, Launch, struct_source
 from jax_cutlass._src.kernels.tiled import TiledPlan
@@ -32,6 +31,7 @@ _CACHED_READERS, _CACHED_BYTES = 128, 32 * 1024
 @dataclass(frozen=True)
 class ThinPlan(TiledPlan):
     tile: ThinTile
+    variant: int = 1
 
     costs: ClassVar = estimate.ThinCosts
 
@@ -118,11 +118,12 @@ class ThinPlan(TiledPlan):
                 "kItemM": tile.item_m,
                 "kItemN": tile.item_n,
                 "kSlices": tile.slices,
-                "kStepK": self._step_k,
+                "kStepK": step_bytes(tile.uses_mma) // ELEMENT_BYTES[problem.a.dtype],
                 "kUnroll": self._unroll,
                 # Blocks that run together then share the larger operand, unless K is very short.
                 "kRowsFirst": problem.m < min(problem.n, 4 * problem.k),
                 "kStagesResult": tile.stages_result,
+                "kHoists": self.variant == 1,
                 "kThreads": tile.threads,
                 "kMinBlocks": self.min_blocks,
             },
@@ -145,12 +146,6 @@ class ThinPlan(TiledPlan):
         reads = [estimate.Read(*x) for x in zip((a, b), readers, cached, strict=True)]
         grid = estimate.Grid(self.tiles, self.splits, self.split_k, self.shared_floats)
         return estimate.work_of(self.problem, self.gpu, self.tile, grid, reads, out)
-
-    @property
-    def _step_k(self) -> int:
-        if invariant_slices(self.problem) in (None, 1):
-            return step_bytes(self.tile.uses_mma) // ELEMENT_BYTES[self.problem.a.dtype]
-        return SLICE_K
 
     @property
     def _unroll(self) -> int:

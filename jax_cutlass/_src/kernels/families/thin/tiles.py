@@ -9,9 +9,9 @@ from jax_cutlass._src.ir.gpu import WARP, Gpu
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels.families.thin.caching import cached_while_planning
 from jax_cutlass._src.kernels.families.thin.image import VECTOR_BYTES
-from jax_cutlass._src.kernels.invariance import SLICE_K, invariant_slices
+from jax_cutlass._src.kernels.invariance import segment_k
 from jax_cutlass._src.kernels.problem import Problem
-from jax_cutlass._src.kernels.tiled import MAX_WORKSPACE_FLOATS
+from jax_cutlass._src.kernels.tiled import split_lengths
 from jax_cutlass._src.kernels.xla_cost import is_xla_loop
 
 _KIB = 1024
@@ -74,14 +74,12 @@ def step_bytes(uses_mma: bool) -> int:
 
 def tiles_and_splits(problem: Problem, gpu: Gpu) -> Iterator[tuple[ThinTile, int]]:
     """Yields each tile with a block's part of K."""
-    size, slices = ELEMENT_BYTES[problem.a.dtype], invariant_slices(problem)
+    size, may_slice = ELEMENT_BYTES[problem.a.dtype], not problem.gemm.batch_invariant
     for uses_mma in _operators(problem):
         for block in _blocks(problem, uses_mma):
             for split_k, tile_k, stages in _pipelines(problem, gpu, block):
-                if slices and slices > 1 and stages > 1 and tile_k % (slices * SLICE_K):
-                    continue
                 for threads in (64, 128, 256):
-                    item = _item(block, tile_k, size, threads, uses_mma, stages > 1, slices)
+                    item = _item(block, tile_k, size, threads, uses_mma, stages > 1, may_slice)
                     if item is not None:
                         tile = ThinTile(*block, tile_k, *item, stages, threads, uses_mma, False)
                         yield from ((x, split_k) for x in _ways_to_store(problem, tile))
@@ -127,12 +125,11 @@ def _pipelines(problem: Problem, gpu: Gpu, block: Block) -> Iterator[tuple[int, 
     tiles *= ceil_div(problem.m, block.m) * ceil_div(problem.n, block.n)
     # Small parts of a matrix are only for filling the GPU, which splits of K do better.
     is_cut = any(side < min(size, 16) for side, size in zip(block[1:], whole, strict=True))
-    shares = () if is_cut or problem.gemm.batch_invariant else (1, 2, 4, 8, 16)
-    most = MAX_WORKSPACE_FLOATS // (problem.matrices * problem.m * problem.n)
-    for count in sorted({1, *(min(most, gpu.sms * x // 4 // tiles) for x in shares)} - {0}):
-        length = k if count == 1 else round_up(ceil_div(k, count), 4 * step)
-        if count > 1 and (length >= k or each * length < _MIN_SPLIT_BYTES):
-            continue
+    shares = () if is_cut and not segment_k(problem) else (1, 2, 4, 8, 16)
+    lengths = split_lengths(problem, (gpu.sms * x // 4 // tiles for x in shares), 4 * step)
+    if not segment_k(problem):  # A block here cannot sum segments apart.
+        lengths = [k, *(x for x in lengths if each * x >= _MIN_SPLIT_BYTES)]
+    for length in lengths:
         if each * length <= _MAX_SINGLE_STAGE_BYTES:
             yield length, length, 1
         for tile_k in (
@@ -146,12 +143,11 @@ def _pipelines(problem: Problem, gpu: Gpu, block: Block) -> Iterator[tuple[int, 
 
 @cached_while_planning
 def _item(
-    block: Block, k: int, size: int, threads: int, uses_mma: bool, loops: bool, fixed: int | None
+    block: Block, k: int, size: int, threads: int, uses_mma: bool, loops: bool, may_slice: bool
 ) -> tuple[int, int, int] | None:
     """Returns the item's rows and columns, and the slices, that take a thread fewest instructions.
 
     In a loop over K, each group of threads keeps one item. There may then be none that fits.
-    Unless it is None, `fixed` gives the slices.
     """
     groups, (unit_m, unit_n) = (threads // WARP, (16, 8)) if uses_mma else (threads, (1, 1))
     steps, found = ceil_div(k * size, step_bytes(uses_mma)), []
@@ -162,15 +158,15 @@ def _item(
             round_up(ceil_div(block.n, across), unit_n),
         )
         parts = block.matrices * down * across
-        if loops and parts * (fixed or 1) > groups:
+        if loops and parts > groups:
             continue
         if uses_mma:
             step, ends = (m + n) / 4 + m * n / 64, 20 + m * n / 16
         else:
             step, ends = min(k, VECTOR_BYTES // size) * (2 * (m + n) + m * n), 20 + 2 * m * n
         step *= 8 if loops else 1  # A typical loop has so many stages.
-        most = min(steps, groups // parts, _MAX_SLICES)
-        for slices in {fixed} if fixed else {1, 2 ** max(0, most.bit_length() - 1)}:
+        most = min(steps, groups // parts, _MAX_SLICES if may_slice else 1)
+        for slices in {1, 2 ** max(0, most.bit_length() - 1)}:
             work = ceil_div(parts * slices, groups) * (ends + ceil_div(steps, slices) * step)
             adding = 30 + 2 * slices * ceil_div(block.matrices * block.m * block.n, threads)
             found.append((work + adding * (slices > 1), (m, n, slices)))
