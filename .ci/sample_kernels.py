@@ -23,6 +23,7 @@ def keep(source: Source, _: str) -> Binary:
     kind = re.findall(r"using (?:Kernel|Schedule) = (.*);", source.text)
     kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex)<", source.text)
     kind += re.findall(r"(kGathers.|kClaimsItems) = true", source.text)
+    kind += re.findall(r"(kSegmentK) = [1-9]", source.text)
     sources.setdefault(tuple(kind), source.text)
     return Binary.from_cubin(b"")
 
@@ -94,6 +95,10 @@ lower(
     (99999, 3),
 )
 lower(partial(jc.matmul, implementation="cuda"), "bfloat16", (9999, 21), (21, 199))
+lower(partial(jc.matmul, implementation="cuda"), "float16", (3, 999), (999, 2))
+lower(partial(jc.matmul, implementation="cuda"), "bfloat16", (1280, 14336), (14336, 4096))
+lower(partial(jc.matmul, batch_invariant=True), "bfloat16", (8192, 2048), square)
+lower(partial(jc.matmul, batch_invariant=True, precision="highest"), "float32", square, square)
 lower(partial(jc.semiring_matmul, multiply=jnp.add, reduce="max"), "float16", square, square)
 lower(jc.matmul, "complex128", square, square)
 

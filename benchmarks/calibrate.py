@@ -28,7 +28,7 @@ from benchmarks.shapes import Shape, large_problem, large_shapes, random_shapes
 from benchmarks.sweep import SHAPES_AT_ONCE, cold_microseconds, random_operands
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import cost
-from jax_cutlass._src.kernels.families import mma, simt, tiny
+from jax_cutlass._src.kernels.families import direct, mma, simt, tiny
 from jax_cutlass._src.kernels.families.thin import ThinPlan
 from jax_cutlass._src.kernels.families.thin.estimate import ThinCosts
 from jax_cutlass._src.kernels.pipelined import PipelineCosts
@@ -41,7 +41,15 @@ from jax_cutlass._src.runtime.backend import BACKENDS
 _CYCLES_PER_MICROSECOND = 1980  # An H100 keeps this clock under these kernels.
 _BEST_PLANS, _OTHER_PLANS = 4, 8  # Each family has so many timed.
 # These come from sustained runs and from results far beyond L2, which short timings do not show.
-_NOT_FITTED = ("burst", "exposed_function", "lone_fragment", "tall_store", "split_store")
+_NOT_FITTED = (
+    "burst",
+    "exposed_function",
+    "lone_fragment",
+    "tall_store",
+    "split_store",
+    "last_wave_latency",
+    "last_wave_share",
+)
 # Each model has its classes of costs, and says which plans depend on them.
 _MODELS: dict[str, tuple[list[type], Callable[[Any], bool]]] = {
     "simt": (
@@ -53,6 +61,7 @@ _MODELS: dict[str, tuple[list[type], Callable[[Any], bool]]] = {
         lambda plan: issubclass(plan.costs, cost.TensorCoreCosts),
     ),
     "thin": ([ThinCosts], lambda plan: isinstance(plan, ThinPlan)),
+    "direct": ([direct.DirectCosts], lambda plan: isinstance(plan, direct.DirectPlan)),
     "xla": ([XlaCosts], lambda plan: False),
 }
 
@@ -69,8 +78,8 @@ class Timed(NamedTuple):
 def _plans(shape: Shape, number: int, is_large: bool, gpu: Gpu) -> list[Plan]:
     """Returns also those that are left out where a kernel is compiled for the sizes."""
     problem = large_problem(shape, number) if is_large else shape.problem()
-    thin = [plan for plan in candidates(problem, gpu)[0] if isinstance(plan, ThinPlan)]
-    return [*thin, *candidates(problem, dataclasses.replace(gpu, compiles_sizes=False))[0]]
+    gpus = (gpu, dataclasses.replace(gpu, compiles_sizes=False))
+    return list({_name(x): x for own in gpus for x in candidates(problem, own)[0]}.values())
 
 
 def _hopeful(plans: list[Plan], rng: random.Random) -> list[Plan]:

@@ -66,6 +66,7 @@ TABLES = {
         plain(FLOAT32, "simt-short-k", (8192, 8192, 64), 0.95),
         plain(FLOAT32, "simt-tall", (262144, 32, 32), 0.95),
         plain(FLOAT32, "simt-rows-16", (16, 4096, 4096), 0.95),
+        plain(FLOAT32, "simt-rows-narrow", (64, 1024, 4096)),
         plain(FLOAT32, "simt-batch-128", (128, 128, 128), 0.90, batch=256),
         plain(FLOAT32, "simt-batch-50", (50, 50, 50), 1.00, batch=2048),
         plain(FLOAT32, "simt-batch-32", (32, 32, 32), 1.00, batch=4096),
@@ -97,6 +98,7 @@ TABLES = {
         plain(BFLOAT16, "dense-dw", (4096, 14336, 8192), 0.95, transposed="A"),
         plain(BFLOAT16, "dense-small", (8192, 768, 768), 0.92),
         plain(BFLOAT16, "dense-long-k", (512, 512, 65536), 0.90),
+        plain(BFLOAT16, "dense-last-wave", (1280, 4096, 14336)),
         plain(BFLOAT16, "dense-vocab", (8192, 50257, 768), 1.85, alternatives=TRANSPOSED),
         plain(BFLOAT16, "dense-odd", (4097, 4095, 4093), 2.60, alternatives=PADDED),
         plain(BFLOAT16, "dense-scores", (2048, 2048, 128), 0.92, batch=64, transposed="B"),
@@ -106,6 +108,7 @@ TABLES = {
         plain(BFLOAT16, "dense-rows-1", (1, 4096, 4096), 0.95),
         plain(BFLOAT16, "dense-rows-16", (16, 14336, 4096), 0.98),
         plain(BFLOAT16, "dense-rows-64", (64, 4096, 4096), 1.05),
+        plain(BFLOAT16, "dense-rows-narrow", (16, 1024, 4096)),
         plain(BFLOAT16, "dense-rows-128", (128, 4096, 14336), 0.95),
         Row(
             "dense-scan",
@@ -199,11 +202,11 @@ TABLES = {
     ],
 }
 
-# Products that would split K pay for `batch_invariant=True`, and so do 16-bit activations.
+# `batch_invariant=True` fixes the splits of K, rules out the largest tiles, and keeps GELU exact.
 TABLES["invariant"] = [
     dataclasses.replace(row, name=f"invariant-{row.name}", floor=None, batch_invariant=True)
-    for row in TABLES["simt"] + TABLES["dense"] + TABLES["fused"]
-    if row.name.endswith(("-long-k", "-gelu-tanh")) or "-rows-" in row.name
+    for row in TABLES["simt"] + TABLES["dense"] + TABLES["fused"] + TABLES["quantized"]
+    if row.name.endswith(("-long-k", "-gelu-tanh", "-up", "-int4-narrow")) or "-rows-" in row.name
 ]
 
 

@@ -147,6 +147,19 @@ def only_plans(wanted):
         yield
 
 
+@contextlib.contextmanager
+def one_plan(wanted, pick=0):
+    """Leaves the planner one of the wanted plans, of which there must be some."""
+    candidates = planner.candidates
+
+    def one(*args):
+        plans = list(filter(wanted, candidates(*args)[0]))
+        return [plans[pick % len(plans)]], ""
+
+    with mock.patch.object(planner, "candidates", one):
+        yield
+
+
 def run_stored(wanted, a, b, layout, **options):
     """The product by a wanted plan. An operand whose letter is "t" is stored transposed."""
 
@@ -170,7 +183,7 @@ def each(tiles):
 def _with_tile(kind, tile=None, split=False):
     def wanted(plan):
         fits = isinstance(plan, kind) and tile in (None, plan.tile)
-        return fits and (plan.splits > 1) == split and not getattr(plan, "last_wave_k", 0)
+        return fits and (plan.splits > 1) == split and not getattr(plan, "last_wave", None)
 
     return wanted
 

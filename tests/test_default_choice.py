@@ -50,7 +50,9 @@ def test_accelerate_fuses_a_product_that_alone_would_stay_with_xla(xla_always_wi
 
 def test_without_a_compiler_a_kernel_for_any_size_runs(monkeypatch):
     def why_unavailable(launches, _):
-        return "NVRTC does not load" if launches[0].name.startswith("jc_thin") else None
+        return (
+            "NVRTC does not load" if launches[0].name.startswith(("jc_thin", "jc_direct")) else None
+        )
 
     platform = "cuda" if ON_GPU else "cpu"
     backend = dataclasses.replace(BACKENDS[platform], why_unavailable=why_unavailable)

@@ -35,12 +35,14 @@ K = 64 * 9 + 8  # The last split is shorter than the others.
 @pytest.fixture(autouse=True)
 def six_sms(monkeypatch):
     platform = "cuda" if ON_GPU else "cpu"
-    monkeypatch.setitem(BACKENDS, platform, with_gpu(BACKENDS[platform], sms=6))
+    monkeypatch.setitem(
+        BACKENDS, platform, with_gpu(BACKENDS[platform], sms=6, compiles_sizes=True)
+    )
 
 
 def split(tile=None):
     def wanted(plan):
-        return getattr(plan, "last_wave_k", 0) and plan.whole_tiles and tile in (None, plan.tile)
+        return getattr(plan, "last_wave", None) and tile in (None, plan.tile)
 
     return wanted
 

@@ -88,7 +88,9 @@ def test_batch_invariant_rows_keep_their_bits_in_any_company(dtype, precision, d
 def test_batch_invariant_rows_keep_their_bits_whether_or_not_k_is_split(dtype, precision, k):
     a, b = normal(3, 5, k, dtype=dtype), normal(3, k, 8, dtype=dtype, seed=1)
     options = {"preferred_element_type": "float32", "batch_invariant": True}
-    assert_same_bits_from_every_plan(functools.partial(matmul, precision=precision, **options), a, b)
+    assert_same_bits_from_every_plan(
+        functools.partial(matmul, precision=precision, **options), a, b
+    )
 
 
 def test_batch_invariant_rows_keep_their_bits_with_quantised_weights():

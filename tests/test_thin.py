@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jax_cutlass as jc
-from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.families.thin import ThinPlan, tiles
 from tests.support import (
     ON_GPU,
@@ -20,6 +19,7 @@ from tests.support import (
     integers,
     matmul,
     normal,
+    one_plan,
     only_plans,
 )
 
@@ -40,15 +40,10 @@ SIZES = {"from registers": (19, 22, 13), "staged": (37, 75, 5)}
 
 
 @contextlib.contextmanager
-def one_plan(wanted=lambda plan: True, pick=0):
-    candidates = planner.candidates
-
-    def one(*args):
-        plans = [x for x in candidates(*args)[0] if isinstance(x, ThinPlan) and wanted(x)]
-        return [plans[pick % len(plans)]], ""
-
-    # Otherwise only large products would ever pass their results through an image.
-    with mock.patch.object(planner, "candidates", one), mock.patch.object(tiles, "_TINY_BYTES", 0):
+def thin_plan(wanted=lambda plan: True, pick=0):
+    chosen = one_plan(lambda plan: isinstance(plan, ThinPlan) and wanted(plan), pick)
+    # Otherwise only large products would ever pass their results through shared memory.
+    with chosen, mock.patch.object(tiles, "_TINY_BYTES", 0):
         yield
 
 
@@ -75,7 +70,7 @@ def test_any_plan_is_exact_at_any_size(group):
         m, n, k = (np.ceil(drawn / units).astype(int) * units).tolist()
         batch = (int(2e4 / (m * n + m * k + n * k) * rng.random()) + 2,) * (seed % 3 == 0)
         a, b = operands(dtype, m, n, k, batch, shares_b=rng.random() < 0.2)
-        with one_plan(pick=int(rng.integers(10**6))):
+        with thin_plan(pick=int(rng.integers(10**6))):
             assert_product(run(a, b, rng.choice(["n", "t"], 2), precision), a, b)
 
 
@@ -85,7 +80,7 @@ def test_a_nan_reaches_no_other_matrix_and_no_other_row(form, dtype, precision):
     """Whole vectors bring in the neighbours of a line, which must count for nothing."""
     a, b = operands(dtype, *SIZES.get(form, (9, 11, 1001)), batch=(3,))
     a, b = a.at[1].set(jnp.nan).at[2, 4].set(jnp.inf), b.at[1].set(jnp.nan)
-    with one_plan(FORMS[form]), np.errstate(invalid="ignore"):
+    with thin_plan(FORMS[form]), np.errstate(invalid="ignore"):
         assert_product(run(a, b, "nt", precision), a, b)
 
 
@@ -94,14 +89,14 @@ def test_a_nan_reaches_no_other_matrix_and_no_other_row(form, dtype, precision):
 def test_buffers_may_start_anywhere(instruments, form):
     instruments.misalignment = 4
     a, b = operands("bfloat16", *SIZES.get(form, (16, 16, 1000)))
-    with one_plan(FORMS[form]):
+    with thin_plan(FORMS[form]):
         assert_product(run(a, b, preferred_element_type="float32"), a, b)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_slices_of_a_stack_may_start_inside_a_vector(dtype):
     a, b = operands(dtype, 5, 3, 7, batch=(6,))
-    with one_plan():
+    with thin_plan():
         products = jax.jit(lambda a, b: jax.lax.map(lambda x: matmul(*x), (a, b)))(a, b)
     assert_product(products, a, b)
 
@@ -109,14 +104,14 @@ def test_slices_of_a_stack_may_start_inside_a_vector(dtype):
 def test_a_batch_may_lie_between_the_rows_and_k():
     a, b = integers(9, 5, 7, dtype="bfloat16"), integers(7, 5, 11, dtype="bfloat16")
     numbers, options = (((2,), (0,)), ((1,), (1,))), {"implementation": "cuda"}
-    with one_plan():
+    with thin_plan():
         result = jax.jit(lambda a, b: jc.dot_general(a, b, numbers, **options))(a, b)
     assert_product(result, a.swapaxes(0, 1), b.swapaxes(0, 1))
 
 
 def test_float32_is_rounded_to_tf32_and_not_truncated():
     a = np.full((16, 16), 1 + 0.75 * 2**-10, np.float32)
-    with one_plan(lambda plan: plan.tile.uses_mma):
+    with thin_plan(lambda plan: plan.tile.uses_mma):
         assert_same(run(a, np.eye(16, dtype=np.float32)), np.full_like(a, 1 + 2**-10))
 
 
@@ -139,7 +134,7 @@ def test_a_batch_invariant_product_applies_its_function():
     def epilogue(acc):
         return jnp.maximum(acc + bias, 0) - full
 
-    with one_plan():
+    with thin_plan():
         result = run(a, b, epilogue=epilogue, batch_invariant=True)
     assert_same(result, epilogue(jnp.float32(exact(a) @ exact(b))).astype("bfloat16"))
 
@@ -149,7 +144,9 @@ def test_a_batch_invariant_product_applies_its_function():
 def test_batch_invariant_rows_have_the_bits_of_the_other_kernels(dtype, precision, layout):
     """On a GPU, this shows that mma.sync and wgmma round alike, at any exponent."""
     (m, n, k), rng = (
-        (64, 1000, 4099 if layout == "nn" else 699) if ON_GPU else (9, 12, 1099 if precision else 75),
+        (64, 1000, 4099 if layout == "nn" else 699)
+        if ON_GPU
+        else (9, 12, 1099 if precision else 75),
         np.random.default_rng(0),
     )
     low, high = (-24, 12) if dtype == "float16" else (-80, 20)
@@ -163,7 +160,7 @@ def test_batch_invariant_rows_have_the_bits_of_the_other_kernels(dtype, precisio
     with only_plans(lambda plan: not isinstance(plan, ThinPlan)):
         theirs = np.asarray(run(a, b, layout, precision, **options))
     for pick in range(0, 70, 7 if ON_GPU else 35):
-        with one_plan(pick=pick):
+        with thin_plan(pick=pick):
             ours = np.asarray(run(a, b, layout, precision, **options))
         np.testing.assert_array_equal(ours.view(np.uint32), theirs.view(np.uint32))
 
@@ -177,7 +174,7 @@ def test_large_arrays_have_offsets_past_32_bits():
         return matmul(jnp.broadcast_to(rows[:, None], (len(rows), 9)), b)[-5:]
 
     b = integers(9, 17, dtype="bfloat16", limit=1)
-    with one_plan(lambda plan: plan.tile.m >= 64):
+    with thin_plan(lambda plan: plan.tile.m >= 64):
         last = ends(b)
     assert_same(
         last, (np.arange(2**28 - 2, 2**28 + 3)[:, None] % 5 * exact(b).sum(0)).astype(b.dtype)

@@ -200,8 +200,8 @@ class Gemm:
     out_sharding: Any = _static(None)  # Only a mesh with explicit axes gives one.
     batch_invariant: bool = _static(False)
     kernel_required: bool = _static(False)
-    # The rewrite of a program weighs its kernel against XLA, together with the work around it.
-    is_weighed: bool = _static(False)
+    # The rewrite of a program found it, and compares it with XLA together with the work around it.
+    from_accelerate: bool = _static(False)
 
     # Accumulators are wide. Their cotangent is rounded to this, to keep backward products narrow.
     cotangent_dtype: Any = _static(None)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 WARP = 32
+VECTOR_BYTES = 16  # A thread loads or stores at most this much at once.
+SECTOR_BYTES = 32  # L2 and memory move data in units of this size.
 
 _REGISTERS = 65536  # One SM has this many.
 _KIB = 1024
@@ -20,7 +22,7 @@ class Gpu:
     shared_bytes: int
     max_threads: int
     memory_bytes_per_cycle: int  # This is the bandwidth of the whole device.
-    compiles_sizes: bool = True  # Whether a kernel may be compiled for the sizes of one product.
+    compiles_sizes: bool = True  # Whether a kernel may be compiled because it suits certain sizes.
 
     @property
     def capability(self) -> int:

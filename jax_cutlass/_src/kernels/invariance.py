@@ -13,7 +13,7 @@ from jax_cutlass._src.ir.sizes import ceil_div
 from jax_cutlass._src.kernels.problem import Problem
 
 _TENSOR_CORE_SEGMENT, _SIMT_SEGMENT = 1024, 256  # No segment is shorter.
-_MIN_SEGMENTS, _MAX_SEGMENTS = 4, 32
+_MAX_SEGMENTS = 32
 
 
 def segment_k(problem: Problem) -> int:
@@ -24,4 +24,4 @@ def segment_k(problem: Problem) -> int:
         return 0
     least = _TENSOR_CORE_SEGMENT if problem.tensor_cores else _SIMT_SEGMENT
     length = max(least, 1 << (ceil_div(problem.k, _MAX_SEGMENTS) - 1).bit_length())
-    return length if ceil_div(problem.k, length) >= _MIN_SEGMENTS else 0
+    return length if problem.k >= 2 * length else 0

@@ -31,6 +31,9 @@ class Matrices:
         """Returns the most elements that divide lines of that length and every stride."""
         return math.gcd(line, self.stride, *self.batch_strides)
 
+    def alignment_bytes(self, line: int) -> int:
+        return self.alignment(line) * ELEMENT_BYTES[self.dtype]
+
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the batch with extent 1 along the axes that share one matrix."""
         return tuple(x if step else 1 for x, step in zip(batch, self.batch_strides, strict=True))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
-from jax_cutlass._src.ir.gpu import WARP
+from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div
 from jax_cutlass._src.kernels import cost
 from jax_cutlass._src.kernels.matrices import Matrices
@@ -15,7 +15,6 @@ from jax_cutlass._src.kernels.source import CXX_TYPES, Config, Launch
 from jax_cutlass._src.kernels.tiled import TiledPlan
 
 _WARP_SCHEDULERS = 4
-_SECTOR_BYTES = 32
 _L1_ELEMENTS = 2**15  # A larger matrix is not worth keeping in L1.
 
 
@@ -168,5 +167,5 @@ class PipelinedPlan(TiledPlan):
         blocks, alone = self.tiles * self.splits, alone + costs.block_latency
         waves = cost.wave_cycles(self.gpu, blocks, self.occupancy, issue, alone, steps)
         arrays = zip((problem.a, problem.b, problem.out), problem.array_bytes, strict=True)
-        odd = sum(size for x, size in arrays if x.stride * ELEMENT_BYTES[x.dtype] % _SECTOR_BYTES)
+        odd = sum(size for x, size in arrays if x.stride * ELEMENT_BYTES[x.dtype] % SECTOR_BYTES)
         return cost.kernel_cycles(problem, self.gpu, *waves, extra_bytes=costs.odd_byte * odd)

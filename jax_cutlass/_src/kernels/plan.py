@@ -3,7 +3,7 @@
 import abc
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels.buffers import Buffer
@@ -18,6 +18,8 @@ class Plan(abc.ABC):
     problem: Problem
     gpu: Gpu
     tile: Any  # Each family has its own kind.
+
+    has_exact_sizes: ClassVar[bool] = False  # Whether its kernel is compiled for this one shape.
 
     @property
     @abc.abstractmethod

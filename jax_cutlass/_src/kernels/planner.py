@@ -11,6 +11,7 @@ from jax_cutlass._src.kernels import cost, layout, xla_cost
 from jax_cutlass._src.kernels.buffers import Argument
 from jax_cutlass._src.kernels.families import (
     dequantizing,
+    direct,
     fp8,
     hopper,
     mma,
@@ -36,8 +37,19 @@ class Family(Protocol):
         """Yields its candidates for a problem that it can take."""
 
 
-FAMILIES: tuple[Family, ...] = (dequantizing, fp8, three_pass, thin, hopper, tiny, mma, simt)
-_BEATEN_BY_THIN: tuple[Family, ...] = (tiny, mma)  # They lost on every shape that was timed.
+FAMILIES: tuple[Family, ...] = (
+    dequantizing,
+    fp8,
+    three_pass,
+    direct,
+    thin,
+    hopper,
+    tiny,
+    mma,
+    simt,
+)
+# These lost to a kernel for the exact sizes on every shape that was timed.
+_SMALL_TILE_FAMILIES: tuple[Family, ...] = (tiny, mma)
 
 _TOO_LARGE = f"it has more than {MAX_EXTENT} rows, columns, values of K or tiles"
 _CANNOT_REDUCE = "no kernel can run its reductions"
@@ -47,7 +59,7 @@ _COMPILE_MARGIN = 1.03  # So must a kernel that is compiled for one shape.
 # Up to this K, float32 multiply-adds err no more than three passes in TF32 do.
 _SHORT_K = 32
 # Both estimates err by about a tenth. We take a product up to this ratio of ours to XLA's.
-XLA_MARGIN = 1.065
+XLA_MARGIN = 1.03
 _FEW_RESULTS = 64
 
 
@@ -70,7 +82,7 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
         plans, reason = candidates(problem, gpu)
         best = reason if isinstance(best, str) else best
         for plan in plans:
-            own = _COMPILE_MARGIN if isinstance(plan, thin.ThinPlan) else 1.0
+            own = _COMPILE_MARGIN if plan.has_exact_sizes else 1.0
             if (cycles := margin * own * (copying + _own_cycles(plan))) < least:
                 best, least = plan, cycles
     insists = gemm.kernel_required or gemm.batch_invariant
@@ -101,7 +113,7 @@ def candidates(problem: Problem, gpu: Gpu) -> tuple[list[Plan], str]:
     plans: list[Plan] = []
     for family in FAMILIES:
         reason = family.why_not(problem, gpu)
-        is_beaten = family in _BEATEN_BY_THIN and thin.why_not(problem, gpu) is None
+        is_beaten = family in _SMALL_TILE_FAMILIES and any(x.has_exact_sizes for x in plans)
         if reason is None and not is_beaten and max(problem.m, problem.n, problem.k) <= MAX_EXTENT:
             plans += family.plans(problem, gpu)
         if family.is_exclusive(problem, gpu):
@@ -156,11 +168,11 @@ def _why_xla_is_faster(plan: Plan) -> str | None:
         return 'its precision allows TF32, and our complex64 kernel computes at "highest"'
     if gemm.quantization or gemm.groups:
         return None
-    if xla_cost.is_modelled(problem, gpu) and not gemm.is_weighed:
+    if xla_cost.is_modelled(problem, gpu) and not gemm.from_accelerate:
         theirs = xla_cost.xla_cycles(problem, gpu) + _copy_cycles(problem, gpu)
         if total_cycles(plan) - cost.LAUNCH_GAP * len(plan.launches) > XLA_MARGIN * theirs:
             return "the cost model expects our kernels to be slower at these sizes"
-    if isinstance(plan, thin.ThinPlan):
+    if plan.has_exact_sizes:
         return None
     # Fixed tiles suit only one product with a vector: a row times a matrix that is not K-major.
     suits_tiles = problem.m != problem.n and not (b if problem.m == 1 else a).k_major

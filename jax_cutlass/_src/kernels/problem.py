@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jax_cutlass._src.ir.contraction import Labels
-from jax_cutlass._src.ir.dtypes import registers
+from jax_cutlass._src.ir.dtypes import PLAIN_TYPES, registers
 from jax_cutlass._src.ir.gemm import Gemm
+from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels.matrices import Matrices, RowIndex
 from jax_cutlass._src.kernels.reducer import Coordinates
 from jax_cutlass._src.kernels.visitor import Visitor
@@ -52,6 +53,21 @@ class Problem:
     def is_plain(self) -> bool:
         """Returns whether it is a dense product that multiplies and adds in float32."""
         return not (self.ragged or self.gemm.semiring) and self.accumulator_dtype == "float32"
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Returns whether it is plain, and multiplies two arrays of one float type in one pass."""
+        is_alike = self.a.dtype == self.b.dtype in PLAIN_TYPES and self.accumulators == 1
+        return self.is_plain and is_alike and self.gemm.algorithm != "TF32_TF32_F32_X3"
+
+    def may_compile_sizes(self, gpu: Gpu) -> bool:
+        """Returns whether it may have a kernel that is compiled for its exact sizes.
+
+        A program's rewrite does without those, because XLA fuses such products with their
+        neighbours.
+        """
+        is_allowed = gpu.compiles_sizes and gpu.has_wgmma and not self.gemm.from_accelerate
+        return is_allowed and self.is_ordinary and len(self.batch) <= 1
 
     @property
     def row_index(self) -> RowIndex:

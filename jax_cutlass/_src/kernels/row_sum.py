@@ -1,14 +1,13 @@
 """The launch of kernel/row_sum.h, which sums each token's experts."""
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
-from jax_cutlass._src.ir.gpu import WARP
+from jax_cutlass._src.ir.gpu import VECTOR_BYTES, WARP
 from jax_cutlass._src.ir.sizes import ceil_div
 from jax_cutlass._src.kernels.buffers import Argument, Result
 from jax_cutlass._src.kernels.params import NULL, divisor
 from jax_cutlass._src.kernels.source import CXX_TYPES, SHORT_TYPES, Launch, type_names
 
 _THREADS = 4 * WARP
-_VECTOR_BYTES = 16
 _MAX_TERMS = 8  # So many loads in flight keep the memory busy.
 
 
@@ -19,7 +18,7 @@ def launch(
     table_rows, columns = table.shape
     rows = terms.shape[0] if starts is None else starts.size - 1
     usual_terms = ceil_div(terms.size, rows)
-    width = _VECTOR_BYTES // max(table.dtype.itemsize, ELEMENT_BYTES[dtype])
+    width = VECTOR_BYTES // max(table.dtype.itemsize, ELEMENT_BYTES[dtype])
     row_vectors = ceil_div(columns, width)
     return Launch(
         name=f"jc_row_sum_{type_names(SHORT_TYPES[table.dtype.name], SHORT_TYPES[dtype])}",

@@ -136,7 +136,9 @@ class TiledPlan(Plan):
             return replace(self, problem=dense).cycles()
         if self.splits == 1:
             return self.kernel_cycles()
-        each = costs.reduce_split + costs.partial_byte * (4 * _partial_floats(problem) / self.gpu.sms)
+        each = costs.reduce_split + costs.partial_byte * (
+            4 * _partial_floats(problem) / self.gpu.sms
+        )
         return self.kernel_cycles() + float(costs.reduce_launch + self.splits * each)
 
     @functools.cached_property

@@ -12,15 +12,16 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, NARROW_TYPES, NIBBLE_TYPES
-from jax_cutlass._src.ir.gpu import WARP, Gpu
-from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div, round_up
+from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu
+from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div
 from jax_cutlass._src.kernels import cost, packed, tma
-from jax_cutlass._src.kernels.buffers import Argument, Workspace
+from jax_cutlass._src.kernels.buffers import Argument
+from jax_cutlass._src.kernels.last_wave import LastWave, split_last_wave
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import BATCH_AXES, NULL, Struct, TensorMap, divisor
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import CXX_TYPES, Config, Launch
-from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS, MAX_WORKSPACE_FLOATS, TiledPlan
+from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS, TiledPlan
 
 _SHARED_FLOATS = 227 * 256  # One block may have this many.
 _WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
@@ -31,7 +32,7 @@ _MAX_DRIFTING_STEPS = 32
 _QUEUE_FLOATS = 20  # ItemQueue::kFloats
 _MAX_UNROLLED_INSTRUCTIONS = 20
 _MAX_HELD_REGISTERS = 192  # Beside more accumulators and tables, a consumer would spill.
-_MIN_LAST_WAVE_STEPS, _MAX_LAST_WAVE_SPLITS = 4, 16
+_FRAGMENT_REGISTERS = 32  # An operand that passes through registers takes up to so many.
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
 # not fitted, because short timings do not show the power that multicast saves.
 _MULTICAST = 0.5
@@ -73,7 +74,7 @@ class HopperCosts(cost.TensorCoreCosts):
     l2_byte = 0.00545
     drift = 2.29  # Those bytes cost so much more once blocks no longer ask for them together.
     step_latency = 200.0
-    short_line = 4.84  # This is for a line of a stage that TMA must fill up with zeros,
+    short_line = 10.0  # This is for a line of a stage that TMA must fill up with zeros,
     hot_line = 11.0  # and this for one of a small B, which all SMs ask one part of L2 for.
     split_line = 4.0  # TMA takes this long for a line that is not aligned to one of L2's.
     register_operand = 240.0  # Reading a stage's A into registers takes this long.
@@ -92,8 +93,10 @@ class HopperCosts(cost.TensorCoreCosts):
     odd_store = 0.6  # Any result costs this share more if its rows are not whole sectors.
     segment = 100.0  # Adding a segment's sums stops the tensor cores for so long.
     # These are for splitting the last wave. The second is for each of a thread's partial results.
-    last_wave_latency = 6000.0
-    last_wave_partial = 10.0
+    # The third is a share of the whole time, since idle SMs let the others keep a higher clock.
+    last_wave_latency = 20000.0
+    last_wave_partial = 5.0
+    last_wave_share = 0.015
 
 
 def why_no_wgmma(problem: Problem, gpu: Gpu, kernels: str) -> str | None:
@@ -115,8 +118,7 @@ class WarpSpecializedPlan(TiledPlan):
     a: Matrices  # The kernel gets the operands so, which may be after a copy.
     b: Matrices
     clusters: int = 0  # `variants` counts those in the grid.
-    # If it is not 0, the tiles of a last wave that leaves SMs idle have splits of this much of K.
-    last_wave_k: int = 0
+    last_wave: LastWave | None = None
 
     costs: ClassVar = HopperCosts
     mainloop: ClassVar[str]  # This names its template, and the next its header.
@@ -141,6 +143,11 @@ class WarpSpecializedPlan(TiledPlan):
     @property
     def tile_k(self) -> int:
         return tma.LINE_BYTES // ELEMENT_BYTES[self.a.dtype]
+
+    @property
+    def a_in_registers(self) -> bool:
+        """Returns whether wgmma cannot read the kernel's first operand from shared memory."""
+        return self.swap_ab
 
     @property
     def result_tile(self) -> tuple[int, int]:
@@ -173,47 +180,26 @@ class WarpSpecializedPlan(TiledPlan):
             return
         most = self.gpu.sms // tile.cluster
         counts = (most // self.tiles, 2 * most // self.tiles) if may_split else ()
+        held = 2 * tile.accumulators + _FRAGMENT_REGISTERS * self.a_in_registers  # With segments.
         for plan in (self, *self.with_splits(counts, self.tile_k)):
-            has_registers = 2 * tile.accumulators * tile.consumers <= 2 * _MAX_HELD_REGISTERS
-            if has_registers or not plan.segment_k:
+            if not plan.segment_k or (tile.consumers == 2 and held <= _MAX_HELD_REGISTERS):
                 yield replace(plan, clusters=min(most, plan.work_items))
-        for plan in self._with_split_last_wave():
-            yield replace(plan, clusters=min(most, plan.work_items))
-
-    def _with_split_last_wave(self) -> Iterator[Self]:
-        problem, rest = self.problem, self.tiles % (self.gpu.sms // self.tile.cluster)
-        is_special = problem.ragged or problem.visitor.reducers or self.reduces_in_float64
-        if is_special or problem.gemm.batch_invariant or not rest:
-            return
-        for waves in (1, 2):
-            count = min(waves * self.gpu.sms // self.tile.cluster // rest, _MAX_LAST_WAVE_SPLITS)
-            steps = max(ceil_div(problem.k, count * self.tile_k), _MIN_LAST_WAVE_STEPS)
-            plan = replace(self, last_wave_k=steps * self.tile_k)
-            if plan.last_wave_splits > waves and plan.partials.floats <= MAX_WORKSPACE_FLOATS:
-                yield plan
-                return
+        sizes = self.problem.k, self.tile_k, math.prod(self.result_tile)
+        if self._may_split_last_wave and (found := split_last_wave(self.tiles, most, *sizes)):
+            yield replace(self, clusters=most, last_wave=found)
 
     @property
-    def whole_tiles(self) -> int:
-        """Returns how many tiles come before a split last wave, or else all of them."""
-        wave = self.gpu.sms // self.tile.cluster if self.last_wave_k else 1
-        return self.tiles // wave * wave
-
-    @property
-    def last_wave_splits(self) -> int:
-        return ceil_div(self.problem.k, self.last_wave_k or self.problem.k)
+    def _may_split_last_wave(self) -> bool:
+        """The wheel has no such kernels. The one that adds the splits does so in float32."""
+        problem = self.problem
+        is_fixed = problem.ragged or problem.gemm.batch_invariant or problem.visitor.reducers
+        return self.gpu.compiles_sizes and not (is_fixed or self.reduces_in_float64)
 
     @property
     def work_items(self) -> int:
         """Returns how many pairs of a tile and a range of K the clusters share."""
-        whole = self.whole_tiles
-        return whole * self.splits + (self.tiles - whole) * self.last_wave_splits
-
-    @property
-    def partials(self) -> Workspace:
-        """Returns the workspace for the accumulators of a split last wave."""
-        items = self.work_items - self.whole_tiles
-        return Workspace("partials", items * math.prod(self.result_tile))
+        last = self.last_wave
+        return last.whole_tiles + last.tiles * last.splits if last else self.tiles * self.splits
 
     # The epilogue. A whole tile of results does not fit beside the stages, so each warp has a small
     # slice of shared memory.
@@ -328,14 +314,14 @@ class WarpSpecializedPlan(TiledPlan):
         return name + "_swap_ab" * self.swap_ab
 
     def describe(self) -> str:
-        tile = self.tile
+        tile, last = self.tile, self.last_wave
         return (
             f"kernel {self.name}, tile {tile.m}x{tile.n}x{self.tile_k}, stages {self.stages}, "
             f"cluster {tile.cluster}, splits {self.splits}"
-        ) + f", splits in the last wave {self.last_wave_splits}" * (self.last_wave_k > 0)
+        ) + (f", splits in the last wave {last.splits}" if last else "")
 
     def launch(self) -> Launch:
-        tile, (schedule, schedule_params) = self.tile, self.schedule()
+        tile, last, (schedule, schedule_params) = self.tile, self.last_wave, self.schedule()
         first, second = (self.b, self.a) if self.swap_ab else (self.a, self.b)
         epilogue = "RegisterEpilogue" if self.visits_registers else "WarpEpilogue"
         stage_floats = self.stages * (self.stage_bytes // 4 + 4)
@@ -359,7 +345,7 @@ class WarpSpecializedPlan(TiledPlan):
                 "kEdgePass": self.has_partial_slots,
                 "kRaggedM": self.problem.ragged == "m",
                 "kClaimsItems": self.claims_items,
-                "kSplitsLastWave": self.last_wave_k > 0,
+                "kSplitsLastWave": last is not None,
                 "kSegmentK": self.segment_k,
                 "kCluster": tile.cluster,
                 "kPingPong": tile.ping_pong,
@@ -376,13 +362,13 @@ class WarpSpecializedPlan(TiledPlan):
                 "operands": self.operands(),
                 "items": self.work_items,
                 "clusters": self.clusters,
-                "split_items": divisor(self.tiles - self.whole_tiles or self.tiles),
-                "schedule": schedule_params | ({"split_k": self.last_wave_k} if self.last_wave_k else {}),
+                "split_items": divisor(last.tiles if last else self.tiles),
+                "schedule": schedule_params | ({"split_k": last.split_k} if last else {}),
                 "visitor": self.visitor.params(self.out, self.slots),
                 "epilogue": self._epilogue_params(),
                 "claimed_items": CLAIMED_ITEMS if self.claims_items else NULL,
-                "partials": self.partials if self.last_wave_k else NULL,
-                "whole_tiles": self.whole_tiles,
+                "partials": last.partials if last else NULL,
+                "whole_tiles": last.whole_tiles if last else 0,
             },
             grid=(self.clusters * tile.cluster, 1, 1),
             threads=4 * WARP * (1 + tile.consumers),
@@ -391,28 +377,11 @@ class WarpSpecializedPlan(TiledPlan):
         )
 
     def reduce_launches(self) -> list[Launch]:
-        if not self.last_wave_k:
+        if self.last_wave is None:
             return super().reduce_launches()
-        main, tile, tiles = self.launch(), self.tile, self.tiles - self.whole_tiles
-        warps = 4 * (1 if tile.ping_pong else tile.consumers)
-        reduce = replace(
-            main,
-            name=f"jc_last_wave_reduce_{self.visitor.name}",
-            template=f"LastWaveReduce<jc::{main.template}>",
-            headers=["kernel/last_wave_reduce.h", self.header],
-            params={
-                "partials": self.partials,
-                "whole_tiles": self.whole_tiles,
-                "tiles": tiles,
-                "splits": self.last_wave_splits,
-                **{name: main.params[name] for name in ("schedule", "visitor", "epilogue")},
-            },
-            grid=(tiles * tile.cluster * warps, 1, 1),
-            threads=WARP,
-            shared_floats=self._slice_floats(self.epilogue_buffers),
-            persistent_cluster=0,
-        )
-        return [reduce]
+        tile, floats = self.tile, self._slice_floats(self.epilogue_buffers)
+        warps = 4 * tile.cluster * (1 if tile.ping_pong else tile.consumers)
+        return [self.last_wave.reduce_launch(self.launch(), self.visitor.name, warps, floats)]
 
     def copy_cycles(self) -> float:
         sizes = zip((self.a, self.b), self.problem.array_bytes, strict=False)
@@ -455,13 +424,14 @@ class WarpSpecializedPlan(TiledPlan):
 
         scatter = costs.tall_store * (tile.m > 64) + costs.split_store * (tile.n % 128 != 0)
         extra_bytes = scatter * problem.array_bytes[2] * problem.exceeds_l2
-        is_odd = problem.out.alignment(problem.n) * ELEMENT_BYTES[problem.out.dtype] % 32 != 0
+        is_odd = problem.out.alignment_bytes(problem.n) % SECTOR_BYTES != 0
         extra_bytes += costs.odd_store * problem.array_bytes[2] * problem.full_arrays * is_odd
         busy = (waves - 1) * period + mainloop
-        if self.last_wave_k:
-            whole = self.whole_tiles // self.clusters
-            busy = whole * period + (waves - whole) * self.last_wave_k // self.tile_k * step
-            partials = self.last_wave_splits * tile.accumulators
+        if last := self.last_wave:
+            whole = last.whole_tiles // self.clusters
+            busy = whole * period + (waves - whole) * last.split_k // self.tile_k * step
+            busy *= 1 + costs.last_wave_share
+            partials = last.splits * tile.accumulators
             epilogue += costs.last_wave_latency + costs.last_wave_partial * partials
         busy = cost.tensor_core_cycles(problem, self.gpu, busy, extra_bytes)
         return costs.latency + costs.cluster_latency * (tile.cluster - 1) + epilogue + busy

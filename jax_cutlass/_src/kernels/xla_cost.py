@@ -7,8 +7,8 @@ unless the parts come out even. The constants are fitted to JAX 0.11.2 on an H10
 
 import math
 
-from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, PLAIN_TYPES
-from jax_cutlass._src.ir.gpu import Gpu
+from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
+from jax_cutlass._src.ir.gpu import SECTOR_BYTES, Gpu
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels import cost
 from jax_cutlass._src.kernels.matrices import Matrices
@@ -59,11 +59,7 @@ class XlaCosts:
 
 def is_modelled(problem: Problem, gpu: Gpu) -> bool:
     """Returns whether `xla_cycles` knows this kind of product."""
-    gemm, is_alike = problem.gemm, problem.a.dtype == problem.b.dtype in PLAIN_TYPES
-    is_bare = not (
-        problem.visitor.is_fused or gemm.quantization or gemm.algorithm == "TF32_TF32_F32_X3"
-    )
-    return gpu.has_wgmma and problem.is_plain and is_alike and is_bare
+    return gpu.has_wgmma and problem.is_ordinary and not problem.visitor.is_fused
 
 
 def is_xla_loop(problem: Problem) -> bool:
@@ -80,7 +76,7 @@ def xla_cycles(problem: Problem, gpu: Gpu) -> float:
 
 def _oddness(array: Matrices, line: int, vectors: float) -> float:
     """Returns 0 if its lines are whole sectors, and 1 if they are not even whole words."""
-    alignment = math.gcd(array.alignment(line) * ELEMENT_BYTES[array.dtype], 32)
+    alignment = math.gcd(array.alignment_bytes(line), SECTOR_BYTES)
     return {2: 1, 4: XlaCosts.words, 8: XlaCosts.words, 16: vectors, 32: 0}[alignment]
 
 

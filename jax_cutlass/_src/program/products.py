@@ -115,7 +115,7 @@ def product_of(step: Step, graph: Graph, options: Options) -> Gemm | str:
         out_sharding=compat.explicit_sharding(result),
         batch_invariant=options.batch_invariant,
         kernel_required=options.implementation == "cuda",
-        is_weighed=True,
+        from_accelerate=True,
     )
 
 

@@ -160,7 +160,7 @@ class Rewriter:
         for step in (step for step in uses.steps if step.name in ALL_PRODUCTS):
             if step.name not in PRODUCTS:
                 own = None if asked else own_product(step, uses.graph)
-                own = own and replace(own, is_weighed=True)
+                own = own and replace(own, from_accelerate=True)
                 is_wanted = own and (with_epilogues or own.epilogue is None)
                 if own and is_wanted and not isinstance(route(own, self.setting), str):
                     gemms[step] = own

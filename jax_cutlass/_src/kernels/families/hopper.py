@@ -12,9 +12,10 @@ from typing import ClassVar, Self
 
 from jax_cutlass._src.ir.dtypes import BYTE_TYPES, DOUBLE_TYPES, ELEMENT_BYTES, NARROW_TYPES
 from jax_cutlass._src.ir.gpu import WARP, Gpu
-from jax_cutlass._src.ir.sizes import ceil_div
+from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels import cost, packed, tma
 from jax_cutlass._src.kernels.buffers import Argument, Workspace
+from jax_cutlass._src.kernels.invariance import segment_k
 from jax_cutlass._src.kernels.matrices import Matrices, RowIndex
 from jax_cutlass._src.kernels.params import Int64, Struct, divisor
 from jax_cutlass._src.kernels.problem import Problem
@@ -42,6 +43,7 @@ TILES = (
     HopperTile(64, 128, ping_pong=True),
     HopperTile(64, 64, ping_pong=True),
 )
+SEGMENTED_TILE = HopperTile(128, 192, cluster=2)  # No larger one has the registers for segments.
 # The others gain nothing from splitting K.
 SPLITTING_TILES = (
     HopperTile(192, 192),
@@ -107,9 +109,10 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 
 
 def plans(problem: Problem, gpu: Gpu) -> Iterator["HopperPlan"]:
-    """Without splits, every tile adds a row's terms in the same order."""
+    """Every tile adds a row's terms in the same order."""
+    dense = (*TILES, SEGMENTED_TILE) if segment_k(problem) else TILES
     for a, b, swap_ab in operand_forms(problem):
-        for tile in RAGGED_TILES[problem.ragged] if problem.ragged else TILES:
+        for tile in RAGGED_TILES[problem.ragged] if problem.ragged else dense:
             kind = GatheringPlan if a.row_index or b.row_index else HopperPlan
             plan = kind(problem, gpu, tile, problem.k, a, b, swap_ab=swap_ab)
             yield from plan.variants(may_split=tile in SPLITTING_TILES)
@@ -173,7 +176,6 @@ class HopperPlan(WarpSpecializedPlan):
 
     @property
     def a_in_registers(self) -> bool:
-        """Returns whether wgmma cannot read the kernel's first operand from shared memory."""
         return self.swap_ab or (self.a.dtype not in NARROW_TYPES and not self.a.k_major)
 
     @property
@@ -205,8 +207,9 @@ class HopperPlan(WarpSpecializedPlan):
             extent = problem.k if operand.k_major else outer
             return lines * (bool(extent % self.tile_k) / ceil_div(extent, self.tile_k))
 
-        short = short_lines(first, m, rows) + short_lines(second, n, tile.n)
-        split = _split_share(first) * rows + _split_share(second) * self.b_lines / tile.cluster
+        a_lines = rows if first.k_major else round_up(rows, self.tile_k)
+        short = short_lines(first, m, a_lines) + short_lines(second, n, tile.n)
+        split = _split_share(first) * a_lines + _split_share(second) * self.b_lines / tile.cluster
         is_hot = problem.matrices == 1 and n * problem.k <= _HOT_ELEMENTS
         loaded = costs.l2_byte * tma.LINE_BYTES * (rows + self.b_lines * tile.own_share)
         return cost.overlapped(

@@ -15,7 +15,6 @@ namespace jc {
 JC_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 JC_DEVICE unsigned block_index_x() { return blockIdx.x; }
 JC_DEVICE unsigned block_index_y() { return blockIdx.y; }
-JC_DEVICE unsigned grid_size_z() { return gridDim.z; }
 
 // Returns the warp's index through a shuffle, so that the compiler knows it to be warp-uniform.
 JC_DEVICE int warp_index() { return __shfl_sync(~0U, thread_index() / kWarpSize, 0); }

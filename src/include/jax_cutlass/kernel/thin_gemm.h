@@ -2,33 +2,34 @@
 // for memory or for the kernel to start, and which fixed tiles would mostly fill with padding.
 //
 // A block takes one tile of one or more matrices, over one split of K. Groups of threads divide
-// that into items, each of which is a part of one matrix's tile and a slice of K's steps.
+// that into subtiles, each of which is a part of one matrix's tile and a slice of K's steps.
 #pragma once
 
 #include "jax_cutlass/arch/thread.h"
 #include "jax_cutlass/epilogue/visitor.h"
-#include "jax_cutlass/mainloop/image_ops.h"
-#include "jax_cutlass/tile/tile_image.h"
+#include "jax_cutlass/mainloop/thin_ops.h"
+#include "jax_cutlass/tile/shared_tile.h"
 
 namespace jc {
 
 // Config gives the following.
 //
-//   A, B, Out                 the arrays' descriptions for TileImage, and the operands' kKMajor
+//   A, B, Out                 the arrays' descriptions for SharedTile, and the operands' kKMajor
 //   kMatrices, kM, kN, kK     the product's sizes
 //   kTileK, kSplitK, kStages  a stage's and a block's part of K, and the stages in shared memory
-//   kItemM, kItemN, kSlices   an item's accumulators, and how many items share those
+//   kSubtileM, kSubtileN      a subtile's accumulators
+//   kSlices                   how many subtiles share those accumulators
 //   kStepK, kUnroll           the part of K that a slice takes in turn, and how many are unrolled
 //   kRowsFirst                whether neighbouring blocks take tiles that lie one below the other
-//   kStagesResult             whether results go through an image, and not straight from registers
+//   kStagesResult             whether results pass through shared memory on their way out
 //   kIsInvariant              whether a zero's sign must be the same as from the other kernels
 //   Visitor, kIsFused         the visitor, and whether it does more than store
 //   kThreads, kMinBlocks
 template <class Config, template <class, class, int, int, int, int, int> class OpOf>
 class ThinGemm {
-  using A = TileImage<typename Config::A>;
-  using B = TileImage<typename Config::B>;
-  using Out = TileImage<typename Config::Out>;
+  using A = SharedTile<typename Config::A>;
+  using B = SharedTile<typename Config::B>;
+  using Out = SharedTile<typename Config::Out>;
   using Element = typename A::T;
   using Result = typename Out::T;
   using Visitor = typename Config::Visitor;
@@ -39,14 +40,14 @@ class ThinGemm {
   static constexpr int kStep = Config::kStepK;
   static constexpr int kStages = Config::kStages;
   static constexpr int kSlices = Config::kSlices;
-  static constexpr int kDown = count(Out::kLines, Config::kItemM);
-  static constexpr int kAcross = count(Out::kLine, Config::kItemN);
-  static constexpr int kItems = kSlices * Out::kMatrices * kDown * kAcross;
-  using Op = OpOf<A, B, Config::kItemM, Config::kItemN, kDown, kAcross, kStep>;
+  static constexpr int kDown = count(Out::kLines, Config::kSubtileM);
+  static constexpr int kAcross = count(Out::kLine, Config::kSubtileN);
+  static constexpr int kSubtiles = kSlices * Out::kMatrices * kDown * kAcross;
+  using Op = OpOf<A, B, Config::kSubtileM, Config::kSubtileN, kDown, kAcross, kStep>;
 
   static constexpr bool kLoops = Config::kSplitK > kTileK;
   static constexpr int kGroups = Config::kThreads / Op::kLanes;
-  static_assert(!kLoops || (kItems <= kGroups && kTileK % kStep == 0 && kStages > 1));
+  static_assert(!kLoops || (kSubtiles <= kGroups && kTileK % kStep == 0 && kStages > 1));
 
   static constexpr int kStageFloats = A::kFloats + B::kFloats;
   static constexpr int kTileElements = Out::kMatrices * Out::kLines * Out::kLine;
@@ -55,7 +56,7 @@ class ThinGemm {
   static constexpr int kResultFloats = kStagesSums             ? kSlices * kTileElements
                                        : Config::kStagesResult ? Out::kFloats
                                                                : 0;
-  // Without a loop over K, groups finish items while others still read the operands.
+  // Without a loop over K, groups finish subtiles while others still read the operands.
   static constexpr int kResultStart = kLoops ? 0 : kStageFloats;
 
  public:
@@ -79,7 +80,7 @@ class ThinGemm {
     int size;
   };
 
-  struct Item {
+  struct Subtile {
     int slice;
     int matrix;
     Op op;
@@ -104,11 +105,11 @@ class ThinGemm {
     k_ = range<Config::kK, Config::kSplitK>(block_index_y());
   }
 
-  template <class Image>
+  template <class Tile>
   JC_DEVICE TileWindow window(Range lines, Range line) const {
-    const Offset origin = Offset{matrices_.first} * Image::kMatrixStride +
-                          Offset{lines.first} * Image::kLineStride + line.first;
-    return {origin, Image::kMatrices > 1 ? matrices_.size : 1, lines.size, line.size};
+    const Offset origin = Offset{matrices_.first} * Tile::kMatrixStride +
+                          Offset{lines.first} * Tile::kLineStride + line.first;
+    return {origin, Tile::kMatrices > 1 ? matrices_.size : 1, lines.size, line.size};
   }
 
   JC_DEVICE Range k_of(int stage) const {
@@ -117,9 +118,9 @@ class ThinGemm {
     return {k_.first + first, kIsEven ? kTileK : min_of(kTileK, k_.size - first)};
   }
 
-  template <class Image>
+  template <class Tile>
   JC_DEVICE TileWindow operand_window(Range outer, int stage) const {
-    return Image::kKMajor ? window<Image>(outer, k_of(stage)) : window<Image>(k_of(stage), outer);
+    return Tile::kKMajor ? window<Tile>(outer, k_of(stage)) : window<Tile>(k_of(stage), outer);
   }
 
   JC_DEVICE TileWindow result_window() const {
@@ -149,10 +150,10 @@ class ThinGemm {
     }
   }
 
-  JC_DEVICE Item item_at(unsigned index) const {
+  JC_DEVICE Subtile subtile_at(unsigned index) const {
     constexpr unsigned kParts = kDown * kAcross;
-    const unsigned slice = kSlices > 1 ? index / (kItems / kSlices) : 0;
-    index -= slice * (kItems / kSlices);
+    const unsigned slice = kSlices > 1 ? index / (kSubtiles / kSlices) : 0;
+    index -= slice * (kSubtiles / kSlices);
     const unsigned matrix = Out::kMatrices > 1 ? index / kParts : 0;
     index -= matrix * kParts;
     const unsigned down = kDown > 1 ? index / kAcross : 0;
@@ -162,51 +163,51 @@ class ThinGemm {
                static_cast<int>(static_cast<unsigned>(thread_) % Op::kLanes))};
   }
 
-  JC_DEVICE bool is_inside(const Item& item) const {
-    return item.matrix < matrices_.size && item.op.reaches(rows_.size, columns_.size);
+  JC_DEVICE bool is_inside(const Subtile& subtile) const {
+    return subtile.matrix < matrices_.size && subtile.op.reaches(rows_.size, columns_.size);
   }
 
   // A stage starts a whole number of vectors after the one before, so all have the first's shift.
-  template <class Image>
-  JC_DEVICE const Element* first_element(const float* image, Range outer, int matrix) const {
-    return reinterpret_cast<const Element*>(image) +
-           Image::shift(operand_window<Image>(outer, 0).origin) + matrix * Image::kMatrixPitch;
+  template <class Tile>
+  JC_DEVICE const Element* first_element(const float* shared, Range outer, int matrix) const {
+    return reinterpret_cast<const Element*>(shared) +
+           Tile::shift(operand_window<Tile>(outer, 0).origin) + matrix * Tile::kMatrixPitch;
   }
 
-  JC_DEVICE void multiply(Item& item, int stage, int slot) const {
+  JC_DEVICE void multiply(Subtile& subtile, int stage, int slot) const {
     constexpr int kRest = Config::kK % kStep;
-    const Element* a = first_element<A>(buffer(slot), rows_, item.matrix);
-    const Element* b = first_element<B>(buffer(slot) + A::kFloats, columns_, item.matrix);
+    const Element* a = first_element<A>(buffer(slot), rows_, subtile.matrix);
+    const Element* b = first_element<B>(buffer(slot) + A::kFloats, columns_, subtile.matrix);
     const int length = k_of(stage).size;
     const int steps = static_cast<int>(static_cast<unsigned>(length) / kStep);
     if (length == kTileK) {
       JC_UNROLL_BY(Config::kUnroll)
       for (int first = 0; first < kTileK / kStep; first += kSlices) {
-        if (kTileK / kStep % kSlices == 0 || first + item.slice < steps)
-          item.op.template multiply<kStep>(a, b, (first + item.slice) * kStep);
+        if (kTileK / kStep % kSlices == 0 || first + subtile.slice < steps)
+          subtile.op.template multiply<kStep>(a, b, (first + subtile.slice) * kStep);
       }
     } else {
       JC_UNROLL_BY(1)
-      for (int step = item.slice; step < steps; step += kSlices)
-        item.op.template multiply<kStep>(a, b, step * kStep);
+      for (int step = subtile.slice; step < steps; step += kSlices)
+        subtile.op.template multiply<kStep>(a, b, step * kStep);
     }
     if constexpr (kRest > 0) {
-      if (length > steps * kStep && item.slice == steps % kSlices)
-        item.op.template multiply<kRest>(a, b, steps * kStep);
+      if (length > steps * kStep && subtile.slice == steps % kSlices)
+        subtile.op.template multiply<kRest>(a, b, steps * kStep);
     }
   }
 
-  // Calls store(row, column, values) for the item's results inside the tile, or with kInMatrix
+  // Calls store(row, column, values) for the subtile's results inside the tile, or with kInMatrix
   // inside the matrix. They are whole runs of the operator's if kInRuns, and otherwise single ones.
   template <class T, bool kInRuns, bool kInMatrix, class Store>
-  JC_DEVICE void for_each_result(const Item& item, Store store) const {
+  JC_DEVICE void for_each_result(const Subtile& subtile, Store store) const {
     constexpr bool kRowsFit =
-        Out::kLines % Config::kItemM == 0 && !(kInMatrix && Config::kM % Out::kLines != 0);
+        Out::kLines % Config::kSubtileM == 0 && !(kInMatrix && Config::kM % Out::kLines != 0);
     constexpr bool kColumnsFit =
-        Out::kLine % Config::kItemN == 0 && !(kInMatrix && Config::kN % Out::kLine != 0);
+        Out::kLine % Config::kSubtileN == 0 && !(kInMatrix && Config::kN % Out::kLine != 0);
     const int rows = kInMatrix ? rows_.size : Out::kLines;
     const int columns = kInMatrix ? columns_.size : Out::kLine;
-    item.op.for_each([&](int row, int column, Vector<float, Op::kWidth> accum) {
+    subtile.op.for_each([&](int row, int column, Vector<float, Op::kWidth> accum) {
       if (!kRowsFit && row >= rows) return;
       JC_UNROLL
       for (int i = 0; i < Op::kWidth * Config::kIsInvariant; ++i)
@@ -237,28 +238,29 @@ class ThinGemm {
            Offset{row} * Out::kLineStride + column;
   }
 
-  JC_DEVICE void finish(const Item& item) const {
+  JC_DEVICE void finish(const Subtile& subtile) const {
     constexpr bool kIsEven = Config::kN % 2 + Out::kLine % 2 == 0 && Out::kAlignment > 1;
     float* results = shared_memory() + kResultStart;
     if constexpr (kStagesSums) {
-      results += item.slice * kTileElements + item.matrix * (Out::kLines * Out::kLine);
+      results += subtile.slice * kTileElements + subtile.matrix * (Out::kLines * Out::kLine);
       for_each_result<float, Out::kLine % 2 == 0, false>(
-          item, [&](int row, int column, const auto& values) {
+          subtile, [&](int row, int column, const auto& values) {
             store_shared(results + row * Out::kLine + column, values);
           });
     } else if constexpr (Config::kStagesResult) {
-      const int first = Out::shift(result_window().origin) + item.matrix * Out::kMatrixPitch;
-      for_each_result<Result, kIsEven, false>(item, [&](int row, int column, const auto& values) {
-        store_shared(Out::at(results, first + row * Out::kLinePitch + column), values);
-      });
+      const int first = Out::shift(result_window().origin) + subtile.matrix * Out::kMatrixPitch;
+      for_each_result<Result, kIsEven, false>(
+          subtile, [&](int row, int column, const auto& values) {
+            store_shared(Out::at(results, first + row * Out::kLinePitch + column), values);
+          });
     } else {
       const auto store = [&](int row, int column, const auto& values) {
-        store_global(result_at(item.matrix, row, column), values);
+        store_global(result_at(subtile.matrix, row, column), values);
       };
       if (Op::kWidth > 1 && kIsEven && is_aligned(out())) {
-        for_each_result<Result, true, true>(item, store);
+        for_each_result<Result, true, true>(subtile, store);
       } else {
-        for_each_result<Result, false, true>(item, store);
+        for_each_result<Result, false, true>(subtile, store);
       }
     }
   }
@@ -286,22 +288,24 @@ class ThinGemm {
   }
 
   JC_DEVICE void multiply_one_stage(unsigned group) const {
+    load(0, 0);
+    cp_async_commit();
     cp_async_wait<0>();
     sync_block();  // The stage is whole.
     JC_UNROLL_BY(1)
-    for (unsigned first = 0; first < kItems; first += kGroups) {
-      if (kItems % kGroups != 0 && first + group >= kItems) break;
-      Item item = item_at(first + group);
-      if (!is_inside(item)) continue;
-      multiply(item, 0, 0);
-      finish(item);
+    for (unsigned first = 0; first < kSubtiles; first += kGroups) {
+      if (kSubtiles % kGroups != 0 && first + group >= kSubtiles) break;
+      Subtile subtile = subtile_at(first + group);
+      if (!is_inside(subtile)) continue;
+      multiply(subtile, 0, 0);
+      finish(subtile);
     }
   }
 
   JC_DEVICE void multiply_stages(unsigned group) const {
     const int stages = count(k_.size, kTileK);
-    Item item = item_at(group);
-    const bool is_busy = (kItems == kGroups || group < kItems) && is_inside(item);
+    Subtile subtile = subtile_at(group);
+    const bool is_busy = (kSubtiles == kGroups || group < kSubtiles) && is_inside(subtile);
     // The loads run kStages - 1 ahead, so the first rounds only load and the last only multiply.
     int slot = 0;
     JC_UNROLL_BY(1)
@@ -313,39 +317,26 @@ class ThinGemm {
       if (stage + kStages - 1 < stages) load(stage + kStages - 1, slot);
       cp_async_commit();
       slot = slot == kStages - 1 ? 0 : slot + 1;
-      if (stage >= 0 && is_busy) multiply(item, stage, slot);
+      if (stage >= 0 && is_busy) multiply(subtile, stage, slot);
     }
     if constexpr (kResultFloats > 0) sync_block();  // The results may overwrite the stages.
-    if (is_busy) finish(item);
+    if (is_busy) finish(subtile);
   }
 
   JC_DEVICE void compute() const {
     const unsigned group = static_cast<unsigned>(thread_) / Op::kLanes;
     if constexpr (kLoops) {
       multiply_stages(group);
-      store_results();
     } else {
-      load(0, 0);
-      cp_async_commit();
-      // The compiler cannot see that this loop runs once. So it moves the index arithmetic out of
-      // it, to where the block would only wait for its loads.
-      unsigned passes = Config::kHoists ? grid_size_z() : 1;
-      JC_UNROLL_BY(1)
-      do {
-        multiply_one_stage(group);
-        store_results();
-      } while (--passes > 0);
+      multiply_one_stage(group);
     }
-  }
-
-  JC_DEVICE void store_results() const {
     if constexpr (kResultFloats > 0) sync_block();  // The results are whole.
     if constexpr (kStagesSums) {
       add_slices();
     } else if constexpr (Config::kStagesResult) {
-      const auto* image = reinterpret_cast<const Result*>(shared_memory() + kResultStart);
+      const auto* shared = reinterpret_cast<const Result*>(shared_memory() + kResultStart);
       if (is_aligned(out())) {
-        Out::template store<kThreads>(out(), image, result_window(), thread_);
+        Out::template store<kThreads>(out(), shared, result_window(), thread_);
       } else {
         Out::template store_elements<kThreads>(out(), kResultStart, result_window());
       }

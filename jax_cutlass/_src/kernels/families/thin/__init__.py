@@ -6,7 +6,6 @@ and lets a tile be exactly as wide as a narrow matrix.
 
 from collections.abc import Iterator
 
-from jax_cutlass._src.ir.dtypes import PLAIN_TYPES
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.ir.sizes import MAX_EXTENT
 from jax_cutlass._src.kernels.families.thin.caching import CACHED
@@ -22,23 +21,13 @@ _FEW_RESULTS = 2**17  # Without splits of K, fixed tiles of so many would leave 
 
 
 def why_not(problem: Problem, gpu: Gpu) -> str | None:
-    """It applies a function element by element, which pays only where K must not be split.
-
-    A program's rewrite does without it, because XLA fuses a thin product with its neighbours.
-    """
+    """It applies a function element by element, which pays only under `batch_invariant`."""
     m, n, k, visitor, gemm = problem.m, problem.n, problem.k, problem.visitor, problem.gemm
     is_thin = min(m, n, k) <= _MAX_THIN_SIZE or problem.matrices * m * n * k <= _MAX_SMALL_TERMS
     takes = (
-        gpu.compiles_sizes
-        and gpu.has_wgmma
-        and not gemm.is_weighed
-        and problem.is_plain
-        and problem.a.dtype == problem.b.dtype in PLAIN_TYPES
-        and gemm.algorithm != "TF32_TF32_F32_X3"
-        and problem.accumulators == 1
+        problem.may_compile_sizes(gpu)
         and (gemm.batch_invariant or not visitor.is_fused)
         and not (visitor.reducers or visitor.flip)
-        and len(problem.batch) <= 1
         and problem.matrices <= MAX_EXTENT
         and (is_thin or (gemm.batch_invariant and problem.matrices * m * n <= _FEW_RESULTS))
     )

@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jax_cutlass._src.ir.gpu import WARP, Gpu
+from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels import cost
-from jax_cutlass._src.kernels.families.thin.image import VECTOR_BYTES, Image
+from jax_cutlass._src.kernels.families.thin.shared_tile import SharedTile
 from jax_cutlass._src.kernels.families.thin.tiles import ThinTile, step_bytes
 from jax_cutlass._src.kernels.problem import Problem
 
-_SECTOR_BYTES = 2 * VECTOR_BYTES
 _SPREAD_BYTES = 2**26  # L2 no longer gathers the writes of resident blocks that have so many.
 
 Counts = Mapping[str, float]  # Each name is that of a cost below.
@@ -19,7 +18,7 @@ Counts = Mapping[str, float]  # Each name is that of a cost below.
 
 class ThinCosts:
     latency = 1840.0
-    # These add to it, for a pass through shared memory, a loop over K, mma.sync, an image with
+    # These add to it, for a pass through shared memory, a loop over K, mma.sync, a tile with
     # partial vectors, each doubling of the grid, and each resident warp of an SM.
     staged_latency = 92.5
     summed_latency = 343.0
@@ -43,8 +42,8 @@ class ThinCosts:
     odd_vector = 7.16  # This is added if runs do not consist of whole vectors.
     edge = 13.3
     partial = 2.17
-    # These are for an instruction of a warp that has items.
-    item = 3.03
+    # These are for an instruction of a warp that has subtiles.
+    subtile = 3.03
     shared_load = 0.156
     mma = 2.6
     multiply_add = 0.342
@@ -76,7 +75,7 @@ class Grid(NamedTuple):
 
 
 class Read(NamedTuple):
-    image: Image
+    shared: SharedTile
     readers: int  # So many blocks read each element.
     is_cached: bool
 
@@ -118,28 +117,36 @@ def cycles(work: Work, gpu: Gpu) -> float:
 
 
 def work_of(
-    problem: Problem, gpu: Gpu, tile: ThinTile, grid: Grid, reads: Sequence[Read], out: Image
+    problem: Problem, gpu: Gpu, tile: ThinTile, grid: Grid, reads: Sequence[Read], out: SharedTile
 ) -> Work:
-    (a, b), warps, blocks = (x.image for x in reads), tile.threads // WARP, grid.tiles * grid.splits
+    (a, b), warps, blocks = (
+        (x.shared for x in reads),
+        tile.threads // WARP,
+        grid.tiles * grid.splits,
+    )
     stages, step = ceil_div(grid.split_k, tile.k), step_bytes(tile.uses_mma) // a.element_bytes
-    items = ceil_div(
+    subtiles = ceil_div(
         tile.slices * tile.matrices * tile.down * tile.across, 1 if tile.uses_mma else WARP
     )
-    steps = items * stages * ceil_div(ceil_div(tile.k, step), tile.slices)
+    steps = subtiles * stages * ceil_div(ceil_div(tile.k, step), tile.slices)
     terms = min(step, tile.k)
-    a_loads, a_wavefronts = _step_loads(tile, a, problem.a.k_major, min(tile.item_m, tile.m), terms)
-    b_loads, b_wavefronts = _step_loads(tile, b, problem.b.k_major, min(tile.item_n, tile.n), terms)
+    a_loads, a_wavefronts = _step_loads(
+        tile, a, problem.a.k_major, min(tile.subtile_m, tile.m), terms
+    )
+    b_loads, b_wavefronts = _step_loads(
+        tile, b, problem.b.k_major, min(tile.subtile_n, tile.n), terms
+    )
 
     is_fused = problem.visitor.is_fused
     staged, summed = tile.stages_result, tile.slices > 1 or is_fused
-    direct, stores = not (staged or summed), float(items * tile.accumulators)
+    direct, stores = not (staged or summed), float(subtiles * tile.accumulators)
     if tile.uses_mma:  # It stores pairs if they are aligned, and skips the rows of a short tile.
         stores *= (1 if out.alignment == 1 else 0.5) * (1 if tile.m > 8 else 0.5)
     parts = 2 * (out.runs if staged else _pieces(out)) * (not out.whole_sectors)
     loaded, stored = stages * (_vectors(a) + _vectors(b)), _vectors(out) * staged
     odd = stages * sum(_vectors(x) for x in (a, b) if not x.whole_vectors)
     sums = (tile.slices + 8 + 4 * problem.visitor.instructions) * summed
-    fetched = [x.image for x in reads if not x.is_cached]
+    fetched = [x.shared for x in reads if not x.is_cached]
 
     registers = round_up(28 + tile.accumulators + 20 * (stages > 1) + 8 * (not tile.uses_mma), 8)
     fitting = max(1, 2**16 // (registers * tile.threads))
@@ -157,7 +164,7 @@ def work_of(
             "partial": sums * ceil_div(math.prod(out.tile), WARP),
         },
         computing={
-            "item": items,
+            "subtile": subtiles,
             "shared_load": steps * (a_loads + b_loads),
             "mma": steps * tile.accumulators / 4 * tile.uses_mma,
             "multiply_add": steps * tile.accumulators * terms * (not tile.uses_mma),
@@ -173,11 +180,11 @@ def work_of(
             "l2_run": stages * sum(x.runs * (2 - x.whole_sectors) for x in fetched),
         },
         warps=warps,
-        busy_warps=min(warps, items),
+        busy_warps=min(warps, subtiles),
         waits=1 + (stages - 1) / max(1, tile.stages - 1),
         memory={
             "read_byte": sum(operands),
-            "read_run": blocks * stages * sum(_pieces(x.image) / x.readers for x in reads),
+            "read_run": blocks * stages * sum(_pieces(x.shared) / x.readers for x in reads),
             "written_byte": result * (grid.splits == 1),
             "written_run": blocks * _pieces(out),
             "spread_byte": result * spread,
@@ -201,49 +208,51 @@ def work_of(
 
 
 def _step_loads(
-    tile: ThinTile, image: Image, k_major: bool, outer: int, terms: int
+    tile: ThinTile, shared: SharedTile, k_major: bool, outer: int, terms: int
 ) -> tuple[int, int]:
-    """Returns the instructions and the wavefronts with which an item reads an operand's step."""
-    is_narrow = image.element_bytes == 2
+    """Returns the instructions and the wavefronts with which a subtile reads an operand's step."""
+    is_narrow = shared.element_bytes == 2
     if not tile.uses_mma:
-        loads = outer * ceil_div(terms, image.alignment if k_major else 1)
-        return loads + outer * terms * is_narrow, loads * image.wavefronts
-    words = ceil_div(outer, 8) * ceil_div(terms, image.vector)
-    if image.alignment == image.vector and (k_major or is_narrow):  # It uses ldmatrix.
+        loads = outer * ceil_div(terms, shared.alignment if k_major else 1)
+        return loads + outer * terms * is_narrow, loads * shared.wavefronts
+    words = ceil_div(outer, 8) * ceil_div(terms, shared.vector)
+    if shared.alignment == shared.vector and (k_major or is_narrow):  # It uses ldmatrix.
         instructions, loads = ceil_div(outer, 16), 4 * ceil_div(outer, 16)
-    elif not is_narrow or (k_major and image.alignment > 1):
+    elif not is_narrow or (k_major and shared.alignment > 1):
         instructions, loads = words, words
     else:
         instructions, loads = 3 * words, 2 * words
-    masks, roundings = words * (terms < 2 * image.vector), words * (not is_narrow)
-    return instructions + masks + roundings, loads * image.wavefronts
+    masks, roundings = words * (terms < 2 * shared.vector), words * (not is_narrow)
+    return instructions + masks + roundings, loads * shared.wavefronts
 
 
-def _parts(problem: Problem, tile: ThinTile, out: Image) -> float:
+def _parts(problem: Problem, tile: ThinTile, out: SharedTile) -> float:
     """Returns how many sectors a warp's store from registers fills only in part."""
     width, rows = (8, 8) if tile.uses_mma else (min(tile.across, WARP), ceil_div(WARP, tile.across))
     rows = min(rows, tile.m * (1 if tile.uses_mma else tile.matrices))
     runs, length = (1, rows * problem.n) if width >= problem.n else (rows, width)
-    sectors = length * out.element_bytes / _SECTOR_BYTES
+    sectors = length * out.element_bytes / SECTOR_BYTES
     is_whole = (
         sectors.is_integer() and out.whole_sectors and not (tile.uses_mma and out.alignment == 1)
     )
     return 0 if is_whole else runs * min(2, 1 + sectors)
 
 
-def _bytes(image: Image) -> int:
-    return math.prod(image.tile) * image.element_bytes
+def _bytes(shared: SharedTile) -> int:
+    return math.prod(shared.tile) * shared.element_bytes
 
 
-def _vectors(image: Image) -> int:
+def _vectors(shared: SharedTile) -> int:
     """Returns how many instructions of a warp move the tile."""
-    length = math.prod(image.tile[3 - image.run_axes :])
-    return ceil_div(image.runs * (ceil_div(length, image.vector) + (not image.whole_vectors)), WARP)
+    length = math.prod(shared.tile[3 - shared.run_axes :])
+    return ceil_div(
+        shared.runs * (ceil_div(length, shared.vector) + (not shared.whole_vectors)), WARP
+    )
 
 
-def _pieces(image: Image) -> int:
+def _pieces(shared: SharedTile) -> int:
     """Returns how many contiguous pieces of the array a tile has."""
-    (matrices, lines, line), strides = image.tile, image.strides
+    (matrices, lines, line), strides = shared.tile, shared.strides
     if lines > 1 and strides.lines != line:
         return matrices * lines
     return 1 if strides.matrices == lines * line else matrices

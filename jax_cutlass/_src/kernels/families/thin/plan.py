@@ -1,4 +1,4 @@
-"""A plan for kernel/thin_gemm.h: its images in shared memory, and its launch."""
+"""A plan for kernel/thin_gemm.h: its tiles in shared memory, and its launch."""
 
 import functools
 import math
@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
-from jax_cutlass._src.ir.gpu import WARP
+from jax_cutlass._src.ir.gpu import VECTOR_BYTES, WARP
 from jax_cutlass._src.ir.sizes import ceil_div
 from jax_cutlass._src.kernels.cost import LAUNCH_GAP
 from jax_cutlass._src.kernels.families.thin import estimate
 from jax_cutlass._src.kernels.families.thin.caching import cached_while_planning
-from jax_cutlass._src.kernels.families.thin.image import (
-    VECTOR_BYTES,
+from jax_cutlass._src.kernels.families.thin.shared_tile import (
     Access,
     Extent,
-    Image,
-    image_of,
+    SharedTile,
+    shared_tile,
 )
 from jax_cutlass._src.kernels.families.thin.tiles import ThinTile, step_bytes
 from jax_cutlass._src.kernels.matrices import Matrices
@@ -31,9 +30,9 @@ _CACHED_READERS, _CACHED_BYTES = 128, 32 * 1024
 @dataclass(frozen=True)
 class ThinPlan(TiledPlan):
     tile: ThinTile
-    variant: int = 1
 
     costs: ClassVar = estimate.ThinCosts
+    has_exact_sizes: ClassVar = True
 
     @property
     def result_tile(self) -> tuple[int, int]:
@@ -44,17 +43,17 @@ class ThinPlan(TiledPlan):
         return math.prod(self._counts)
 
     @functools.cached_property
-    def images(self) -> tuple[Image, Image, Image]:
+    def shared_tiles(self) -> tuple[SharedTile, SharedTile, SharedTile]:
         """Returns those of A, B and the result."""
         problem = self.problem
-        a = self._image(problem.a, (_M, _K) if problem.a.k_major else (_K, _M))
-        b = self._image(problem.b, (_N, _K) if problem.b.k_major else (_K, _N))
+        a = self._shared_tile(problem.a, (_M, _K) if problem.a.k_major else (_K, _M))
+        b = self._shared_tile(problem.b, (_N, _K) if problem.b.k_major else (_K, _N))
         split_step = problem.matrices * problem.m * problem.n * (self.splits > 1)
-        return a, b, self._image(self.out, (_M, _N), split_step)
+        return a, b, self._shared_tile(self.out, (_M, _N), split_step)
 
     @functools.cached_property
     def shared_floats(self) -> int:
-        tile, (a, b, out) = self.tile, self.images
+        tile, (a, b, out) = self.tile, self.shared_tiles
         stages_sums = tile.slices > 1 or self.visitor.is_fused
         results = (
             tile.slices * math.prod(out.tile) if stages_sums else out.floats * tile.stages_result
@@ -91,16 +90,16 @@ class ThinPlan(TiledPlan):
         definitions = [
             struct_source(
                 name,
-                {"Element": CXX_TYPES[array.dtype], "kKMajor": array.k_major, **image.config()}
+                {"Element": CXX_TYPES[array.dtype], "kKMajor": array.k_major, **shared.config()}
                 | {"kCached": is_cached, "kElements": size // ELEMENT_BYTES[array.dtype]},
             )
-            for name, array, image, is_cached, size in zip(
-                names, arrays, self.images, cached, problem.array_bytes, strict=True
+            for name, array, shared, is_cached, size in zip(
+                names, arrays, self.shared_tiles, cached, problem.array_bytes, strict=True
             )
         ]
         return Launch(
             name=self.name,
-            template=f"ThinGemm<Config, jc::{'Mma' if tile.uses_mma else 'Simt'}ImageOp>",
+            template=f"ThinGemm<Config, jc::{'Mma' if tile.uses_mma else 'Simt'}ThinOp>",
             headers=["kernel/thin_gemm.h"],
             definitions=[*self.visitor.definitions(), *definitions],
             config={
@@ -115,15 +114,14 @@ class ThinPlan(TiledPlan):
                 "kTileK": tile.k,
                 "kSplitK": self.split_k,
                 "kStages": tile.stages,
-                "kItemM": tile.item_m,
-                "kItemN": tile.item_n,
+                "kSubtileM": tile.subtile_m,
+                "kSubtileN": tile.subtile_n,
                 "kSlices": tile.slices,
                 "kStepK": step_bytes(tile.uses_mma) // ELEMENT_BYTES[problem.a.dtype],
                 "kUnroll": self._unroll,
                 # Blocks that run together then share the larger operand, unless K is very short.
                 "kRowsFirst": problem.m < min(problem.n, 4 * problem.k),
                 "kStagesResult": tile.stages_result,
-                "kHoists": self.variant == 1,
                 "kThreads": tile.threads,
                 "kMinBlocks": self.min_blocks,
             },
@@ -142,7 +140,7 @@ class ThinPlan(TiledPlan):
 
     @functools.cached_property
     def work(self) -> estimate.Work:
-        readers, cached, (a, b, out) = self._readers, self._cached, self.images
+        readers, cached, (a, b, out) = self._readers, self._cached, self.shared_tiles
         reads = [estimate.Read(*x) for x in zip((a, b), readers, cached, strict=True)]
         grid = estimate.Grid(self.tiles, self.splits, self.split_k, self.shared_floats)
         return estimate.work_of(self.problem, self.gpu, self.tile, grid, reads, out)
@@ -175,7 +173,7 @@ class ThinPlan(TiledPlan):
         pairs = zip(self._readers, self.problem.array_bytes, strict=False)
         return [readers >= _CACHED_READERS and size <= _CACHED_BYTES for readers, size in pairs]
 
-    def _image(self, array: Matrices, axes: tuple[int, int], step: int = 0) -> Image:
+    def _shared_tile(self, array: Matrices, axes: tuple[int, int], step: int = 0) -> SharedTile:
         """`axes` are those of the array's lines, and of the elements in one."""
         problem, tile, size = self.problem, self.tile, ELEMENT_BYTES[array.dtype]
         sizes, sides = (problem.m, problem.n, problem.k), (tile.m, tile.n, tile.k)
@@ -188,7 +186,7 @@ class ThinPlan(TiledPlan):
         else:  # ldmatrix reads aligned 16-bit lines alike, along whichever axis they run.
             transposed = axes[0] == _K and (size == 4 or array.alignment(line) % 8 != 0)
             access = _mma_access(min(8, lines), 4 // size, 1, is_transposed=transposed)
-        return image_of(
+        return shared_tile(
             size,
             Extent(problem.matrices, *(sizes[axis] for axis in axes)),
             Extent(array.batch_strides[0] if problem.batch else 0, array.stride, 1),

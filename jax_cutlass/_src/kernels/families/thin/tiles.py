@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
-from jax_cutlass._src.ir.gpu import WARP, Gpu
+from jax_cutlass._src.ir.gpu import VECTOR_BYTES, WARP, Gpu
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels.families.thin.caching import cached_while_planning
-from jax_cutlass._src.kernels.families.thin.image import VECTOR_BYTES
 from jax_cutlass._src.kernels.invariance import segment_k
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.tiled import split_lengths
@@ -26,8 +25,8 @@ _TINY_BYTES, _SMALL_RESULT_BYTES = 64 * _KIB, 512 * _KIB
 _MAX_DIRECT_RESULTS = 1024  # With a long K, a larger tile goes through shared memory.
 _SHORT_K = 4
 _MAX_SLICES = 64
-_MMA_ITEMS = [(m, n) for m in (16, 32, 64) for n in (8, 16, 32, 64) if m * n <= 64 * WARP]
-_SIMT_ITEMS = [(m, n) for m in (1, 2, 4, 8) for n in (1, 2, 4, 8) if m * n <= 32]
+_MMA_SUBTILES = [(m, n) for m in (16, 32, 64) for n in (8, 16, 32, 64) if m * n <= 64 * WARP]
+_SIMT_SUBTILES = [(m, n) for m in (1, 2, 4, 8) for n in (1, 2, 4, 8) if m * n <= 32]
 
 
 class Block(NamedTuple):
@@ -39,14 +38,14 @@ class Block(NamedTuple):
 
 
 class ThinTile(NamedTuple):
-    """A block's tile and a stage's part of K, and then an item's part of those."""
+    """A block's tile and a stage's part of K, and then a subtile's part of those."""
 
     matrices: int
     m: int
     n: int
     k: int
-    item_m: int
-    item_n: int
+    subtile_m: int
+    subtile_n: int
     slices: int
     stages: int
     threads: int
@@ -55,20 +54,20 @@ class ThinTile(NamedTuple):
 
     @property
     def down(self) -> int:
-        return ceil_div(self.m, self.item_m)
+        return ceil_div(self.m, self.subtile_m)
 
     @property
     def across(self) -> int:
-        return ceil_div(self.n, self.item_n)
+        return ceil_div(self.n, self.subtile_n)
 
     @property
     def accumulators(self) -> int:
         """Returns those of one thread."""
-        return self.item_m * self.item_n // (WARP if self.uses_mma else 1)
+        return self.subtile_m * self.subtile_n // (WARP if self.uses_mma else 1)
 
 
 def step_bytes(uses_mma: bool) -> int:
-    """Returns how much of K an operator in mainloop/image_ops.h takes at a time."""
+    """Returns how much of K an operator in mainloop/thin_ops.h takes at a time."""
     return VECTOR_BYTES * (1 + uses_mma)
 
 
@@ -79,9 +78,11 @@ def tiles_and_splits(problem: Problem, gpu: Gpu) -> Iterator[tuple[ThinTile, int
         for block in _blocks(problem, uses_mma):
             for split_k, tile_k, stages in _pipelines(problem, gpu, block):
                 for threads in (64, 128, 256):
-                    item = _item(block, tile_k, size, threads, uses_mma, stages > 1, may_slice)
-                    if item is not None:
-                        tile = ThinTile(*block, tile_k, *item, stages, threads, uses_mma, False)
+                    subtile = _subtile(
+                        block, tile_k, size, threads, uses_mma, stages > 1, may_slice
+                    )
+                    if subtile is not None:
+                        tile = ThinTile(*block, tile_k, *subtile, stages, threads, uses_mma, False)
                         yield from ((x, split_k) for x in _ways_to_store(problem, tile))
 
 
@@ -142,16 +143,16 @@ def _pipelines(problem: Problem, gpu: Gpu, block: Block) -> Iterator[tuple[int, 
 
 
 @cached_while_planning
-def _item(
+def _subtile(
     block: Block, k: int, size: int, threads: int, uses_mma: bool, loops: bool, may_slice: bool
 ) -> tuple[int, int, int] | None:
-    """Returns the item's rows and columns, and the slices, that take a thread fewest instructions.
+    """Returns the subtile's sides and the slices that take a thread fewest instructions.
 
-    In a loop over K, each group of threads keeps one item. There may then be none that fits.
+    In a loop over K, each group of threads keeps one subtile. There may then be none that fits.
     """
     groups, (unit_m, unit_n) = (threads // WARP, (16, 8)) if uses_mma else (threads, (1, 1))
     steps, found = ceil_div(k * size, step_bytes(uses_mma)), []
-    for most_m, most_n in _MMA_ITEMS if uses_mma else _SIMT_ITEMS:
+    for most_m, most_n in _MMA_SUBTILES if uses_mma else _SIMT_SUBTILES:
         down, across = ceil_div(block.m, most_m), ceil_div(block.n, most_n)
         m, n = (
             round_up(ceil_div(block.m, down), unit_m),

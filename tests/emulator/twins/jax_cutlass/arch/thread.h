@@ -15,7 +15,6 @@ inline int thread_index() { return emulator::thread_index(); }
 inline int warp_index() { return thread_index() / kWarpSize; }
 inline unsigned block_index_x() { return emulator::block_index(0); }
 inline unsigned block_index_y() { return emulator::block_index(1); }
-inline unsigned grid_size_z() { return 1; }
 
 inline void sync_block(emulator::Site site = emulator::Site::caller()) {
   emulator::sync_block(site);

@@ -1,5 +1,5 @@
-// A tile's image in shared memory keeps each element's offset within a 16-byte vector. So whole
-// vectors move between the array and the image, however odd the array's sizes are.
+// This tile in shared memory keeps each element's offset within a 16-byte vector. So whole vectors
+// move between it and the array, however odd the array's sizes are.
 //
 // A tile is kMatrices x kLines x kLine elements. It moves as runs that are contiguous in both
 // memories: single lines, whole matrices, or the whole tile.
@@ -22,15 +22,15 @@ struct TileWindow {
 //
 //   Element, kMatrices, kLines, kLine  the tile
 //   kMatrixStride, kLineStride         the steps in the array
-//   kMatrixPitch, kLinePitch           the steps in the image, which equal those modulo a vector
+//   kMatrixPitch, kLinePitch           the steps in shared memory, equal to those modulo a vector
 //   kRunAxes                           how many of the three axes a run covers
 //   kOriginAlignment                   a power of two that divides each tile's origin
 //   kWholeVectors, kWholeSectors       whether every run of every tile consists of whole ones
 //   kElements                          the array's size
 //   kCached                            whether so many blocks read a tile that L1 should keep it
-//   kSize                              the image's size, a whole number of vectors
+//   kSize                              the shared tile's size, a whole number of vectors
 template <class Array>
-struct TileImage : Array {
+struct SharedTile : Array {
   using T = typename Array::Element;
   static constexpr int kVector = 16 / sizeof(T);
   static constexpr int kSector = 2 * kVector;
@@ -38,11 +38,11 @@ struct TileImage : Array {
 
   static JC_CONSTEXPR int lowest_bit(int bits) { return bits & -bits; }
 
-  // Every line of the image starts at a multiple of this.
+  // Every line of the shared tile starts at a multiple of this.
   static constexpr int kAlignment =
       lowest_bit(kVector | Array::kOriginAlignment | Array::kMatrixPitch | Array::kLinePitch);
 
-  // Returns the offset of the tile's first element in the image.
+  // Returns the offset of the tile's first element in the shared tile.
   static JC_DEVICE int shift(Offset origin) {
     return Array::kOriginAlignment >= kVector ? 0 : static_cast<int>(origin) & (kVector - 1);
   }
@@ -65,25 +65,25 @@ struct TileImage : Array {
   }
 
   template <int kThreads>
-  static JC_DEVICE void store_rest(float* image, const Vector<T, kVector>& values,
+  static JC_DEVICE void store_rest(float* shared, const Vector<T, kVector>& values,
                                    const TileWindow& window, int thread) {
     if constexpr (kRest > 0) {
       for_each<kThreads, kVectors, 1>(window, thread, [&](const Run& run, int vector) {
         const int first = vector * kVector - run.lead;
         if (run.is_inside && first < run.length && window.origin + run.array + first == kRestStart)
-          store_shared(at(image, run.image + first), values);
+          store_shared(at(shared, run.shared + first), values);
       });
     }
   }
 
   // Starts this thread's copies, which read all the whole vectors that a run touches.
   template <int kThreads>
-  static JC_DEVICE void load(float* image, const T* array, const TileWindow& window, int thread) {
+  static JC_DEVICE void load(float* shared, const T* array, const TileWindow& window, int thread) {
     for_each<kThreads, kVectors>(window, thread, [&](const Run& run, int vector) {
       const int first = vector * kVector - run.lead;
       const Offset start = window.origin + (run.array + first);
       const bool is_whole = kRest == 0 || start != kRestStart;
-      cp_async_if<Array::kCached>(at(image, run.image + first), array + start,
+      cp_async_if<Array::kCached>(at(shared, run.shared + first), array + start,
                                   run.is_inside && first < run.length && is_whole);
     });
   }
@@ -92,7 +92,7 @@ struct TileImage : Array {
   // neighbouring threads store the vectors of a whole one, and single elements make up those at a
   // run's ends.
   template <int kThreads>
-  static JC_DEVICE void store(T* array, const T* image, const TileWindow& window, int thread) {
+  static JC_DEVICE void store(T* array, const T* shared, const TileWindow& window, int thread) {
     constexpr int kUnit = Array::kWholeVectors ? kVector : kSector;
     constexpr int kSectors =
         (kRunLength + (Array::kWholeSectors ? 0 : kSector - 1) - 1) / kSector + 1;
@@ -103,7 +103,7 @@ struct TileImage : Array {
     for_each<kThreads, 2 * kSectors>(window, thread, [&](const Run& run, int vector) {
       const int first = vector * kVector - lead(run);
       const int unit = (vector * kVector & -kUnit) - lead(run);
-      copy_to_global<16>(array + window.origin + (run.array + first), image + run.image + first,
+      copy_to_global<16>(array + window.origin + (run.array + first), shared + run.shared + first,
                          run.is_inside && unit >= 0 && unit + kUnit <= run.length);
     });
     if constexpr (!Array::kWholeVectors) {
@@ -112,7 +112,7 @@ struct TileImage : Array {
         const int tail = head + (max_of(run.length - head, 0) & -kSector);
         const int own = index < kSector ? index : tail + index - kSector;
         copy_to_global<sizeof(T)>(
-            array + window.origin + (run.array + own), image + run.image + own,
+            array + window.origin + (run.array + own), shared + run.shared + own,
             run.is_inside && own < run.length && (index < head || index >= kSector));
       });
     }
@@ -120,27 +120,27 @@ struct TileImage : Array {
 
   // These two replace `load` and `store` for an array that does not start at a whole vector.
   template <int kThreads>
-  static JC_RARE void load_elements(int image_start, const T* array, TileWindow window) {
-    float* image = shared_memory() + image_start;
+  static JC_RARE void load_elements(int shared_start, const T* array, TileWindow window) {
+    float* shared = shared_memory() + shared_start;
     for_each<kThreads, kRunLength, 1>(window, thread_index(), [&](const Run& run, int own) {
       if (run.is_inside && own < run.length)
-        store_shared(at(image, run.image + own),
+        store_shared(at(shared, run.shared + own),
                      load_global<1>(array + window.origin + run.array + own));
     });
   }
 
   template <int kThreads>
-  static JC_RARE void store_elements(T* array, int image_start, TileWindow window) {
-    const auto* image = reinterpret_cast<const T*>(shared_memory() + image_start);
+  static JC_RARE void store_elements(T* array, int shared_start, TileWindow window) {
+    const auto* shared = reinterpret_cast<const T*>(shared_memory() + shared_start);
     for_each<kThreads, kRunLength, 1>(window, thread_index(), [&](const Run& run, int own) {
       if (run.is_inside && own < run.length)
         store_global(array + window.origin + run.array + own,
-                     load_shared<1>(image + run.image + own));
+                     load_shared<1>(shared + run.shared + own));
     });
   }
 
-  static JC_DEVICE float* at(float* image, int offset) {
-    return reinterpret_cast<float*>(reinterpret_cast<T*>(image) + offset);
+  static JC_DEVICE float* at(float* shared, int offset) {
+    return reinterpret_cast<float*>(reinterpret_cast<T*>(shared) + offset);
   }
 
  private:
@@ -160,8 +160,8 @@ struct TileImage : Array {
   using Distance = Select<(kSpan < 1 << 30), int, Offset>;
 
   struct Run {
-    Distance array;  // It starts so far from the tile's origin, and here in the image.
-    int image;
+    Distance array;  // It starts so far from the tile's origin, and here in the shared tile.
+    int shared;
     int lead;  // It starts so many elements after a whole vector.
     int length;
     bool is_inside;
@@ -181,16 +181,16 @@ struct TileImage : Array {
       const unsigned run = kTotal > kCount ? own / kCount + (kIsRegular ? first / kCount : 0) : 0;
       const int matrix = kRunMatrices > 1 ? static_cast<int>(run / kRunLines) : 0;
       const int line = kRunLines > 1 ? static_cast<int>(run) - matrix * kRunLines : 0;
-      const int image =
+      const int shared =
           shift(window.origin) + matrix * Array::kMatrixPitch + line * Array::kLinePitch;
       // Threads past the last run may wrap around, since they access nothing.
       const auto array = static_cast<Distance>(Offset{matrix} * Array::kMatrixStride +
                                                Offset{line} * Array::kLineStride);
-      const int lead = kRunAlignment == kVector ? 0 : image & (kVector - 1);
+      const int lead = kRunAlignment == kVector ? 0 : shared & (kVector - 1);
       const bool is_inside = (kTotal % kThreads == 0 || thread + first < kTotal) &&
                              (kRunMatrices == 1 || matrix < window.matrices) &&
                              (kRunLines == 1 || line < window.lines);
-      visit(Run{array, image, lead, length, is_inside},
+      visit(Run{array, shared, lead, length, is_inside},
             static_cast<int>(kTotal > kCount ? own % kCount : own));
     }
   }

@@ -1,15 +1,14 @@
-"""Lays out a tile's image in shared memory (tile/tile_image.h), with few bank conflicts."""
+"""Lays out a tile in shared memory (tile/shared_tile.h), with few bank conflicts."""
 
 import math
 from collections import Counter
 from typing import NamedTuple
 
-from jax_cutlass._src.ir.gpu import WARP
+from jax_cutlass._src.ir.gpu import VECTOR_BYTES, WARP
 from jax_cutlass._src.ir.sizes import round_up
 from jax_cutlass._src.kernels.families.thin.caching import cached_while_planning
 from jax_cutlass._src.kernels.source import Config
 
-VECTOR_BYTES = 16
 _PADDINGS = 8  # So many vectors cover all banks.
 _SHORT_RUN_VECTORS = 2  # A run that is shorter wastes too much on its partial vectors.
 
@@ -31,11 +30,11 @@ class Access(NamedTuple):
     width: int
 
 
-class Image(NamedTuple):
+class SharedTile(NamedTuple):
     element_bytes: int
     tile: Extent
     strides: Extent  # These are the array's,
-    pitches: Extent  # and these the image's.
+    pitches: Extent  # and these the shared tile's.
     run_axes: int
     origin_alignment: int
     whole_vectors: bool
@@ -82,10 +81,10 @@ class Image(NamedTuple):
 
 
 @cached_while_planning
-def image_of(
+def shared_tile(
     element_bytes: int, array: Extent, strides: Extent, tile: Extent, step: int, access: Access
-) -> Image:
-    """Returns the image of an array's tile. Tiles may also start at any multiple of `step`."""
+) -> SharedTile:
+    """Returns the layout of an array's tile. Tiles may also start at any multiple of `step`."""
     vector = VECTOR_BYTES // element_bytes
     steps = (x * stride for x, size, stride in zip(tile, array, strides, strict=True) if x < size)
     sector_origin = math.gcd(2 * vector, step, *steps)
@@ -133,7 +132,7 @@ def image_of(
     whole = unit >= vector, unit > vector
     pitches = Extent(matrix_pitch, line_pitch, 1)
     conflicts = wavefronts(matrix_pitch, line_pitch)
-    return Image(element_bytes, tile, strides, pitches, axes, origin, *whole, conflicts)
+    return SharedTile(element_bytes, tile, strides, pitches, axes, origin, *whole, conflicts)
 
 
 @cached_while_planning

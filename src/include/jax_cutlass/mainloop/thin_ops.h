@@ -1,4 +1,4 @@
-// These operators multiply operands in their images (tile/tile_image.h), at any alignment.
+// These operators multiply operands in their shared tiles (tile/shared_tile.h), at any alignment.
 //
 // A group of kLanes threads holds kRows x kColumns accumulators, and takes kStep values of K at a
 // time. Its last step may have only kValid of them. Past the tile's edge it reads the edge again.
@@ -11,13 +11,13 @@
 
 namespace jc {
 
-// Addresses an operand's image by its row of A or column of B, and by K. The groups' tiles cover
+// Addresses an operand's tile by its row of A or column of B, and by K. The groups' subtiles cover
 // kCovered of those.
-template <class Image, int kCovered>
-struct ImageOperand {
-  using T = typename Image::T;
-  static constexpr bool kKMajor = Image::kKMajor;
-  static constexpr int kOuter = kKMajor ? Image::kLines : Image::kLine;
+template <class Tile, int kCovered>
+struct SharedOperand {
+  using T = typename Tile::T;
+  static constexpr bool kKMajor = Tile::kKMajor;
+  static constexpr int kOuter = kKMajor ? Tile::kLines : Tile::kLine;
 
   // The result is a multiple of kWidth if `outer` is.
   template <int kWidth = 1>
@@ -26,13 +26,13 @@ struct ImageOperand {
   }
 
   static JC_DEVICE int offset(int outer, int k) {
-    return kKMajor ? outer * Image::kLinePitch + k : k * Image::kLinePitch + outer;
+    return kKMajor ? outer * Tile::kLinePitch + k : k * Tile::kLinePitch + outer;
   }
 };
 
 // A warp multiplies with mma.sync. float32 operands are rounded to TF32.
 template <class A, class B, int kRows, int kColumns, int kDown, int kAcross, int kStep>
-class MmaImageOp {
+class MmaThinOp {
   using T = typename A::T;
   static constexpr int kFragmentsM = kRows / 16;
   static constexpr int kFragmentsN = kColumns / 8;
@@ -42,15 +42,15 @@ class MmaImageOp {
   static_assert(kStep * sizeof(T) == 32);
   static constexpr int kWidth = 2;  // So many of a thread's accumulators are neighbours in a row.
 
-  JC_DEVICE MmaImageOp(int down, int across, int lane)
+  JC_DEVICE MmaThinOp(int down, int across, int lane)
       : row_(down * kRows), column_(across * kColumns), lane_(lane) {}
 
   JC_DEVICE bool reaches(int rows, int columns) const { return row_ < rows && column_ < columns; }
 
   template <int kValid>
   JC_DEVICE void multiply(const T* a, const T* b, int k) {
-    using Left = ImageOperand<A, kDown * kRows>;
-    using Right = ImageOperand<B, kAcross * kColumns>;
+    using Left = SharedOperand<A, kDown * kRows>;
+    using Right = SharedOperand<B, kAcross * kColumns>;
     Vector<unsigned, 4> left[kFragmentsM];
     JC_UNROLL
     for (int i = 0; i < kFragmentsM; ++i)
@@ -58,7 +58,7 @@ class MmaImageOp {
     JC_UNROLL
     for (int j = 0; j < kFragmentsN; j += 2) {
       // The second half of an odd fragment is read, so it needs the clamp.
-      using Padded = ImageOperand<B, kAcross * kColumns + kColumns % 16>;
+      using Padded = SharedOperand<B, kAcross * kColumns + kColumns % 16>;
       const auto right =
           load<Padded, B::kAlignment, kValid>(b + Right::offset(0, k), column_ + 8 * j);
       JC_UNROLL
@@ -74,7 +74,7 @@ class MmaImageOp {
   template <class Visit>
   JC_DEVICE void for_each(Visit visit) const {
     JC_UNROLL
-    for (int i = 0; i < min_of(2 * kFragmentsM, (ImageOperand<A, 0>::kOuter + 7) / 8); ++i) {
+    for (int i = 0; i < min_of(2 * kFragmentsM, (SharedOperand<A, 0>::kOuter + 7) / 8); ++i) {
       JC_UNROLL
       for (int j = 0; j < kFragmentsN; ++j) {
         const float* pair = accum_[i / 2][j] + i % 2 * 2;
@@ -144,7 +144,7 @@ class MmaImageOp {
 // A thread multiplies in float32, in the order of K. Its rows lie kDown apart and its columns
 // kAcross, so that neighbouring threads read and write neighbouring elements.
 template <class A, class B, int kRows, int kColumns, int kDown, int kAcross, int kStep>
-class SimtImageOp {
+class SimtThinOp {
   using T = typename A::T;
 
  public:
@@ -152,7 +152,7 @@ class SimtImageOp {
   static_assert(kStep * sizeof(T) % 16 == 0);
   static constexpr int kWidth = 1;
 
-  JC_DEVICE SimtImageOp(int down, int across, int /*lane*/) : row_(down), column_(across) {}
+  JC_DEVICE SimtThinOp(int down, int across, int /*lane*/) : row_(down), column_(across) {}
 
   JC_DEVICE bool reaches(int rows, int columns) const { return row_ < rows && column_ < columns; }
 
@@ -184,11 +184,11 @@ class SimtImageOp {
   }
 
  private:
-  template <class Image, int kCovered, int kValid>
-  static JC_DEVICE void load(const T* image, int outer, int k, float (&values)[kValid]) {
-    using Operand = ImageOperand<Image, kCovered>;
-    constexpr int kCount = Operand::kKMajor ? Image::kAlignment : 1;
-    const T* first = image + Operand::offset(Operand::clamped(outer), k);
+  template <class Tile, int kCovered, int kValid>
+  static JC_DEVICE void load(const T* shared, int outer, int k, float (&values)[kValid]) {
+    using Operand = SharedOperand<Tile, kCovered>;
+    constexpr int kCount = Operand::kKMajor ? Tile::kAlignment : 1;
+    const T* first = shared + Operand::offset(Operand::clamped(outer), k);
     JC_UNROLL
     for (int i = 0; i < kValid; i += kCount) {
       const Vector<T, kCount> vector = load_shared<kCount>(first + Operand::offset(0, i));
