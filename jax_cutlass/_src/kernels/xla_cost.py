@@ -41,7 +41,7 @@ class XlaCosts:
     padded_byte = 2.1  # and this for operands that are padded first.
     written_byte = 0.996
     narrow_write = 0.736  # A loop writes an outer product in 16 bits so much slower.
-    mma = 1.18
+    mma = 1.24
     multiply_add = 1.41
     # These are added if lines are not whole vectors, or if an operand in TF32 is not K-major.
     odd_read = 0.347
