@@ -22,7 +22,8 @@ class Gpu:
     shared_bytes: int
     max_threads: int
     memory_bytes_per_cycle: int  # This is the bandwidth of the whole device.
-    compiles_sizes: bool = True  # Whether a kernel may be compiled because it suits certain sizes.
+    # Whether it may get the kernels that suit only certain sizes, of which the wheel has none.
+    compiles_sizes: bool = True
 
     @property
     def capability(self) -> int:

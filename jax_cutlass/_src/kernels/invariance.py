@@ -4,8 +4,8 @@ A long K is cut into segments. Each is summed from zero in the order of K, and t
 added in order. For a few rows, each segment is a split of K. For many rows the partial results
 would take too much memory, so one block sums all segments, with a second set of accumulators.
 
-The segments depend only on K and the types. They cannot depend on N, because a library may put the
-weights on the left, and a mesh may shard them in another way for another batch.
+The segments depend only on K, the types and the precision. They cannot depend on N, because a
+library may put the weights on the left, and a mesh may shard them differently for another batch.
 """
 
 from jax_cutlass._src.ir.dtypes import FP8_TYPES

@@ -190,10 +190,15 @@ class WarpSpecializedPlan(TiledPlan):
 
     @property
     def _may_split_last_wave(self) -> bool:
-        """The wheel has no such kernels. The one that adds the splits does so in float32."""
+        """Returns whether some tiles may add their terms in another order than the rest."""
         problem = self.problem
-        is_fixed = problem.ragged or problem.gemm.batch_invariant or problem.visitor.reducers
-        return self.gpu.compiles_sizes and not (is_fixed or self.reduces_in_float64)
+        return (
+            self.gpu.compiles_sizes
+            and not problem.gemm.batch_invariant
+            and not problem.ragged  # Only the device knows the number of its tiles.
+            # The kernel that adds the splits does so in float32, and runs no reducers.
+            and not (self.reduces_in_float64 or problem.visitor.reducers)
+        )
 
     @property
     def work_items(self) -> int:

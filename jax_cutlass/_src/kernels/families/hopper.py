@@ -43,7 +43,8 @@ TILES = (
     HopperTile(64, 128, ping_pong=True),
     HopperTile(64, 64, ping_pong=True),
 )
-SEGMENTED_TILE = HopperTile(128, 192, cluster=2)  # No larger one has the registers for segments.
+# Segments of K leave no registers for the tiles with clusters above, so they also get this one.
+_SEGMENTED_TILE = HopperTile(128, 192, cluster=2)
 # The others gain nothing from splitting K.
 SPLITTING_TILES = (
     HopperTile(192, 192),
@@ -110,7 +111,7 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 
 def plans(problem: Problem, gpu: Gpu) -> Iterator["HopperPlan"]:
     """Every tile adds a row's terms in the same order."""
-    dense = (*TILES, SEGMENTED_TILE) if segment_k(problem) else TILES
+    dense = (*TILES, _SEGMENTED_TILE) if segment_k(problem) else TILES
     for a, b, swap_ab in operand_forms(problem):
         for tile in RAGGED_TILES[problem.ragged] if problem.ragged else dense:
             kind = GatheringPlan if a.row_index or b.row_index else HopperPlan

@@ -8,7 +8,7 @@
 namespace jc {
 
 // A workspace holds the accumulators of many warps, which `index` counts. Registers hold the bits
-// of an Accumulator.
+// of an Accumulator. XLA allocates the workspace as a result, so it is aligned for vectors.
 template <class Accumulator, int kMmasM, int kCount>
 struct WarpPartials {
   using Registers = float[kMmasM][kCount];

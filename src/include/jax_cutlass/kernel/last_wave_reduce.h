@@ -11,6 +11,7 @@ struct LastWaveReduce {
   using Visitor = typename Gemm::Visitor;
   using Epilogue = typename Gemm::Epilogue;
   using Partials = typename Gemm::Partials;
+  static_assert(!kReduces<Visitor>, "a kernel that reduces may be skipped, or run twice");
   static constexpr int kThreads = kWarpSize;
   static constexpr int kMinBlocks = 1;
   static constexpr int kSharedFloats = Epilogue::kSharedFloats;

@@ -147,7 +147,7 @@ class ThinPlan(TiledPlan):
 
     @property
     def _unroll(self) -> int:
-        """Where K cannot be split, a few warps must hide the latency of their loads alone."""
+        """Without slices of K, a few warps must hide the latency of their loads alone."""
         tile = self.tile
         if self.problem.gemm.batch_invariant and tile.accumulators <= 8:
             return 16 if tile.uses_mma else 8
