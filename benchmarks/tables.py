@@ -205,8 +205,8 @@ TABLES = {
 # `batch_invariant=True` fixes the splits of K, rules out the largest tiles, and keeps GELU exact.
 TABLES["invariant"] = [
     dataclasses.replace(row, name=f"invariant-{row.name}", floor=None, batch_invariant=True)
-    for row in TABLES["simt"] + TABLES["dense"] + TABLES["fused"] + TABLES["quantized"]
-    if row.name.endswith(("-long-k", "-gelu-tanh", "-up", "-int4-narrow")) or "-rows-" in row.name
+    for row in TABLES["simt"] + TABLES["dense"] + TABLES["fused"]
+    if row.name.endswith(("-long-k", "-gelu-tanh", "-up")) or "-rows-" in row.name
 ]
 
 
