@@ -23,7 +23,7 @@ def keep(source: Source, _: str) -> Binary:
     kind = re.findall(r"using (?:Kernel|Schedule) = (.*);", source.text)
     kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex)<", source.text)
     kind += re.findall(r"(kGathers.|kClaimsItems) = true", source.text)
-    kind += re.findall(r"(kSegmentK) = [1-9]", source.text)
+    kind += re.findall(r"(kSegmented) = true", source.text)
     sources.setdefault(tuple(kind), source.text)
     return Binary.from_cubin(b"")
 

@@ -32,6 +32,7 @@ def semiring(
     floor: float | None = None,
     *,
     gradients: bool = False,
+    numerics: Numerics = FLOAT32,
 ) -> Row:
     def ours(a: jax.Array, b: jax.Array) -> jax.Array:
         return jc.semiring_matmul(a, b, multiply=multiply, reduce=reduce, implementation="cuda")
@@ -46,11 +47,16 @@ def semiring(
 
         return with_gradients if gradients else product
 
-    row = plain(FLOAT32, name, sizes, floor)
+    row = plain(numerics, name, sizes, floor)
     return dataclasses.replace(
         row,
-        work="float32, " + "with both gradients, " * gradients + row.work,
+        work=f"{numerics.dtype}, " + "with both gradients, " * gradients + row.work,
         flops=row.flops * (3 if gradients else 1),
         program=lambda _, a, b: step(ours)(a, b),
         reference=Alternative("the plain expression", step(baseline)),
     )
+
+
+def semiring_step(name: str, multiply: Callable[..., jax.Array], numerics: Numerics) -> Row:
+    """Returns a minimum with both its gradients, at a size whose terms plain JAX can store."""
+    return semiring(name, multiply, "min", (1024,) * 3, 1.0, gradients=True, numerics=numerics)

@@ -16,7 +16,7 @@ from benchmarks.distribution import figures
 from benchmarks.quantized import fp8_blocks, integers, weight_only
 from benchmarks.ragged import ragged
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
-from benchmarks.science import THREE_PASSES, semiring, typed
+from benchmarks.science import THREE_PASSES, semiring, semiring_step, typed
 
 _GELU = Epilogue("bias and exact GELU", lambda acc, bias: jax.nn.gelu(acc + bias, False), ("n",))
 _GELU_TANH = Epilogue("bias and tanh GELU", lambda acc, bias: jax.nn.gelu(acc + bias), ("n",))
@@ -181,7 +181,9 @@ TABLES = {
         plain(THREE_PASSES, "science-tf32x3", (4096, 4096, 4096), 1.1),
         semiring("science-l1", lambda x, y: abs(x - y), "sum", (2048, 2048, 2048)),
         semiring("science-bottleneck", jnp.minimum, "max", (2048, 2048, 2048)),
-        semiring("science-min-plus-step", jnp.add, "min", (1024, 1024, 1024), gradients=True),
+        semiring_step("science-min-plus-step", jnp.add, FLOAT32),
+        semiring_step("science-min-plus-bf16-step", jnp.add, BFLOAT16),
+        semiring_step("science-logaddexp-step", jnp.logaddexp, FLOAT32),
         typed("science-bool", "bool", (2048, 2048, 2048)),
         typed("science-uint8", "uint8", (2048, 2048, 2048)),
         typed("science-int64", "int64", (2048, 2048, 2048)),

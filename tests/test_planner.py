@@ -10,7 +10,8 @@ from benchmarks.shapes import Shape, large_problem
 from jax_cutlass._src.ir.gpu import GPUS
 from jax_cutlass._src.kernels.buffers import Result, Workspace
 from jax_cutlass._src.kernels.params import Int64, pack
-from jax_cutlass._src.kernels.planner import candidates
+from jax_cutlass._src.kernels.plan import Plan
+from jax_cutlass._src.kernels.planner import candidates, choose
 from jax_cutlass._src.kernels.prebuilt import usual_kernels
 from jax_cutlass._src.kernels.tiled import TiledPlan
 
@@ -52,6 +53,18 @@ def test_the_wheel_has_the_kernels_of_plain_products(shape, kind):
     assume(min(shape[:3]) > 1 and (a_k_major or not b_k_major or kind != "bfloat16"))
     for plan in candidates(Shape(*shape, kind).problem(), ANY_SIZES)[0]:
         assert {launch.source for launch in plan.launches} <= in_the_wheel()
+
+
+@settings(max_examples=60)
+@given(shapes, kinds)
+def test_the_wheel_has_a_batch_invariant_plan_for_any_rows(shape, kind):
+    def why_not(plan):
+        return None if {x.source for x in plan.launches} <= in_the_wheel() else "not in the wheel"
+
+    *_, a_k_major, b_k_major = shape
+    assume(min(shape[1:3]) > 1 and (a_k_major or not b_k_major or kind != "bfloat16"))
+    gemm = dataclasses.replace(Shape(*shape, kind).problem().gemm, batch_invariant=True)
+    assert isinstance(choose(gemm, ANY_SIZES, why_not), Plan)
 
 
 def test_a_gpu_with_more_sms_gets_more_splits():

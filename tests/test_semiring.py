@@ -163,18 +163,57 @@ def test_second_derivatives_and_custom_rules():
     check(program, normal(9, 100), normal(100, 11, seed=1), same=assert_close)
 
 
-@pytest.mark.parametrize(
-    ("multiply", "reduce"),
-    [(jnp.add, "min"), (lambda x, y: (x - y) ** 2, "max"), (jnp.minimum, "sum")],
-)
-def test_the_gradients_that_a_gpu_fuses_are_the_same(monkeypatch, multiply, reduce):
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
     platform = "cuda" if ON_GPU else "cpu"
     monkeypatch.setattr("jax_cutlass._src.reference.semiring._FUSING_PLATFORM", platform)
 
+
+@pytest.mark.parametrize(
+    ("multiply", "reduce"),
+    [
+        (jnp.add, "min"),
+        (lambda x, y: (x - y) ** 2, "max"),
+        (jnp.minimum, "sum"),
+        (lambda x, y: jax.nn.relu(x * y + x), "max"),
+        (lambda x, y: (jax.lax.complex(x, y) ** 2).real, "min"),
+        (jnp.vectorize(lambda x, y: jnp.stack([x, y]).sum()), "min"),
+    ],
+)
+def test_the_gradients_that_a_gpu_fuses_are_the_same(as_on_a_gpu, multiply, reduce):
     def program(f, a, b):
         return jax.grad(lambda a, b: f(a, b, multiply, reduce).sum(), (0, 1))(a, b)
 
     check(program, integers(20, 300), integers(300, 21, seed=1), same=assert_close)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_terms_that_tie_only_after_rounding_share_the_gradient(as_on_a_gpu, dtype):
+    a, b = (x.astype(dtype) for x in (normal(16, 300) / 64 + 1, normal(300, 1, seed=1) / 4096))
+    ours = jax.jit(jax.grad(lambda a: semiring(a, b, jnp.add, "min").astype("float32").sum()))(a)
+    terms = (np.float32(a) + np.float32(b).T).astype(a.dtype)
+    wins = terms == terms.min(1, keepdims=True)
+    np.testing.assert_allclose(np.float32(ours), wins / wins.sum(1, keepdims=True), rtol=2**-7)
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        lambda x, y: x * y + x / 3,
+        lambda x, y: jnp.sin(x * y) - y * y,
+        lambda x, y: abs(x) ** y + x,
+        jnp.logaddexp,
+        jnp.hypot,
+    ],
+)
+@pytest.mark.gpu
+def test_repeated_terms_share_the_gradient_however_they_are_approximated(multiply):
+    a, b = normal(64, 100), normal(100, 67, seed=1)
+
+    def gradient(a, b):
+        return jax.jit(jax.grad(lambda a: semiring(a, b, multiply, "min").sum()))(a)
+
+    assert_close(gradient(jnp.tile(a, 3), jnp.tile(b, (3, 1))), jnp.tile(gradient(a, b), 3) / 3)
 
 
 @pytest.mark.parametrize("last", [jnp.tanh, jnp.exp, jnp.square])

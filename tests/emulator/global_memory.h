@@ -44,16 +44,10 @@ class GlobalMemory {
     }
   }
 
-  void check_load(const void* address, std::size_t bytes, Site site) {
-    find(address, bytes, bytes, site);
-  }
-
-  void check_load(const void* address, std::size_t bytes, std::size_t alignment, Site site) {
-    find(address, bytes, alignment, site);
-  }
+  void check_load(const void* address, std::size_t bytes, Site site) { find(address, bytes, site); }
 
   void check_store(const void* address, std::size_t bytes, Site site) {
-    Region& region = find(address, bytes, bytes, site);
+    Region& region = find(address, bytes, site);
     if (region.written.empty()) fault("store to an operand", site);
     const std::size_t first = static_cast<const char*>(address) - region.data;
     for (std::size_t i = first; i < first + bytes; ++i) {
@@ -80,9 +74,9 @@ class GlobalMemory {
     std::vector<bool> written;  // Empty for an operand.
   };
 
-  Region& find(const void* address, std::size_t bytes, std::size_t alignment, Site site) {
+  Region& find(const void* address, std::size_t bytes, Site site) {
     const auto first = reinterpret_cast<std::uintptr_t>(address);
-    if (first % alignment != 0) fault("misaligned access to global memory", site);
+    if (first % bytes != 0) fault("misaligned access to global memory", site);
     for (Region& region : regions_) {
       const auto start = reinterpret_cast<std::uintptr_t>(region.data);
       if (first >= start && first + bytes <= start + region.origin.bytes) return region;

@@ -186,12 +186,11 @@ void store_global(void* target, const void* source, std::size_t bytes, Site site
 
 void stop(const char* what, Site site) { fault(what, site); }
 
-void cp_async(void* target, const void* source, std::size_t bytes, std::size_t read, Site site) {
-  if (read > bytes) fault("cp.async reads more than it writes", site);
-  if (read > 0) cluster().grid.global->check_load(source, read, bytes, site);
+void cp_async(void* target, const void* source, std::size_t bytes, bool valid, Site site) {
+  if (valid) cluster().grid.global->check_load(source, bytes, site);
   Copy copy{touch(target, bytes, site), {}, bytes};
   block().shared.note_store(copy.first_word, bytes, thread_index(), true, site);
-  if (read > 0) std::memcpy(copy.source, source, read);
+  if (valid) std::memcpy(copy.source, source, bytes);
   cluster().thread().copies.open.push_back(copy);
 }
 

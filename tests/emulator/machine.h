@@ -37,7 +37,7 @@ void prefetch(const void* address, Site site);
 void store_global(void* target, const void* source, std::size_t bytes, Site site);
 
 // It reads `read` bytes, and writes zeros after those.
-void cp_async(void* target, const void* source, std::size_t bytes, std::size_t read, Site site);
+void cp_async(void* target, const void* source, std::size_t bytes, bool valid, Site site);
 void cp_async_commit();
 void cp_async_wait(int pending);
 

@@ -80,10 +80,9 @@ class PipelinedPlan(TiledPlan):
         """Yields itself if it fits the GPU, and the splits that give each SM whole blocks."""
         if self.tiles <= MAX_EXTENT and self.gpu.fits(self.shared_floats):
             yield self
-            blocks = (1, 2, 3, 4, 6, 8, 12) if may_split else ()
-            yield from self.with_splits(
-                (self.gpu.sms * x // self.tiles for x in blocks), self.tile.k
-            )
+            if may_split:
+                counts = (self.gpu.sms * x // self.tiles for x in (1, 2, 3, 4, 6, 8, 12))
+                yield from self.with_splits(counts, self.tile.k)
 
     def pipelined_launch(
         self, template: str, header: str, config: Config, warp: Struct, definitions: Sequence[str]
@@ -112,7 +111,7 @@ class PipelinedPlan(TiledPlan):
                 "kTileM": tile.m,
                 "kTileN": tile.n,
                 "kTileK": tile.k,
-                "kSegmentK": self.segment_k,
+                "kSegmented": self.segment_k > 0,
                 "kSlices": tile.slices,
                 "kStages": self.stages,
                 "kMinBlocks": self.min_blocks,
@@ -132,6 +131,7 @@ class PipelinedPlan(TiledPlan):
                 "visitor": self.visitor.params(self.out, self.slots),
                 "warp": warp,
                 "row_index": problem.row_index._asdict(),
+                "segment_k": self.segment_k,
             },
             grid=(self.tiles, self.splits, 1),
             threads=tile.threads,

@@ -1,6 +1,6 @@
 """Chooses the plan with the least estimated time. Nothing is timed, so the choice is repeatable."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from jax_cutlass._src.ir.dtypes import BYTE_TYPES, DOUBLE_TYPES, PLAIN_TYPES
@@ -63,8 +63,10 @@ XLA_MARGIN = 1.03
 _FEW_RESULTS = 64
 
 
-def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
-    """Returns the best plan, or the reason to leave the product to XLA.
+def choose(
+    gemm: Gemm, gpu: Gpu, why_not: Callable[[Plan], str | None] = lambda _: None
+) -> Plan | str:
+    """Returns the best plan to which `why_not` has no objection, or the reason to use XLA.
 
     The leaves of `gemm` are `Argument`s, and its sizes are fixed and not zero.
     """
@@ -83,8 +85,12 @@ def choose(gemm: Gemm, gpu: Gpu) -> Plan | str:
         best = reason if isinstance(best, str) else best
         for plan in plans:
             own = _COMPILE_MARGIN if plan.has_exact_sizes else 1.0
-            if (cycles := margin * own * (copying + _own_cycles(plan))) < least:
+            if (cycles := margin * own * (copying + _own_cycles(plan))) >= least:
+                continue
+            if (objection := why_not(plan)) is None:
                 best, least = plan, cycles
+            elif isinstance(best, str):
+                best = objection
     insists = gemm.kernel_required or gemm.batch_invariant
     return best if isinstance(best, str) or insists else _why_xla_is_faster(best) or best
 

@@ -42,8 +42,8 @@ def ragged_tiles(problem: Problem, height: int) -> int:
 
 def split_lengths(problem: Problem, counts: Iterable[int], tile_k: int) -> list[int]:
     """Returns the allowed lengths of splits of K whose numbers come nearest to `counts`."""
-    most, counts = MAX_WORKSPACE_FLOATS // _partial_floats(problem), list(counts)
-    if problem.ragged or problem.visitor.reducers or not counts:
+    most = MAX_WORKSPACE_FLOATS // _partial_floats(problem)
+    if problem.ragged or problem.visitor.reducers:
         return []
     if problem.gemm.batch_invariant:
         length = invariance.segment_k(problem)

@@ -179,9 +179,9 @@ class WarpSpecializedPlan(TiledPlan):
         if not all(x.dtype in NIBBLE_TYPES or tma.can_address(x) for x in (self.a, self.b)):
             return
         most = self.gpu.sms // tile.cluster
-        counts = (most // self.tiles, 2 * most // self.tiles) if may_split else ()
+        splits = self.with_splits((most // self.tiles, 2 * most // self.tiles), self.tile_k)
         held = 2 * tile.accumulators + _FRAGMENT_REGISTERS * self.a_in_registers  # With segments.
-        for plan in (self, *self.with_splits(counts, self.tile_k)):
+        for plan in (self, *splits) if may_split else (self,):
             if not plan.segment_k or (tile.consumers == 2 and held <= _MAX_HELD_REGISTERS):
                 yield replace(plan, clusters=min(most, plan.work_items))
         sizes = self.problem.k, self.tile_k, math.prod(self.result_tile)
@@ -351,7 +351,7 @@ class WarpSpecializedPlan(TiledPlan):
                 "kRaggedM": self.problem.ragged == "m",
                 "kClaimsItems": self.claims_items,
                 "kSplitsLastWave": last is not None,
-                "kSegmentK": self.segment_k,
+                "kSegmented": self.segment_k > 0,
                 "kCluster": tile.cluster,
                 "kPingPong": tile.ping_pong,
                 "kConsumers": tile.consumers,
@@ -374,6 +374,7 @@ class WarpSpecializedPlan(TiledPlan):
                 "claimed_items": CLAIMED_ITEMS if self.claims_items else NULL,
                 "partials": last.partials if last else NULL,
                 "whole_tiles": last.whole_tiles if last else 0,
+                "segment_k": self.segment_k,
             },
             grid=(self.clusters * tile.cluster, 1, 1),
             threads=4 * WARP * (1 + tile.consumers),

@@ -91,13 +91,15 @@ def route(gemm: Gemm, setting: Setting) -> Plan | str:
 
 
 def _available_plan(call: Gemm, gpu: Gpu, backend: Backend) -> Plan | str:
-    """Without NVRTC, the wheel may still have a kernel that takes any size."""
+    """Without NVRTC, the wheel may still have the kernels of another plan than the best."""
+
+    def why_unavailable(plan: Plan) -> str | None:
+        return backend.why_unavailable(plan.launches, gpu)
+
     plan = planner.choose(call, gpu)
-    if isinstance(plan, str) or not (obstacle := backend.why_unavailable(plan.launches, gpu)):
+    if isinstance(plan, str) or why_unavailable(plan) is None:
         return plan
-    if gpu.compiles_sizes:
-        return _available_plan(call, replace(gpu, compiles_sizes=False), backend)
-    return obstacle
+    return planner.choose(call, replace(gpu, compiles_sizes=False), why_unavailable)
 
 
 def with_arguments(gemm: Gemm) -> Gemm:

@@ -17,6 +17,7 @@ from jax_cutlass._src.ir.contraction import Contraction, Labels
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.reference.elementwise import evaluate
+from jax_cutlass._src.reference.fixed_rounding import with_fixed_rounding
 from jax_cutlass._src.reference.reduction import extreme
 from jax_cutlass._src.trees import filled
 
@@ -29,10 +30,8 @@ _SLICE_GROWTH = 4
 # A derivative cannot see a `vmap` around it, so it makes at least so many slices of a long K.
 _LEAST_SLICES = 16
 _SHORT_K = 32
-# IEEE fixes their results, and no compiler joins one to the next as it does a product to a sum.
-_NEVER_CONTRACTED = frozenset(("abs", "add", "max", "min", "neg", "sub"))
-# Here XLA fuses such terms into their reductions, and nothing across a barrier. Those reductions
-# are fast only if they are long, and if their length is a power of two.
+# Here XLA fuses terms into their reductions, and has one implementation of each operation. Those
+# reductions are fast only if they are long, and if their length is a power of two.
 _FUSING_PLATFORM = "cuda"
 _FUSED_SLICES, _MAX_FUSED_TERMS = 4, 2**29
 
@@ -50,9 +49,8 @@ class Expression:
     dtype: Any  # The terms are reduced in this type. None leaves that to JAX.
     sharding: NamedSharding | None  # This is the result's, on an explicit mesh.
     rounds_once: bool = False  # Whether a term is one operation, which any fusion rounds alike.
-    is_simple: bool = False  # Whether IEEE fixes a term's bits, given those of its operands.
     in_derivative: bool = False
-    is_fused: bool = False  # Whether its terms are simple, and it runs on the fusing platform.
+    is_fused: bool = False  # Whether it runs on the fusing platform.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -69,11 +67,8 @@ class Expression:
         is_narrow = any(node.dtype in NARROW_TYPES for node in function.nodes)
         rounds_once = not (gemm.semiring.obstacle or is_narrow) and len(function.operations()) <= 1
         dtype = np.dtype(np.float32) if widens else gemm.dtype
-        *firsts, last = function.operations() or ["add"]
-        is_simple = _NEVER_CONTRACTED.issuperset(firsts) and last in (*_NEVER_CONTRACTED, "mul")
-        is_simple &= not (gemm.semiring.obstacle or is_narrow)
-        flags = rounds_once, is_simple
-        return cls(term, gemm.semiring.reduce, gemm.contraction, dtype, gemm.out_sharding, *flags)
+        reduce, sharding = gemm.semiring.reduce, gemm.out_sharding
+        return cls(term, reduce, gemm.contraction, dtype, sharding, rounds_once)
 
     def whole(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         return self._reduced(captured, *self._arranged(lhs, rhs))
@@ -96,8 +91,6 @@ class Expression:
             # What made the operands must not fuse into a term, and round it differently.
             primals = _isolated(primals)
             general = dataclasses.replace(self, in_derivative=True)
-            if not self.is_simple:
-                return general._general_tangent(primals, moving)
             fused = {_FUSING_PLATFORM: dataclasses.replace(general, is_fused=True)._fused_tangent}
             return lax.platform_dependent(
                 primals, moving, default=general._general_tangent, **fused
@@ -118,11 +111,12 @@ class Expression:
     def _mean_of_winners(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> Any:
         """Returns a function for the mean of the terms that equal the best at these arguments."""
         fixed, matrices = lax.stop_gradient((captured, self._arranged(lhs, rhs)))
-        reduced, axis = functools.partial(self._reduced, fixed), self._axis
+        judge = dataclasses.replace(self, multiply=with_fixed_rounding(self.multiply))
+        reduced, axis = functools.partial(judge._reduced, fixed), self._axis
         best = jnp.expand_dims(self._fold(reduced, _COMBINATIONS[self.reduce], *matrices), axis)
 
         def wins(*slices: jax.Array) -> jax.Array:
-            return self._terms(fixed, *lax.stop_gradient(slices)) == best
+            return judge._terms(fixed, *lax.stop_gradient(slices)) == best
 
         ties = self._fold(lambda *slices: wins(*slices).sum(axis, np.int32), lax.add, *matrices)
 

@@ -15,7 +15,7 @@
 namespace jc {
 
 // Config gives kPingPong, kConsumers, kSwapAB, kGathersA, kGathersB, kClaimsItems, kSplitsLastWave,
-// kSegmentK, Schedule, and what the mainloop and the epilogue need. An epilogue is made for each
+// kSegmented, Schedule, and what the mainloop and the epilogue need. An epilogue is made for each
 // tile before the mainloop, with a window that starts at the warp's first row. A mainloop has these
 // members:
 //
@@ -86,6 +86,7 @@ struct HopperGemm {
     unsigned* claimed_items;  // It counts those beyond each block's first, if kClaimsItems.
     float* partials;
     unsigned whole_tiles;
+    int segment_k;
   };
 
   static JC_DEVICE int rank() { return static_cast<int>(block_index_x() % kCluster); }
@@ -160,11 +161,11 @@ struct HopperGemm {
     }
   }
 
-  // With kSegmentK, it sums each segment of K on its own, and then adds those sums in order.
+  // With kSegmented, it sums each segment of K on its own, and then adds those sums in order.
   template <class Issued>
   static JC_DEVICE void multiply(const Params& params, Work work, int row, int lane, Ring& ring,
                                  Registers& accum, Issued issued) {
-    if constexpr (Config::kSegmentK == 0) {
+    if constexpr (!Config::kSegmented) {
       Mainloop::multiply(params.operands, work, row, lane, ring, accum, issued);
     } else {
       constexpr int kCount = Config::kTileN / 2;
@@ -174,10 +175,10 @@ struct HopperGemm {
       JC_UNROLL
       for (int i = 0; i < kMmasM * kCount; ++i) accum[i / kCount][i % kCount] = 0;
       JC_UNROLL_BY(1)
-      for (int left = work.k_extent; left > 0; left -= Config::kSegmentK) {
-        work.k_extent = min_of(left, Config::kSegmentK);
+      for (int left = work.k_extent; left > 0; left -= params.segment_k) {
+        work.k_extent = min_of(left, params.segment_k);
         Mainloop::multiply(params.operands, work, row, lane, ring, segment, [&] {
-          if (left <= Config::kSegmentK) issued();
+          if (left <= params.segment_k) issued();
         });
         JC_UNROLL
         for (int i = 0; i < kMmasM * kCount; ++i)

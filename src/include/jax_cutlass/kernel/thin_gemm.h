@@ -19,13 +19,13 @@ namespace jc {
 //   kTileK, kSplitK, kStages  a stage's and a block's part of K, and the stages in shared memory
 //   kSubtileM, kSubtileN      a subtile's accumulators
 //   kSlices                   how many subtiles share those accumulators
-//   kStepK, kUnroll           the part of K that a slice takes in turn, and how many are unrolled
+//   kUnroll                   how many of the operator's steps along K are unrolled
 //   kRowsFirst                whether neighbouring blocks take tiles that lie one below the other
 //   kStagesResult             whether results pass through shared memory on their way out
 //   kIsInvariant              whether a zero's sign must be the same as from the other kernels
 //   Visitor, kIsFused         the visitor, and whether it does more than store
 //   kThreads, kMinBlocks
-template <class Config, template <class, class, int, int, int, int, int> class OpOf>
+template <class Config, template <class, class, int, int, int, int> class OpOf>
 class ThinGemm {
   using A = SharedTile<typename Config::A>;
   using B = SharedTile<typename Config::B>;
@@ -37,13 +37,13 @@ class ThinGemm {
   static JC_CONSTEXPR int count(int size, int step) { return (size - 1) / step + 1; }
 
   static constexpr int kTileK = Config::kTileK;
-  static constexpr int kStep = Config::kStepK;
   static constexpr int kStages = Config::kStages;
   static constexpr int kSlices = Config::kSlices;
   static constexpr int kDown = count(Out::kLines, Config::kSubtileM);
   static constexpr int kAcross = count(Out::kLine, Config::kSubtileN);
   static constexpr int kSubtiles = kSlices * Out::kMatrices * kDown * kAcross;
-  using Op = OpOf<A, B, Config::kSubtileM, Config::kSubtileN, kDown, kAcross, kStep>;
+  using Op = OpOf<A, B, Config::kSubtileM, Config::kSubtileN, kDown, kAcross>;
+  static constexpr int kStep = Op::kStep;
 
   static constexpr bool kLoops = Config::kSplitK > kTileK;
   static constexpr int kGroups = Config::kThreads / Op::kLanes;

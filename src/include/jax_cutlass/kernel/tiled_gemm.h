@@ -10,7 +10,7 @@ namespace jc {
 
 // With a pair of weights, each has half of the tile's columns.
 //
-// Config gives kTileM, kTileN, kSegmentK and kMinBlocks; ElementA and ElementB; kKMajorA and
+// Config gives kTileM, kTileN, kSegmented and kMinBlocks; ElementA and ElementB; kKMajorA and
 // kKMajorB; kGathersA and kGathersB; Visitor; and Schedule. Pipeline gives what PipelinedMainloop
 // needs, Layout and Epilogue.
 template <class Config, class Pipeline>
@@ -41,6 +41,7 @@ struct TiledGemm {
     typename Visitor::Params visitor;
     typename WarpOp::Params warp;
     RowIndex row_index;
+    int segment_k;  // It is a power of two.
   };
 
   template <bool kKMajor, bool kGathers, class T>
@@ -57,16 +58,17 @@ struct TiledGemm {
             kGathers ? RowIndex{index.entries + line, index.table_rows} : RowIndex{}};
   }
 
-  // With kSegmentK, it sums each segment of K on its own, and then adds those sums in order.
-  static JC_DEVICE typename WarpOp::Result multiply(Mainloop mainloop, int k_extent) {
+  // With kSegmented, it sums each segment of K on its own, and then adds those sums in order.
+  static JC_DEVICE typename WarpOp::Result multiply(Mainloop mainloop, int k_extent,
+                                                    int segment_k) {
     auto accum = WarpOp::identity();
-    if constexpr (Config::kSegmentK == 0) {
-      mainloop.accumulate(k_extent, accum);
+    if constexpr (!Config::kSegmented) {
+      mainloop.accumulate(k_extent, accum, [](int /*done*/) {});
       return accum;
     } else {
       auto total = WarpOp::identity();
       mainloop.accumulate(k_extent, accum, [&](int done) {
-        if (done % Config::kSegmentK != 0 && done < k_extent) return;
+        if ((done & (segment_k - 1)) != 0 && done < k_extent) return;
         JC_UNROLL
         for (int i = 0; i < Config::kThreadM; ++i) {
           JC_UNROLL
@@ -103,7 +105,7 @@ struct TiledGemm {
     };
     const auto accum = multiply(
         {{a, thread}, weights(), WarpOp(Layout::position(thread), params.warp), shared_memory()},
-        work.k_extent);
+        work.k_extent, params.segment_k);
 
     work.result.index[kBatchAxes - 1] += block_index_y() * params.split_batch_step;
     Epilogue(Visitor(params.visitor, work.result), window, shared_memory(), thread).write(accum);

@@ -30,12 +30,8 @@ class PipelinedMainloop {
   JC_DEVICE PipelinedMainloop(const LoaderA& a, const LoaderB& b, const WarpOp& warp, float* shared)
       : a_(a), b_(b), warp_(warp), shared_(shared) {}
 
-  // Adds the product over `k_extent` values of K to `accum`. On return the shared memory is free.
-  JC_DEVICE void accumulate(int k_extent, typename WarpOp::Result& accum) {
-    accumulate(k_extent, accum, [](int /*done*/) {});
-  }
-
-  // This form calls after_stage(done) whenever `accum` has the first `done` values of K.
+  // Adds the product over `k_extent` values of K to `accum`, and calls after_stage(done) whenever
+  // that has the first `done` of them. On return the shared memory is free.
   template <class AfterStage>
   JC_DEVICE void accumulate(int k_extent, typename WarpOp::Result& accum, AfterStage after_stage) {
     fill_pipeline(k_extent);

@@ -31,7 +31,7 @@ struct SharedOperand {
 };
 
 // A warp multiplies with mma.sync. float32 operands are rounded to TF32.
-template <class A, class B, int kRows, int kColumns, int kDown, int kAcross, int kStep>
+template <class A, class B, int kRows, int kColumns, int kDown, int kAcross>
 class MmaThinOp {
   using T = typename A::T;
   static constexpr int kFragmentsM = kRows / 16;
@@ -39,7 +39,7 @@ class MmaThinOp {
 
  public:
   static constexpr int kLanes = kWarpSize;
-  static_assert(kStep * sizeof(T) == 32);
+  static constexpr int kStep = 32 / sizeof(T);
   static constexpr int kWidth = 2;  // So many of a thread's accumulators are neighbours in a row.
 
   JC_DEVICE MmaThinOp(int down, int across, int lane)
@@ -143,13 +143,13 @@ class MmaThinOp {
 
 // A thread multiplies in float32, in the order of K. Its rows lie kDown apart and its columns
 // kAcross, so that neighbouring threads read and write neighbouring elements.
-template <class A, class B, int kRows, int kColumns, int kDown, int kAcross, int kStep>
+template <class A, class B, int kRows, int kColumns, int kDown, int kAcross>
 class SimtThinOp {
   using T = typename A::T;
 
  public:
   static constexpr int kLanes = 1;
-  static_assert(kStep * sizeof(T) % 16 == 0);
+  static constexpr int kStep = 16 / sizeof(T);
   static constexpr int kWidth = 1;
 
   JC_DEVICE SimtThinOp(int down, int across, int /*lane*/) : row_(down), column_(across) {}

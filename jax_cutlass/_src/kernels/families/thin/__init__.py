@@ -17,7 +17,7 @@ __all__ = ["ThinPlan", "is_exclusive", "plans", "why_not"]
 
 # Fixed tiles win if every size exceeds the first of these, and the number of terms the second.
 _MAX_THIN_SIZE, _MAX_SMALL_TERMS = 160, 2**30
-_FEW_RESULTS = 2**17  # Without splits of K, fixed tiles of so many would leave SMs idle.
+_FEW_RESULTS = 2**17  # Under batch_invariant, fixed tiles of so many may leave SMs idle.
 
 
 def why_not(problem: Problem, gpu: Gpu) -> str | None:

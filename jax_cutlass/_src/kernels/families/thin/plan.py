@@ -17,7 +17,7 @@ from jax_cutlass._src.kernels.families.thin.shared_tile import (
     SharedTile,
     shared_tile,
 )
-from jax_cutlass._src.kernels.families.thin.tiles import ThinTile, step_bytes
+from jax_cutlass._src.kernels.families.thin.tiles import ThinTile
 from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.source import CXX_TYPES, Launch, struct_source
 from jax_cutlass._src.kernels.tiled import TiledPlan
@@ -117,7 +117,6 @@ class ThinPlan(TiledPlan):
                 "kSubtileM": tile.subtile_m,
                 "kSubtileN": tile.subtile_n,
                 "kSlices": tile.slices,
-                "kStepK": step_bytes(tile.uses_mma) // ELEMENT_BYTES[problem.a.dtype],
                 "kUnroll": self._unroll,
                 # Blocks that run together then share the larger operand, unless K is very short.
                 "kRowsFirst": problem.m < min(problem.n, 4 * problem.k),

@@ -126,7 +126,7 @@ def _pipelines(problem: Problem, gpu: Gpu, block: Block) -> Iterator[tuple[int, 
     tiles *= ceil_div(problem.m, block.m) * ceil_div(problem.n, block.n)
     # Small parts of a matrix are only for filling the GPU, which splits of K do better.
     is_cut = any(side < min(size, 16) for side, size in zip(block[1:], whole, strict=True))
-    shares = () if is_cut and not segment_k(problem) else (1, 2, 4, 8, 16)
+    shares = () if is_cut else (1, 2, 4, 8, 16)
     lengths = split_lengths(problem, (gpu.sms * x // 4 // tiles for x in shares), 4 * step)
     if not segment_k(problem):  # A block here cannot sum segments apart.
         lengths = [k, *(x for x in lengths if each * x >= _MIN_SPLIT_BYTES)]

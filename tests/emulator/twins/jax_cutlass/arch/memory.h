@@ -51,13 +51,12 @@ void store_shared(float* target, const Vector<T, kCount>& value, Site site = Sit
 template <int kCount, bool kThroughL1 = false>
 void cp_async(float* target, const float* source, bool valid, Site site = Site::caller()) {
   static_assert(kHasCpAsync || kCount == 0);
-  constexpr std::size_t kBytes = kCount * sizeof(float);
-  emulator::cp_async(target, source, kBytes, valid ? kBytes : 0, site);
+  emulator::cp_async(target, source, kCount * sizeof(float), valid, site);
 }
 
 template <bool kThroughL1>
 void cp_async_if(float* target, const void* source, bool wanted, Site site = Site::caller()) {
-  if (wanted) emulator::cp_async(target, source, 16, 16, site);
+  if (wanted) emulator::cp_async(target, source, 16, true, site);
 }
 
 template <int kBytes>
