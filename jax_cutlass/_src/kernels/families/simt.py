@@ -67,6 +67,8 @@ TILES = {
     4: {SimtTile(32,  64,  8,  4, 4,  4,    1,     2,     2): 1.0},
 }
 # fmt: on
+# Slices serve so few rows better than these tiles, but batch_invariant rules slices out.
+_INVARIANT_TILES = {SimtTile(32, 128, 16, 8, 8, 4, 1, 2, 8): 1.05}
 
 _VECTOR = 4
 _MIN_PAIR_N = 64  # Half of a narrower row does not cover the banks of shared memory.
@@ -90,13 +92,19 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 def plans(problem: Problem, gpu: Gpu) -> Iterator["SimtPlan"]:
     semiring = problem.gemm.semiring
     instructions = semiring.multiply.function.instructions + 1 if semiring else 1
-    for tile in TILES[problem.registers]:
+    for tile in _speeds(problem):
         if (
             tile.thread_m * tile.thread_n <= max(16, _MAX_LOOP_INSTRUCTIONS // instructions)
             and not (problem.gemm.batch_invariant and tile.slices > 1)
             and not (problem.accumulators == 2 and tile.n < _MIN_PAIR_N)
         ):
             yield from SimtPlan(problem, gpu, tile, problem.k).variants(may_split=True)
+
+
+def _speeds(problem: Problem) -> dict[SimtTile, float]:
+    """Returns the problem's tiles, each with its relative speed."""
+    has_more = problem.gemm.batch_invariant and problem.is_ordinary
+    return TILES[problem.registers] | (_INVARIANT_TILES if has_more else {})
 
 
 @dataclass(frozen=True)
@@ -158,7 +166,7 @@ class SimtPlan(PipelinedPlan):
         return max(self.stages * stage, registers(self.problem.accumulator_dtype) * epilogue)
 
     def kernel_cycles(self) -> float:
-        problem, speed = self.problem, TILES[self.problem.registers][self.tile]
+        problem, speed = self.problem, _speeds(self.problem)[self.tile]
         if semiring := problem.gemm.semiring:
             instructions = semiring.multiply.function.instructions + 1
             term = instructions * problem.registers / min(speed, _SEMIRING_SPEED)
