@@ -5,7 +5,7 @@ import numpy as np
 
 import jax_cutlass as jc
 
-E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+E2M1, E4M3, E5M2, E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 
 
 def quantized(*shape, codes="int4", block=(128, 1), dtype="bfloat16", scales=None, seed=0):

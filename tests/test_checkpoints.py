@@ -374,7 +374,7 @@ def group_sizes(*sizes):
         ({"qweight": ones(5, 16, dtype="i8")}, TypeError, "qweight must be int32 or uint32, not"),
         ({"qzeros": ones(6, dtype="i4")}, ValueError, "qzeros must hold matrices"),
         ({"scales": ones(16, 3)}, ValueError, "needs scales of shape (groups, 16), not (16, 3)"),
-        ({"scales": ones(3, 16, dtype="i4")}, TypeError, "or float16, not int32"),
+        ({"scales": ones(3, 16, dtype="i4")}, TypeError, "float8_e8m0fnu, not int32"),
         ({"group_size": 8}, ValueError, "group_size=8 needs 5 rows of scales, not 3"),
         ({"group_size": 0}, ValueError, "group_size must be positive"),
         ({"group_size": 16.0}, TypeError, "group_size must be an integer"),

@@ -164,8 +164,8 @@ def test_an_overwritten_checkpoint_is_read_afresh(tmp_path):
 def test_a_newer_record_is_refused(tmp_path):
     save(tmp_path / "saved", weights())
     (record,) = (tmp_path / "saved").glob("jax_cutlass_*")
-    record.write_text("[2]")
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade jax_cutlass"):
+    record.write_text("[3]")
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade jax_cutlass"):
         restore(tmp_path / "saved", weights())
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_cutlass as jc
-from tests.quantized import E4M3, E5M2, quantized
+from tests.quantized import E2M1, E4M3, E5M2, quantized
 from tests.support import assert_same, exact, normal
 
 SAMPLE = Path(__file__).parent / "samples" / "quantized_v1.npz"
@@ -30,7 +30,7 @@ def sample_arrays():
 
 @settings(max_examples=12)
 @given(
-    st.sampled_from(["int4", "uint4", "int8", "uint8", E4M3, E5M2]),
+    st.sampled_from(["int4", "uint4", "int8", "uint8", E4M3, E5M2, E2M1, "nf4"]),
     blocks,
     blocks,
     st.integers(1, 140),
@@ -40,7 +40,8 @@ def test_each_value_is_within_half_a_step_of_its_code(codes, down, across, rows)
     array = jc.quantize(x, codes, (down, across))
     assert (array.shape, array.dtype, array.block_shape) == (x.shape, x.dtype, (down, across))
     error, down, across = np.abs(exact(array.dequantize()) - exact(x)), down % 999, across % 999
-    share = {"int4": 1 / 14, "uint4": 1 / 15, E4M3: 1 / 28, E5M2: 1 / 14}.get(codes, 1 / 254)
+    shares = {"int4": 1 / 15, "uint4": 1 / 15, E4M3: 1 / 28, E5M2: 1 / 14, E2M1: 1 / 6}
+    share = (shares | {"nf4": 0.152}).get(codes, 1 / 254)
     for i, j in np.ndindex(-(-rows // down), -(-7 // across)):
         block = np.s_[:, i * down : (i + 1) * down, j * across : (j + 1) * across]
         assert (
@@ -48,7 +49,23 @@ def test_each_value_is_within_half_a_step_of_its_code(codes, down, across, rows)
         ).all()
 
 
-@pytest.mark.parametrize("codes", ["int4", "uint4", "int8", E4M3])
+def test_int4_gives_the_larger_extreme_the_longer_side():
+    x = jnp.array([[8, -8, 4], [-7, 7, 1], [1, -3, 0]], "bfloat16") / 4
+    assert_same(jc.quantize(x, "int4", (-1, 1)).dequantize(), x)
+
+
+@pytest.mark.parametrize("codes", ["int4", "uint4", "int8", "uint8", E4M3, E2M1, "nf4"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_scale_that_would_underflow_still_holds_the_extremes(codes, dtype):
+    limits = jnp.finfo(dtype)
+    least = float(limits.smallest_subnormal if dtype == "float16" else limits.tiny)
+    x = (least * np.array([[1], [0], [-1]]) * np.arange(1, 200)).astype(limits.dtype)
+    error = abs(exact(jc.quantize(x, codes, (-1, 1)).dequantize()) - exact(x))
+    assert (error <= np.maximum(exact(x)[0] / 5, least)).all()
+    assert (error[0] < exact(x)[0]).all()
+
+
+@pytest.mark.parametrize("codes", ["int4", "uint4", "int8", E4M3, E2M1, "nf4"])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_extreme_blocks(codes, dtype):
     most = float(jnp.finfo(dtype).max)
@@ -97,7 +114,7 @@ def test_it_survives_files_pickles_and_export():
     ("change", "report"),
     [
         ({"header": None}, "needs a header"),
-        ({"header": np.array([2, 0])}, "format version 2.*upgrade jax_cutlass"),
+        ({"header": np.array([3, 0])}, "format version 3.*upgrade jax_cutlass"),
         ({"header": np.array([1, 9, 5, 32, 2, 70, 5, 1, 0])}, "not the header"),
         ({"header": np.array([1, 0, 5, 16, 2, 70, 5, 1, 0])}, r"needs scales of shape \(2, 5, 3\)"),
         ({"codes": None}, "lacks its codes"),

@@ -82,7 +82,7 @@ def _are_stored_alike(first: Any, second: Any) -> bool:
         return False
     (form, *leaves), (other_form, *others) = parts_of(first), parts_of(second)
     dtypes = [[getattr(leaf, "dtype", None) for leaf in own] for own in (leaves, others)]
-    return form == other_form and str(dtypes[0]) == str(dtypes[1]) and leaves[-1] is None
+    return form == other_form and str(dtypes[0]) == str(dtypes[1]) and parts_of(first).order is None
 
 
 def _multiplies_codes(lhs: Any, rhs: Any, call: Call) -> bool:
@@ -110,13 +110,14 @@ def _resolve(lhs: Any, weights: Sequence[Any], call: Call) -> Gemm | str:
     """Returns the product of the stored arrays, or why XLA must run it."""
     if call.implementation == "xla":
         return ASKED
-    (form, _, scales, _, order), both = parts_of(weights[0]), isinstance(lhs, QuantizedArray)
+    (form, _, scales, _, order, _), both = parts_of(weights[0]), isinstance(lhs, QuantizedArray)
     left = Operand(lhs, ())
     if both:
         left = Operand(unpacked_codes(lhs), (), _for_each(parts_of(lhs).scales, -2, lhs))
     quantization = Quantization(form.packing, -weights[0].shape[-2] % form.packing.run, form.dtype)
     right = (
-        Operand(x.codes, (), x.scales, x.zero_points, quantization) for x in map(parts_of, weights)
+        Operand(x.codes, (), x.scales, x.zero_points, x.tensor_scale, quantization)
+        for x in map(parts_of, weights)
     )
     gemm = call.resolve(lhs, weights, jax.tree.map(jnp.asarray, [left, *right]))
     if isinstance(gemm, str):

@@ -11,7 +11,7 @@ FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 # Hopper's tensor cores multiply these 8-bit types.
 BYTE_TYPES = ("int8", *FP8_TYPES)
 # Quantised weights may also have codes of these 4-bit types.
-NIBBLE_TYPES = ("int4",)
+NIBBLE_TYPES = ("int4", "float4_e2m1fn", "nf4")
 # Tensor cores multiply these only with mma.sync.
 DOUBLE_TYPES = ("float64", "complex128")
 # The SIMT kernel takes these beside the plain types.

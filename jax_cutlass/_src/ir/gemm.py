@@ -46,6 +46,7 @@ class Operand:
     labels: Labels = _static()
     scales: Array = None
     zero_points: Array = None
+    tensor_scale: Array = None  # It multiplies all scales of a matrix.
     quantization: Quantization | None = _static(None)
     # It is a tangent that primitives/scaled_sum.py made.
     is_scaled_sum: bool = _static(False)
@@ -63,6 +64,11 @@ class Operand:
             return tuple(self.data.shape)
         (*batch, runs, width), (packing, padding, _) = self.data.shape, self.quantization
         return (*batch, runs * packing.run - (padding or 0), width // packing.run_elements)
+
+    @property
+    def scaling(self) -> tuple[Array, Array, Array]:
+        """Returns the arrays that turn its codes into values, or None for those that it lacks."""
+        return self.scales, self.zero_points, self.tensor_scale
 
     @property
     def dtype(self) -> str:

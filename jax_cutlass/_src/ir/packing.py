@@ -6,6 +6,21 @@ from jax_cutlass._src.ir.dtypes import NIBBLE_TYPES
 
 WHOLE = -1  # A block of this size spans its axis.
 
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# A code of these types indexes 16 values. NF4's are the quantiles of a normal distribution that
+# Dettmers et al. list in "QLoRA" (2023).
+# fmt: off
+CODEBOOKS = {
+    "float4_e2m1fn": (*_E2M1, *(-value for value in _E2M1)),
+    "nf4": (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+}
+# fmt: on
+
 
 def block_count(size: int, block: int) -> int:
     return 1 if block == WHOLE else -(-size // block)
@@ -28,5 +43,5 @@ class Packing(NamedTuple):
 
     @property
     def run_elements(self) -> int:
-        """Returns how many stored elements hold a run: 32-bit words for int4, and else bytes."""
+        """Returns how many stored elements hold a run: words for 4-bit codes, and else bytes."""
         return 4 if self.bits == 4 else 128

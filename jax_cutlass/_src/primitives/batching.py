@@ -57,7 +57,7 @@ def _mapped(gemm: Gemm, dims: Gemm, leaves: Sequence[Any], axes: Sequence[int | 
     def labelled(operand: Operand, own: Operand, needs_axis: bool) -> Operand:
         axis = own.data
         if needs_axis and (operand.quantization or gemm.quantization or axis is None):
-            arrays = zip(*((x.data, x.scales, x.zero_points) for x in (operand, own)), strict=True)
+            arrays = zip(*((x.data, *x.scaling) for x in (operand, own)), strict=True)
             operand, axis = (
                 filled(operand, [_first(x, i, size) for x, i in arrays if x is not None]),
                 0,

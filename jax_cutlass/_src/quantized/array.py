@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
@@ -11,12 +12,13 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.ir.dtypes import BYTE_TYPES
+from jax_cutlass._src.ir.dtypes import BYTE_TYPES, NIBBLE_TYPES
 from jax_cutlass._src.ir.packing import Packing
 from jax_cutlass._src.quantized import checkpoints, orbax, stored
 from jax_cutlass._src.quantized.codes import pack, unpack, values
-from jax_cutlass._src.quantized.form import LEAVES, VALUE_TYPES, Form, checked_block
+from jax_cutlass._src.quantized.form import SCALE_TYPES, VALUE_TYPES, Form, checked_block
 from jax_cutlass._src.quantized.rounding import Unpacked, round_to_codes
+from jax_cutlass._src.quantized.view import PLAIN, View
 
 
 class QuantizedArray:
@@ -33,14 +35,21 @@ class QuantizedArray:
     _scales: jax.Array
     _zero_points: jax.Array | None
     _order: jax.Array | None  # The row of the matrix that each row of the codes stands for.
+    _tensor_scale: jax.Array | None
 
     def __init__(self) -> None:
         raise TypeError("make a QuantizedArray with jax_cutlass.quantize, or a from_ method")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        allowed = ([self._form.storage_dtype], VALUE_TYPES, ["int8"], ["int32"])
-        for name, leaf, dtypes in zip(LEAVES, self._leaves, allowed, strict=True):
+        return self._form.view.shape(self._packed_shape)
+
+    @property
+    def _packed_shape(self) -> tuple[int, ...]:
+        """The shape of its packed matrices, or an error if the leaves do not fit each other."""
+        names = self._form.leaves
+        allowed = ([self._form.storage_dtype], SCALE_TYPES, ["int8"], ["int32"], ["float32"])
+        for name, leaf, dtypes in zip(names, self._leaves, allowed, strict=False):
             if leaf is not None and leaf.dtype.name not in dtypes:
                 raise TypeError(
                     f"a quantised array's {name} must be {' or '.join(dtypes)}, not {leaf.dtype}; "
@@ -51,8 +60,8 @@ class QuantizedArray:
         if self._order is not None and shape[-2] != self._form.shape[0]:
             raise ValueError("weights with an activation order cannot be cut along their rows")
         blocks = self._form.scales_shape(shape)
-        needed = (blocks, blocks, shape[:-1])
-        for name, leaf, wanted in zip(LEAVES[1:], self._leaves[1:], needed, strict=True):
+        needed = (blocks, blocks, shape[:-1], (*shape[:-2], 1, 1))
+        for name, leaf, wanted in zip(names[1:], self._leaves[1:], needed, strict=False):
             if leaf is not None and leaf.shape != wanted:
                 raise ValueError(
                     f"a quantised array of shape {shape} with blocks of {self.block_shape} needs "
@@ -62,7 +71,16 @@ class QuantizedArray:
 
     @property
     def ndim(self) -> int:
-        return len(self._codes.shape)
+        return len(self._codes.shape) - 2 + len(self._form.view.permutation)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that its codes and scales take."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -71,7 +89,9 @@ class QuantizedArray:
 
     @property
     def block_shape(self) -> tuple[int, int]:
-        return self._form.packing.block
+        """The rows and the columns that share a scale."""
+        (down, across), view = self._form.packing.block, self._form.view
+        return (down, across) if view.permutation[0] <= len(view.rows) else (across, down)
 
     def dequantize(self) -> jax.Array:
         """Returns `(codes - zero_points) * scales`, computed in float32 and rounded to `dtype`."""
@@ -86,22 +106,27 @@ class QuantizedArray:
         block_shape: tuple[int, int] | None = None,
         *,
         zero_points: ArrayLike | None = None,
+        tensor_scale: ArrayLike | None = None,
         dtype: DTypeLike = jnp.bfloat16,
         transpose: bool = False,
     ) -> Self:
         """Reads codes and the scales that multiply them, such as `weight` and `weight_scale_inv`.
 
         Args:
-            weight: The codes, in int4, uint4, int8, uint8 or fp8.
-            scales: One for each block. The last block along an axis may be partial.
+            weight: The codes, in int4, uint4, int8, uint8, fp4 or fp8.
+            scales: One for each block, in a float type of 16 or 32 bits, float8_e4m3fn or
+                float8_e8m0fnu. The last block along an axis may be partial.
             block_shape: Along the last two axes of `weight`. It may be left out if there is one
                 scale for each row, for each column or in all, and the shapes say which.
             zero_points: Integers of the scales' shape, which are subtracted from integer codes.
                 Unsigned codes need them.
+            tensor_scale: A factor on all scales of a matrix, as NVFP4 has.
             dtype: Of the values that it stands for.
             transpose: Whether to exchange the last two axes. PyTorch stores a layer as (N, K).
         """
         found = checkpoints.read_scaled(weight, scales, block_shape, zero_points, transpose)
+        if tensor_scale is not None:
+            found = checkpoints.with_tensor_scale(found, tensor_scale)
         return cls._packed(found, dtype)
 
     @classmethod
@@ -142,24 +167,31 @@ class QuantizedArray:
         found = checkpoints.read_awq(qweight, scales, qzeros, group_size)
         return cls._packed(found, found.scales.dtype if dtype is None else dtype)
 
+    @property
+    def mT(self) -> "QuantizedArray":
+        """It with its last two axes exchanged. The leaves stay as they are."""
+        *firsts, rows, columns = self._form.view.permutation
+        return viewed(self, self._form.view._replace(permutation=(*firsts, columns, rows)))
+
     def state_dict(self) -> dict[str, np.ndarray[Any, Any]]:
         """Returns all of it as NumPy arrays of integers, which any file format can hold."""
         _ = self.shape  # That checks the leaves, whose dtypes the state does not keep.
-        return stored.write(self._form, dict(zip(LEAVES, self._leaves, strict=True)))
+        return stored.write(self._form, dict(zip(self._form.leaves, self._leaves, strict=True)))
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, ArrayLike]) -> Self:
         """Reads what `state_dict` gave in this release or any earlier one."""
         form, leaves = stored.read(state)
-        array = cls._unflatten(form, [leaves.get(name) for name in LEAVES])
+        array = cls._unflatten(form, [leaves.get(name) for name in form.leaves])
         _ = array.shape  # That checks the leaves.
         return array
 
     def __repr__(self) -> str:
         form = self._form
-        if not hasattr(self._codes, "shape"):  # JAX puts all sorts of things into pytrees.
+        try:
+            sizes = ",".join(map(str, self.shape))
+        except (AttributeError, TypeError, ValueError):  # JAX puts anything into pytrees.
             return f"QuantizedArray({form.packing.codes}, leaves={self._leaves})"
-        sizes = ",".join(map(str, form.shape_of(self._codes.shape)))
         return f"QuantizedArray({form.dtype}[{sizes}], {form.packing.codes}, {self.block_shape})"
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
@@ -175,29 +207,31 @@ class QuantizedArray:
         vars(self).update(vars(self._unflatten(Form.from_header(state[0]), state[1])))
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], Form]:
-        keys = map(jax.tree_util.GetAttrKey, LEAVES)
+        keys = map(jax.tree_util.GetAttrKey, self._form.leaves)
         return list(zip(keys, orbax.guarded(self._form, self._leaves), strict=True)), self._form
 
     @classmethod
     def _unflatten(cls, form: Form, leaves: Any) -> Self:
         array = object.__new__(cls)
         array._form = form
-        array._codes, array._scales, array._zero_points, array._order = leaves
+        array._codes, array._scales, array._zero_points, array._order, *rest = leaves
+        (array._tensor_scale,) = rest or [None]
         return array
 
     @property
     def _leaves(self) -> tuple[Any, ...]:
-        return self._codes, self._scales, self._zero_points, self._order
+        leaves = self._codes, self._scales, self._zero_points, self._order, self._tensor_scale
+        return leaves[: len(self._form.leaves)]
 
     @classmethod
     def _packed(cls, found: Unpacked, dtype: DTypeLike) -> Self:
         if (name := jnp.dtype(dtype).name) not in VALUE_TYPES:
             raise TypeError(f"dtype must be float32, bfloat16 or float16, not {name}")
         *_, rows, columns = found.codes.shape
-        form = Form(found.packing, name, (rows, columns))
+        form = Form(found.packing, name, (rows, columns), PLAIN, found.tensor_scale is not None)
         shifted = found.zero_points is not None
         codes = found.codes if form.is_plain else _pack(found.codes, found.packing, shifted)
-        return cls._unflatten(form, (codes, found.scales, found.zero_points, found.order))
+        return cls._unflatten(form, (codes, *found[2:])[: len(form.leaves)])
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: tuple[int, int]) -> QuantizedArray:
@@ -205,15 +239,11 @@ def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: tuple[int, int]) -> Qu
 
     Args:
         x: Matrices in float32, bfloat16 or float16. Weights have the shape (..., K, N).
-        dtype: Of the codes: int4, int8, float8_e4m3fn or float8_e5m2. With uint4 and uint8, each
-            block also has a zero point.
+        dtype: Of the codes: int4, int8, float4_e2m1fn, "nf4", float8_e4m3fn or float8_e5m2. With
+            uint4 and uint8, each block also has a zero point.
         block_shape: The rows and columns that share a scale. -1 stands for the whole axis.
     """
-    name, block, array = jnp.dtype(dtype).name, checked_block(block_shape), jnp.asarray(x)
-    if name not in ("int4", "uint4", "uint8", *BYTE_TYPES):
-        raise TypeError(
-            f"codes must be int4, uint4, int8, uint8, float8_e4m3fn or float8_e5m2, not {name}"
-        )
+    name, block, array = checked_codes(dtype), checked_block(block_shape), jnp.asarray(x)
     if array.dtype.name not in VALUE_TYPES:
         raise TypeError(f"quantize takes float32, bfloat16 or float16 values, not {array.dtype}")
     if array.ndim < 2:
@@ -222,37 +252,58 @@ def quantize(x: ArrayLike, dtype: DTypeLike, block_shape: tuple[int, int]) -> Qu
     return result
 
 
+def checked_codes(dtype: DTypeLike) -> str:
+    """Returns the name of a type of codes that `quantize` can make."""
+    name = "nf4" if isinstance(dtype, str) and dtype == "nf4" else jnp.dtype(dtype).name
+    if name not in (known := (*NIBBLE_TYPES, "uint4", "uint8", *BYTE_TYPES)):
+        raise TypeError(f"codes must be one of {', '.join(known)}, not {name}")
+    return name
+
+
 class Parts(NamedTuple):
     form: Form
     codes: jax.Array
     scales: jax.Array
     zero_points: jax.Array | None
     order: jax.Array | None
+    tensor_scale: jax.Array | None = None
+
+    def array(self) -> QuantizedArray:
+        return QuantizedArray._unflatten(self.form, self[1 : 1 + len(self.form.leaves)])
 
 
 def parts_of(array: QuantizedArray) -> Parts:
     return Parts(array._form, *array._leaves)
 
 
+def viewed(array: QuantizedArray, view: View = PLAIN) -> QuantizedArray:
+    """Returns the same packed matrices in another view."""
+    return QuantizedArray._unflatten(array._form._replace(view=view), array._leaves)
+
+
 def unpacked_codes(array: QuantizedArray) -> jax.Array:
-    """Returns codes of the array's shape, with their rows in stored order."""
+    """Returns codes in the shape of the packed matrices, with their rows in stored order."""
     if array._form.is_plain:
         return jnp.asarray(array._codes)
-    rows = array.shape[-2]
+    rows = array._packed_shape[-2]
     unpacking = functools.partial(unpack, packing=array._form.packing, k=rows)
     return compat.sharded_like_first(unpacking)(jnp.asarray(array._codes))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def dequantized(array: QuantizedArray, dtype: np.dtype[Any]) -> jax.Array:
-    def matrices(codes: jax.Array, scales: jax.Array, zero_points: Any, order: Any) -> jax.Array:
-        rows = values(codes, array.block_shape, dtype, scales, zero_points)
+    form, _, scales, zero_points, order, tensor_scale = parts_of(array)
+
+    def matrices(codes: jax.Array, order: Any, *scaling: Any) -> jax.Array:
+        rows = values(codes, form.packing, dtype, *scaling)
         if order is None:
             return rows
         return jnp.take_along_axis(rows, jnp.argsort(order)[..., None], -2)
 
-    _ = array.shape  # That checks the leaves.
-    return compat.sharded_like_first(matrices)(unpacked_codes(array), *array._leaves[1:])
+    (*batch, rows, columns), scaling = array._packed_shape, (scales, zero_points, tensor_scale)
+    packed = compat.sharded_like_first(matrices)(unpacked_codes(array), order, *scaling)
+    axes = (*range(len(batch)), *(len(batch) + axis for axis in form.view.permutation))
+    return packed.reshape(*batch, *form.view.split(rows, columns)).transpose(axes)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_cutlass._src.ir.dtypes import BYTE_TYPES, FP8_TYPES
+from jax_cutlass._src.ir.dtypes import BYTE_TYPES
 from jax_cutlass._src.ir.packing import WHOLE, Packing, block_count
 from jax_cutlass._src.quantized import gptq
 from jax_cutlass._src.quantized.codes import Tensor, fields
-from jax_cutlass._src.quantized.form import VALUE_TYPES, checked_block
+from jax_cutlass._src.quantized.form import SCALE_TYPES, checked_block
 from jax_cutlass._src.quantized.rounding import Unpacked
 
 Shape = tuple[int, ...]
@@ -33,10 +33,8 @@ def read_scaled(
 ) -> Unpacked:
     codes, factors = _tensor(weight), _scales(scales)
     name = codes.dtype.name
-    if name not in ("int4", "uint4", "uint8", *BYTE_TYPES):
-        raise TypeError(
-            f"weight must be int4, uint4, int8, uint8, float8_e4m3fn or float8_e5m2, not {name}"
-        )
+    if name not in (known := ("int4", "uint4", "float4_e2m1fn", "uint8", *BYTE_TYPES)):
+        raise TypeError(f"weight must be one of {', '.join(known)}, not {name}")
     if codes.ndim < 2:
         raise ValueError(f"weight must hold matrices, but has shape {codes.shape}")
     if name[0] == "u" and zero_points is None:
@@ -62,6 +60,16 @@ def read_scaled(
     packing = Packing(name.lstrip("u"), block[::-1] if transpose else block)
     signed = _scaled_codes(codes, offset, bool(transpose))
     return Unpacked(packing, signed, jnp.asarray(arranged(factors)), zeros)
+
+
+def with_tensor_scale(found: Unpacked, tensor_scale: ArrayLike) -> Unpacked:
+    batch, scale = found.codes.shape[:-2], _scales(tensor_scale)
+    if scale.size != 1 and scale.shape not in (batch, (*batch, 1), (*batch, 1, 1)):
+        raise ValueError(
+            f"tensor_scale must be one number for each matrix, in shape {batch}, not {scale.shape}"
+        )
+    each = jnp.broadcast_to(scale.reshape(() if scale.size == 1 else batch), batch)
+    return found._replace(tensor_scale=each.astype(jnp.float32)[..., None, None])
 
 
 def read_gptq(
@@ -112,6 +120,8 @@ def read_awq(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _scaled_codes(weight: jax.Array, offset: int, transpose: bool) -> jax.Array:
+    if weight.dtype.name == "float4_e2m1fn":
+        weight = jax.lax.bitcast_convert_type(weight, jnp.int4)
     codes = weight if weight.dtype.name in BYTE_TYPES else _signed(weight, offset)
     return jnp.asarray(codes.mT if transpose else codes)
 
@@ -164,8 +174,8 @@ def _scales(scales: ArrayLike) -> Tensor:
     tensor = _tensor(scales)
     if type(scales) is int or (isinstance(tensor, np.ndarray) and tensor.dtype == np.float64):
         return tensor.astype(np.float32)
-    if tensor.dtype.name not in VALUE_TYPES:
-        raise TypeError(f"scales must be float32, bfloat16 or float16, not {tensor.dtype}")
+    if tensor.dtype.name not in SCALE_TYPES:
+        raise TypeError(f"scales must be one of {', '.join(SCALE_TYPES)}, not {tensor.dtype}")
     return tensor
 
 
@@ -179,7 +189,7 @@ def _words(x: ArrayLike, name: str = "qzeros") -> Tensor:
 
 
 def _checked_zeros(zeros: Tensor, shape: Shape, codes: str) -> Tensor:
-    if codes in FP8_TYPES:
+    if "int" not in codes:
         raise TypeError(f"only integer codes have zero_points, but weight is {codes}")
     if not jnp.issubdtype(zeros.dtype, jnp.integer):
         raise TypeError(f"zero_points must be integers, not {zeros.dtype}")

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutlass._src.ir.packing import WHOLE, Packing
+from jax_cutlass._src.ir.packing import CODEBOOKS, WHOLE, Packing
 
 # Small tensors that come from NumPy are worked on there, which compiles nothing.
 Tensor = jax.Array | np.ndarray[Any, Any]
 
 
 def pack(codes: jax.Array, packing: Packing, zero_points: bool) -> jax.Array:
-    """Returns the codes in runs along K. int4 codes come as int8.
+    """Returns the codes in runs along K. 4-bit codes come as int8.
 
     Kernels multiply the filling by zero, so it must be finite. With zero points, code 0 may not be.
     """
@@ -22,7 +22,7 @@ def pack(codes: jax.Array, packing: Packing, zero_points: bool) -> jax.Array:
     runs = -(-k // packing.run)
     padding = [*[(0, 0)] * len(batch), (0, runs * packing.run - k), (0, 0)]
     padded = jnp.pad(codes, padding, "edge" if zero_points and k else "constant")
-    if packing.codes == "int4":
+    if packing.bits == 4:
         # A run's value 8 j + 2 w + i is nibble 4 i + j of word w.
         nibbles = padded.reshape(*batch, runs, 4, 4, 2, columns).astype(jnp.uint32) & 15
         j, i = (lax.broadcasted_iota(jnp.uint32, nibbles.shape, len(batch) + a) for a in (1, 3))
@@ -35,7 +35,7 @@ def unpack(packed: jax.Array, packing: Packing, k: int) -> jax.Array:
     *batch, runs, width = packed.shape
     columns = width // packing.run_elements
     codes = packed.reshape(*batch, runs, columns, packing.run_elements).mT
-    if packing.codes == "int4":
+    if packing.bits == 4:
         shape = (*batch, runs, 4, 4, 2, columns)
         words = jnp.broadcast_to(codes[..., None, :, None, :], shape)
         j, i = (lax.broadcasted_iota(jnp.uint32, shape, len(batch) + a) for a in (1, 3))
@@ -62,13 +62,23 @@ def spread(array: jax.Array, block: tuple[int, int], shape: tuple[int, ...]) -> 
 
 def values(
     codes: jax.Array,
-    block: tuple[int, int],
+    packing: Packing,
     dtype: Any,
     scales: jax.Array,
     zero_points: jax.Array | None = None,
+    tensor_scale: jax.Array | None = None,
 ) -> jax.Array:
     """Returns what unpacked codes stand for, computed in float32 and rounded to `dtype`."""
-    wide = codes.astype(jnp.float32)
+    wide, factors = numbers(codes, packing.codes), scales.astype(jnp.float32)
     if zero_points is not None:
-        wide -= spread(zero_points.astype(jnp.float32), block, codes.shape)
-    return (wide * spread(scales.astype(jnp.float32), block, codes.shape)).astype(dtype)
+        wide -= spread(zero_points.astype(jnp.float32), packing.block, codes.shape)
+    if tensor_scale is not None:
+        factors *= tensor_scale
+    return (wide * spread(factors, packing.block, codes.shape)).astype(dtype)
+
+
+def numbers(codes: jax.Array, name: str) -> jax.Array:
+    """Returns the numbers that unpacked codes of that type stand for, in float32."""
+    if name not in CODEBOOKS:
+        return codes.astype(jnp.float32)
+    return jnp.asarray(CODEBOOKS[name], jnp.float32).at[codes & 15].get(mode="promise_in_bounds")

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jax_cutlass._src.ir.packing import WHOLE, Packing, block_count
+from jax_cutlass._src.quantized.view import PLAIN, View
 
-FORMAT_VERSION = 1
-LEAVES = ("codes", "scales", "zero_points", "order")
+FORMAT_VERSION = 2
+LEAVES = ("codes", "scales", "zero_points", "order", "tensor_scale")
 VALUE_TYPES = ("float32", "bfloat16", "float16")
+SCALE_TYPES = (*VALUE_TYPES, "float8_e4m3fn", "float8_e8m0fnu")
 # A header names a type by its number here, so entries may only be added.
-_CODES = {0: "int4", 1: "int8", 2: "float8_e4m3fn", 3: "float8_e5m2"}
+_CODES = {0: "int4", 1: "int8", 2: "float8_e4m3fn", 3: "float8_e5m2", 7: "float4_e2m1fn", 8: "nf4"}
 _VALUES = {4: "float32", 5: "bfloat16", 6: "float16"}
 _NUMBERS = {name: number for number, name in (_CODES | _VALUES).items()}
 
@@ -30,6 +32,13 @@ class Form(NamedTuple):
     packing: Packing
     dtype: str
     shape: tuple[int, int]  # Of the matrices that were packed. `shard_map` may show only a part.
+    view: View = PLAIN
+    has_tensor_scale: bool = False
+
+    @property
+    def leaves(self) -> tuple[str, ...]:
+        """Returns the names of the pytree's children. Exported programs expect no further one."""
+        return LEAVES if self.has_tensor_scale else LEAVES[:-1]
 
     @property
     def is_plain(self) -> bool:
@@ -39,11 +48,16 @@ class Form(NamedTuple):
 
     def __str__(self) -> str:
         codes, block = self.packing
-        return f"{self.dtype}{list(self.shape)} in {codes} codes with blocks of {block}"
+        text = f"{self.dtype}{list(self.shape)} in {codes} codes with blocks of {block}"
+        text += " and a tensor scale" * self.has_tensor_scale
+        return text + f", with the axes {self.view.shape(self.shape)}" * (self.view != PLAIN)
 
     def reads_like(self, other: "Form") -> bool:
         """Returns whether both forms give the same values to any leaves that fit both."""
-        own, others = ((x.packing.codes, x.dtype, x.is_plain) for x in (self, other))
+        own, others = (
+            (x.packing.codes, x.dtype, x.is_plain, x.view, x.has_tensor_scale)
+            for x in (self, other)
+        )
         return own == others and all(self._axis_reads_like(other, axis) for axis in (0, 1))
 
     def _axis_reads_like(self, other: "Form", axis: int) -> bool:
@@ -56,8 +70,12 @@ class Form(NamedTuple):
         return blocks[0] == blocks[1] and not any(x % run or x % blocks[0] for x in sizes)
 
     def header(self) -> list[int]:
-        types = map(_NUMBERS.__getitem__, (self.packing.codes, self.dtype))
-        return [FORMAT_VERSION, *types, *self.packing.block, *self.shape]
+        """Returns the header of the first version that can describe it."""
+        codes, dtype = map(_NUMBERS.__getitem__, (self.packing.codes, self.dtype))
+        fields = [codes, dtype, *self.packing.block, *self.shape]
+        if codes < min(_VALUES) and self.view == PLAIN and not self.has_tensor_scale:
+            return [1, *fields]
+        return [2, *fields, int(self.has_tensor_scale), *self.view.header()]
 
     @classmethod
     def from_header(cls, header: Sequence[int]) -> Self:
@@ -66,13 +84,18 @@ class Form(NamedTuple):
                 f"the quantised array has format version {header[0]}, and this release reads up to "
                 f"version {FORMAT_VERSION}; upgrade jax_cutlass"
             )
-        if len(header) != 7 or header[0] != 1 or header[1] not in _CODES or min(header[5:]) < 0:
+        fields = list(map(int, header))
+        if fields[:1] == [1]:
+            fields = [2, *fields[1:], 0, *PLAIN.header()] if len(fields) == 7 else []
+        view = View.from_header(fields[8:])
+        is_known = view and fields[0] == 2 and fields[1] in _CODES and fields[7] in (0, 1)
+        if view is None or not is_known or min(fields[5:7]) < 0:
             raise ValueError(f"{list(header)} is not the header of a quantised array")
-        _, codes, dtype, down, across, rows, columns = map(int, header)
+        codes, dtype, down, across, rows, columns, has_tensor_scale = fields[1:8]
         if dtype not in _VALUES:
             raise ValueError(f"the quantised array's header names the unknown dtype {dtype}")
         packing = Packing(_CODES[codes], checked_block((down, across)))
-        return cls(packing, _VALUES[dtype], (rows, columns))
+        return cls(packing, _VALUES[dtype], (rows, columns), view, bool(has_tensor_scale))
 
     @property
     def storage_dtype(self) -> str:
@@ -80,7 +103,7 @@ class Form(NamedTuple):
         return "uint32" if self.packing.bits == 4 else self.packing.codes
 
     def shape_of(self, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Returns the shape of the values, if the array of codes has that shape."""
+        """Returns the shape of the packed matrices, if the array of codes has that shape."""
         packing, (rows, columns) = self.packing, self.shape
         run, elements = (1, 1) if self.is_plain else (packing.run, packing.run_elements)
         if len(codes_shape) < 2 or codes_shape[-1] % elements:

@@ -98,7 +98,7 @@ def _check(form: Form, leaves: tuple[Any, ...]) -> None:
             raise ValueError(f"{subject} was saved as {saved}, but the target is {form}; {remedy}")
     if (arrays := _SAVED.get(codes.ts_context)) is None:
         arrays = _SAVED[codes.ts_context] = _saved_arrays(codes.parent_dir)
-    for name, leaf in zip(LEAVES, leaves, strict=True):
+    for name, leaf in zip(form.leaves, leaves, strict=True):
         if prefix + name in arrays and leaf.skip_deserialize:
             raise ValueError(f"{subject} was saved with {name}, which the target lacks; {remedy}")
     setattr(codes, _HANDLED, True)

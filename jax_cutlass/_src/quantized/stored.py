@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass._src.quantized.form import VALUE_TYPES, Form
+from jax_cutlass._src.quantized.form import SCALE_TYPES, Form
 
 _OPTIONAL = ("zero_points", "order")
 
@@ -32,9 +32,10 @@ def read(state: Mapping[str, Any]) -> tuple[Form, dict[str, jax.Array]]:
     form = Form.from_header(header[:-2] or header)
     if not set(header[-2:]) <= {0, 1}:
         raise ValueError(f"{header} is not the header of a quantised array")
-    needed = {"codes", "scales", *itertools.compress(_OPTIONAL, header[-2:])}
+    needed = {"codes", "scales", *itertools.compress(_OPTIONAL, header[-2:]), *form.leaves[4:]}
     dtypes = {"codes": form.storage_dtype, "zero_points": "int8", "order": "int32"}
-    dtypes |= {f"scales_{dtype}": dtype for dtype in VALUE_TYPES}
+    dtypes |= {"tensor_scale": "float32"}
+    dtypes |= {f"scales_{dtype}": dtype for dtype in SCALE_TYPES}
     leaves = {}
     for key in sorted(state.keys() - {"header"}):
         if key not in dtypes:

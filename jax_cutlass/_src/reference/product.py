@@ -38,13 +38,13 @@ def dequantized(operand: Operand) -> Operand:
         return operand
     packing, padding, dtype = operand.quantization
 
-    def expand(codes: jax.Array, scales: jax.Array | None, zero_points: Any) -> jax.Array:
+    def expand(codes: jax.Array, scales: jax.Array | None, *others: Any) -> jax.Array:
         codes = codes if padding is None else unpack(codes, packing, operand.shape[-2])
         if scales is None:
             return codes
-        return values(codes, packing.block, dtype or "float32", scales, zero_points)
+        return values(codes, packing, dtype or "float32", scales, *others)
 
-    data = compat.sharded_like_first(expand)(operand.data, operand.scales, operand.zero_points)
+    data = compat.sharded_like_first(expand)(operand.data, *operand.scaling)
     return Operand(data, operand.labels)
 
 

@@ -49,7 +49,7 @@ class Shard:
         gemm = self.gemm
         for operand in (gemm.lhs, *gemm.rhs):
             yield Role.MATRIX, operand.labels
-            for blocks in jax.tree.leaves((operand.scales, operand.zero_points)):
+            for blocks in jax.tree.leaves(operand.scaling):
                 pairs = zip(operand.labels, blocks.shape, strict=True)
                 yield Role.MAINLOOP, tuple(label if size > 1 else None for label, size in pairs)
         if gemm.groups:
