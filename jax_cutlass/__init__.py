@@ -8,6 +8,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 from jax_cutlass._src.api.accelerate import accelerate
 from jax_cutlass._src.api.cross_entropy import linear_cross_entropy
 from jax_cutlass._src.api.explain import explain
+from jax_cutlass._src.api.load_checkpoint import load_checkpoint
 from jax_cutlass._src.api.moe import moe
 from jax_cutlass._src.api.policies import dots_saveable, dots_with_no_batch_dims_saveable
 from jax_cutlass._src.api.products import dot_general, matmul, ragged_dot, semiring_matmul
@@ -24,6 +25,7 @@ __all__ = [
     "dots_with_no_batch_dims_saveable",
     "explain",
     "linear_cross_entropy",
+    "load_checkpoint",
     "matmul",
     "moe",
     "quantize",

@@ -95,7 +95,7 @@ def read_gptq(
     if g_idx is None:
         size = _group_size(k, factors.shape[-2], size)
     else:
-        size, order = _groups_of(g_idx, (*words.shape[:-2], k), factors.shape[-2], size)
+        size, order = groups_of(g_idx, (*words.shape[:-2], k), factors.shape[-2], size)
     rows = None if order is None else jnp.asarray(order, jnp.int32)
     codes, group = _gptq_codes(words, rows, shifts), k if size == WHOLE else min(size, k)
     zeros, faults = gptq.zero_points(zero_words, codes, bits, group, checkpoint_format)
@@ -308,7 +308,7 @@ def _group_size(k: int, groups: int, given: int | None) -> int:
     return size
 
 
-def _groups_of(
+def groups_of(
     g_idx: ArrayLike, shape: Shape, groups: int, given: int | None
 ) -> tuple[int, np.ndarray[Any, Any] | None]:
     """Returns the size of a group, and any order of rows that makes each group contiguous."""

@@ -1,0 +1,1 @@
+"""Reads Hugging Face folders. Each quantisation scheme has a module that finds its weights."""
