@@ -1,15 +1,17 @@
-"""Quantises a Llama-style checkpoint and generates text with it, greedily.
+"""Generates text greedily with a Llama or Qwen3 checkpoint.
 
---perplexity measures what quantising costs, and --time what it gains.
+A quantised checkpoint runs as it is, and any other is quantised first. --perplexity measures what
+quantising costs, and --time what it gains.
 """
 
 import argparse
 import collections
 import functools
+import os
 import statistics
 import time
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,14 @@ from llama import Config, InputError, Store, Weights
 
 import jax_cutlass as jc
 
-CODES = ("int4", "uint4", "int8", "float8_e4m3fn")
+CODES = ("int4", "uint4", "float4_e2m1fn", "nf4", "int8", "float8_e4m3fn")
 LLAMA_3_8B = Config(32, 4096, 14336, heads=32, kv_heads=8, head_size=128, vocabulary=128256)
+QWEN3_30B_A3B = Config(
+    48, 2048, 768, 32, 4, 128, vocabulary=151936, qk_norm=True, experts=128, experts_per_token=8
+)
 TINY = Config(2, 128, 128, heads=2, kv_heads=1, head_size=64, vocabulary=128)
 TIMED_PROMPT = 128
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "*quant*config.json")
 
 
 def fetch(model: str, *patterns: str) -> Path:
@@ -60,6 +66,25 @@ def size_of(weights: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
 
 
+def size_read(config: Config, weights: Weights) -> float:
+    """Returns the bytes that one token reads: no embedding table, and only its own experts."""
+    unused = 1 - config.experts_per_token / config.experts if config.experts else 0
+    experts = size_of([(layer.gate_up, layer.down) for layer in weights.layers])
+    return size_of(weights) - size_of(weights.embedding) - unused * experts
+
+
+def quantizers(options: argparse.Namespace) -> tuple[str, tuple[Store, Store]]:
+    """Returns the format that the options choose, and the stores for the layers and the head."""
+    # Small models need zero points and short groups to write well. Timing needs neither.
+    codes = options.codes or ("int4" if options.time else "uint4")
+    group = options.group or (128 if options.time else 32)
+    store = llama.quantized(codes, group)
+    name = codes + (f" in groups of {group}" if group > 0 else " by column")
+    if options.head == "same":
+        return name, (store, store)
+    return f"{name}, with an int8 head", (store, llama.quantized("int8", -1))
+
+
 def explain(config: Config, weights: Weights) -> None:
     def step(weights: Weights, token: jax.Array) -> jax.Array:
         x, _ = llama.forward(config, weights, token, llama.empty_cache(config, 1), 0)
@@ -89,7 +114,7 @@ def perplexity(config: Config, weights: Weights, tokens: list[int], window: int)
     return float(np.exp(np.mean(losses)))
 
 
-def run_checkpoint(options: argparse.Namespace, name: str, stores: tuple[Store, Store]) -> None:
+def run_checkpoint(options: argparse.Namespace) -> None:
     text = read_text(options.perplexity) if options.perplexity else options.prompt
     # A model is refused before its weights are downloaded.
     folder = fetch(options.model, "config.json", "tokenizer.json")
@@ -108,14 +133,23 @@ def run_checkpoint(options: argparse.Namespace, name: str, stores: tuple[Store, 
         raise InputError(f"{length} tokens exceed the context of {config.context}; lower {remedy}")
     if max(tokens) >= config.vocabulary:
         raise InputError(f"the tokenizer gives token {max(tokens)}, which the model does not have")
-    tensors = llama.read_tensors(fetch(options.model, "model*.safetensors"))
+    checkpoint = llama.load(fetch(options.model, *WEIGHT_FILES))
+    tensors, (name, stores) = llama.tensors_of(checkpoint), quantizers(options)
+    if is_quantized := any(map(llama.is_quantized, checkpoint.values())):
+        if options.codes or options.group or options.head:
+            raise InputError(
+                "the model is quantised already; leave out --codes, --group and --head"
+            )
+        name, stores = "its own quantised format", (llama.as_stored, llama.as_stored)
     weights = llama.assemble(config, tensors, *stores)
     print(f"{options.model} in {name}: {size_of(weights) / 1e6:.0f} MB.")
     if options.perplexity:
         print(f"Perplexity of {len(tokens)} tokens, in windows of {length}:")
         print(f"{'quantised':>10} {perplexity(config, weights, tokens, length):8.2f}", flush=True)
-        weights = llama.assemble(config, tensors, llama.plain, llama.plain)
-        print(f"{'bfloat16':>10} {perplexity(config, weights, tokens, length):8.2f}")
+        if not is_quantized:
+            del weights
+            weights = llama.assemble(config, tensors, llama.plain, llama.plain)
+            print(f"{'bfloat16':>10} {perplexity(config, weights, tokens, length):8.2f}")
     else:
         explain(config, weights)
         print(tokenizer.decode(tokens + generate(config, weights, tokens, length - len(tokens))))
@@ -161,10 +195,18 @@ def seconds_per_token(config: Config, weights: Weights, count: int) -> float:
     return statistics.median(seconds[1:]) / count
 
 
-def run_timing(count: int, name: str, stores: tuple[Store, Store]) -> None:
-    on_gpu = jax.default_backend() == "gpu"
-    config = LLAMA_3_8B if on_gpu else TINY
-    sizes = "Llama-3-8B's sizes" if on_gpu else "tiny sizes, since JAX finds no GPU"
+def run_timing(model: str, count: int, name: str, stores: tuple[Store, Store]) -> None:
+    config, sizes = LLAMA_3_8B, "Llama-3-8B's sizes"
+    if model == "qwen3-30b-a3b":
+        config, sizes = QWEN3_30B_A3B, "Qwen3-30B-A3B's sizes"
+        if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+            # It takes 61 GB in bfloat16, and by default JAX uses only 75% of a GPU's memory.
+            os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+    if jax.default_backend() != "gpu":
+        config = (
+            replace(TINY, qk_norm=True, experts=4, experts_per_token=2) if config.experts else TINY
+        )
+        sizes = "tiny sizes, since JAX finds no GPU"
     print(f"Random weights at {sizes}, on {jax.devices()[0].device_kind}. Ours are in {name}.")
     print(f"Decoding {count} tokens at batch 1, with a cache of {TIMED_PROMPT + count} positions.")
     runs = {
@@ -172,6 +214,11 @@ def run_timing(count: int, name: str, stores: tuple[Store, Store]) -> None:
         "stock JAX, bfloat16 (K, N)": (llama.plain, llama.plain),
         "stock JAX, bfloat16 (N, K)": (transposed, transposed),
     }
+    baseline = "the faster stock run"
+    if config.experts:
+        print("In bfloat16 the experts also run on jc.moe, and the other products on stock JAX.")
+        runs = {"jax_cutlass": stores, "bfloat16, with jc.moe": (llama.plain, llama.plain)}
+        baseline = "the bfloat16 run"
     times = []
     for label, pair in runs.items():
         weights = llama.assemble(config, random_tensor, *pair)
@@ -179,26 +226,27 @@ def run_timing(count: int, name: str, stores: tuple[Store, Store]) -> None:
             explain(config, weights)
             print(f"{'':26} {'weights, MB':>12} {'read, MB':>9} {'ms/token':>9} {'tokens/s':>9}")
         times.append(seconds := seconds_per_token(config, weights, count))
-        held, unread = size_of(weights) / 1e6, weights.embedding.nbytes / 1e6
-        print(f"{label:26} {held:12.1f} {held - unread:9.1f}", end=" ")
+        held, read = size_of(weights) / 1e6, size_read(config, weights) / 1e6
+        print(f"{label:26} {held:12.1f} {read:9.1f}", end=" ")
         print(f"{seconds * 1e3:9.3f} {1 / seconds:9.1f}", flush=True)
         del weights
-    print(f"jax_cutlass is {min(times[1:]) / times[0]:.2f} times as fast as the faster stock run.")
+    print(f"jax_cutlass is {min(times[1:]) / times[0]:.2f} times as fast as {baseline}.")
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     default = "default: %(default)s"
-    mode("--prompt", default="Once upon a time", help=default)
+    mode("--prompt", default="Once upon a time, there was", help=default)
     mode("--perplexity", type=Path, metavar="FILE", help="of this text, quantised and in bfloat16")
-    mode("--time", action="store_true", help="decoding beside stock JAX, on random weights")
+    sizes, timing = ("llama-3-8b", "qwen3-30b-a3b"), "decoding beside bfloat16, on random weights"
+    mode("--time", nargs="?", choices=sizes, const=sizes[0], help=f"{timing}; default: {sizes[0]}")
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help=f"a hub name or a folder; {default}")
-    add("--codes", choices=CODES, default="int4", help=f"uint4 has zero points; {default}")
-    groups = f"rows that share a scale, or -1 for a whole column; {default}"
-    add("--group", type=int, choices=(32, 64, 128, -1), default=128, help=groups)
-    heads = f"the output head: int8 by column, or the same as the layers; {default}"
-    add("--head", choices=("int8", "same"), default="int8", help=heads)
+    add("--codes", choices=CODES, help="default: uint4, which has zero points; int4 with --time")
+    groups = "rows that share a scale, or -1 for a whole column; default: 32, or 128 with --time"
+    add("--group", type=int, choices=(32, 64, 128, -1), help=groups)
+    heads = "the output head: int8 by column (the default), or the same as the layers"
+    add("--head", choices=("int8", "same"), help=heads)
     add("--tokens", type=int, help="to generate (default: 64), time (128) or score (all)")
     add("--window", type=int, default=1024, help=f"tokens that are scored together; {default}")
     options = parser.parse_args(arguments)
@@ -211,15 +259,11 @@ def main(arguments: list[str] | None = None) -> None:
     if options.time and options.model != parser.get_default("model"):
         parser.error("--time uses random weights, and takes no --model")
 
-    store = head = llama.quantized(options.codes, options.group)
-    name = options.codes + (f" in groups of {options.group}" if options.group > 0 else " by column")
-    if options.head == "int8":
-        head, name = llama.quantized("int8", -1), f"{name}, with an int8 head"
     try:
         if options.time:
-            run_timing(options.tokens or 128, name, (store, head))
+            run_timing(options.time, options.tokens or 128, *quantizers(options))
         else:
-            run_checkpoint(options, name, (store, head))
+            run_checkpoint(options)
     except InputError as error:
         parser.error(str(error))
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""The Llama model of generate.py, on quantised or plain weights, and a reader of checkpoints."""
+"""The models of generate.py, on quantised or plain weights: Llama, Qwen3 and Qwen3-MoE."""
 
 import functools
 import json
@@ -14,7 +14,9 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 import jax_cutlass as jc
 
-Tensors = Callable[..., jax.Array]  # From a name in a checkpoint and a shape, in bfloat16.
+# From a name in a checkpoint and a shape to a plain or quantised array in bfloat16. A name with
+# "{}" stands for a stack of experts.
+Tensors = Callable[..., Any]
 Store = Callable[..., Any]  # From one (K, N) matrix, or a pair, to what `linear` takes.
 Cache = list[jax.Array]  # For each layer, (key heads then value heads, positions, head size).
 
@@ -38,6 +40,10 @@ class Config:
     rope_scaling: tuple[float, ...] = ()  # Llama 3.1's factor, low, high and original context.
     tied: bool = False
     stops: tuple[int, ...] = ()
+    qk_norm: bool = False
+    experts: int = 0  # Each has the width `hidden`.
+    experts_per_token: int = 0
+    normalize_routing: bool = True
 
 
 class Layer(NamedTuple):
@@ -47,17 +53,19 @@ class Layer(NamedTuple):
     mlp_norm: jax.Array
     gate_up: Any
     down: Any
+    qk_norm: jax.Array | None  # A row for each query head and each key head.
+    router: Any
 
 
 class Weights(NamedTuple):
-    embedding: jax.Array
+    embedding: Any
     layers: list[Layer]  # Not stacked: under scan, XLA would copy each layer's slice.
     norm: jax.Array
     head: Any
 
 
 def plain(*matrices: jax.Array) -> jax.Array:
-    return jnp.concatenate(matrices, 1)
+    return jnp.concatenate(matrices, -1)
 
 
 def quantized(codes: str, group: int) -> Store:
@@ -68,12 +76,26 @@ def quantized(codes: str, group: int) -> Store:
     return store
 
 
+def is_quantized(w: Any) -> bool:
+    return isinstance(w, jc.QuantizedArray)
+
+
+def as_stored(*matrices: Any) -> Any:
+    """Packed matrices cannot be joined, so they become a pair, or a list that runs one by one."""
+    if not any(map(is_quantized, matrices)):
+        return plain(*matrices)
+    if len(matrices) == 1:
+        return matrices[0]
+    is_pair = len(matrices) == 2 and len(set(map(jax.tree.structure, matrices))) == 1
+    return matrices if is_pair else list(matrices)
+
+
 def linear(
     x: jax.Array, w: Any, epilogue: Callable[..., jax.Array] | None = None, parts: int = 1
 ) -> jax.Array:
     if isinstance(w, jc.QuantizedArray | tuple):
         return jc.matmul(x, w, epilogue=epilogue)
-    y: jax.Array = x @ w
+    y: jax.Array = plain(*(linear(x, part) for part in w)) if isinstance(w, list) else x @ w
     return epilogue(*jnp.split(y.astype("f4"), parts, 1)).astype(x.dtype) if epilogue else y
 
 
@@ -106,12 +128,23 @@ def attend(q: jax.Array, cache: jax.Array, visible: jax.Array) -> jax.Array:
     return mixed.transpose(2, 0, 1, 3).reshape(count, -1).astype(cache.dtype)
 
 
+def mixture(config: Config, layer: Layer, x: jax.Array) -> jax.Array:
+    shares = jax.nn.softmax(linear(x, layer.router).astype("f4"))
+    shares, ids = jax.lax.top_k(shares, config.experts_per_token)
+    if config.normalize_routing:
+        shares /= shares.sum(1, keepdims=True)
+    return jc.moe(x, ids, shares, layer.gate_up, layer.down)
+
+
 @functools.partial(jax.jit, static_argnums=0)  # So that all layers share one trace.
 def block(
     config: Config, layer: Layer, x: jax.Array, cache: jax.Array, start: Any, shared: Any
 ) -> tuple[jax.Array, jax.Array]:
     cos, sin, visible = shared
     qkv = linear(normalize(x, layer.attention_norm, config.epsilon), layer.qkv)
+    if layer.qk_norm is not None:
+        qk, v = jnp.split(qkv.reshape(len(x), -1, config.head_size), [len(layer.qk_norm)], 1)
+        qkv = jnp.concatenate([normalize(qk, layer.qk_norm, config.epsilon), v], 1)
     # One rotation and one update serve queries, keys and values, to save kernels.
     qkv = qkv.reshape(len(x), -1, 2, config.head_size // 2).swapaxes(0, 1)
     qkv = (qkv * cos + jnp.flip(qkv, 2) * sin).astype(x.dtype).reshape(-1, len(x), config.head_size)
@@ -122,6 +155,8 @@ def block(
     cache = jax.lax.optimization_barrier(with_layout_constraint(cache, Layout((0, 1, 2))))
     y = linear(attend(qkv[: config.heads], cache, visible), layer.out, lambda acc: x + acc)
     normed = normalize(y, layer.mlp_norm, config.epsilon)
+    if config.experts:
+        return y + mixture(config, layer, normed), cache
     hidden = linear(normed, layer.gate_up, lambda g, u: jax.nn.silu(g) * u, parts=2)
     return linear(hidden, layer.down, lambda acc: y + acc), cache
 
@@ -177,26 +212,43 @@ def losses(config: Config, weights: Weights, tokens: jax.Array) -> jax.Array:
 
 
 def assemble(config: Config, tensor: Tensors, store: Store, store_head: Store) -> Weights:
-    """Layer by layer, so that the unquantised model need not fit in memory."""
+    """Layer by layer, so that the unquantised model need not fit in the device's memory."""
     width, hidden = config.width, config.hidden
-    q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
+    heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
 
     def layer(i: int) -> Layer:
-        def get(name: str, *shape: int) -> jax.Array:
-            return tensor(f"model.layers.{i}.{name}.weight", *shape).T  # PyTorch has (N, K).
+        def get(name: str, *shape: int) -> Any:
+            found = tensor(f"model.layers.{i}.{name}.weight", *shape)
+            return found.mT if len(shape) > 1 else found  # PyTorch has (N, K).
 
-        qkv = (get(f"self_attn.{x}_proj", n, width) for x, n in [("q", q), ("k", kv), ("v", kv)])
+        def experts(name: str, *shape: int) -> Any:
+            return store(get(f"mlp.experts.{{}}.{name}_proj", config.experts, *shape))
+
+        qkv = [get(f"self_attn.{x}_proj", n * config.head_size, width) for x, n in heads.items()]
+        qk_norm = router = None
+        if config.qk_norm:
+            norms = {x: get(f"self_attn.{x}_norm", config.head_size) for x in "qk"}
+            qk_norm = jnp.concatenate([jnp.tile(norms[x], (heads[x], 1)) for x in "qk"])
+        if config.experts:
+            router = get("mlp.gate", config.experts, width)
+            gate_up = experts("gate", hidden, width), experts("up", hidden, width)
+            down = experts("down", width, hidden)
+        else:
+            gate_up = store(get("mlp.gate_proj", hidden, width), get("mlp.up_proj", hidden, width))
+            down = store(get("mlp.down_proj", width, hidden))
         return Layer(
             get("input_layernorm", width),
-            store(plain(*qkv)),
-            store(get("self_attn.o_proj", width, q)),
+            store(*qkv) if store is as_stored else store(plain(*qkv)),
+            store(get("self_attn.o_proj", width, config.heads * config.head_size)),
             get("post_attention_layernorm", width),
-            store(get("mlp.gate_proj", hidden, width), get("mlp.up_proj", hidden, width)),
-            store(get("mlp.down_proj", width, hidden)),
+            gate_up,
+            down,
+            qk_norm,
+            router,
         )
 
     embedding = tensor("model.embed_tokens.weight", config.vocabulary, width)
-    head = store_head((embedding if config.tied else tensor("lm_head.weight", *embedding.shape)).T)
+    head = store_head((embedding if config.tied else tensor("lm_head.weight", *embedding.shape)).mT)
     layers = [layer(i) for i in range(config.layers)]
     return Weights(embedding, layers, tensor("model.norm.weight", width), head)
 
@@ -214,11 +266,13 @@ def _config(found: dict[str, Any]) -> Config:
     rope = found.get("rope_scaling") or found.get("rope_parameters") or {}
     found = {"model_type": None, "rope_type": rope.get("type", "default")} | found | rope
     implemented: dict[str, list[Any]] = {
-        "model_type": ["llama"],
+        "model_type": ["llama", "qwen3", "qwen3_moe"],
         "hidden_act": ["silu"],
         "attention_bias": [False],
         "mlp_bias": [False],
-        "quantization_config": [None],
+        "use_sliding_window": [False],
+        "decoder_sparse_step": [1],
+        "mlp_only_layers": [[], None],
         "rope_type": ["default", "llama3"],
         "rope_interleaved": [False],
         "partial_rotary_factor": [1],
@@ -229,10 +283,11 @@ def _config(found: dict[str, Any]) -> Config:
             raise InputError(f"the model's {key} is {json.dumps(found[key])}; it must be {choices}")
     scaling = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
     width, heads = int(found["hidden_size"]), int(found["num_attention_heads"])
+    is_mixture = found["model_type"] == "qwen3_moe"
     config = Config(
         layers=int(found["num_hidden_layers"]),
         width=width,
-        hidden=int(found["intermediate_size"]),
+        hidden=int(found["moe_intermediate_size" if is_mixture else "intermediate_size"]),
         heads=heads,
         kv_heads=int(found.get("num_key_value_heads") or heads),
         head_size=int(found.get("head_dim") or width // heads),
@@ -243,30 +298,44 @@ def _config(found: dict[str, Any]) -> Config:
         rope_scaling=tuple(float(found[key]) for key in scaling if found["rope_type"] == "llama3"),
         tied=bool(found.get("tie_word_embeddings")),
         stops=tuple(np.ravel(found.get("eos_token_id", [])).tolist()),
+        qk_norm=found["model_type"] != "llama",
+        experts=int(found.get("num_local_experts") or found["num_experts"]) if is_mixture else 0,
+        experts_per_token=int(found["num_experts_per_tok"]) if is_mixture else 0,
+        normalize_routing=bool(found.get("norm_topk_prob")),
     )
     if config.layers < 1 or config.heads % config.kv_heads or config.head_size % 2:
         raise ValueError("it needs layers, whole groups of heads and an even head size")
+    if is_mixture and not 1 <= config.experts_per_token <= config.experts:
+        raise ValueError("num_experts_per_tok must lie between 1 and the number of experts")
     return config
 
 
-def read_tensors(folder: Path) -> Tensors:
-    from safetensors import SafetensorError, safe_open  # noqa: PLC0415
+def load(folder: Path) -> dict[str, Any]:
+    """Returns the checkpoint in the host's memory, from where `tensors_of` takes each layer."""
+    try:
+        with jax.default_device("cpu"):
+            return jc.load_checkpoint(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(str(error)) from None
 
-    files: dict[str, Any] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        try:
-            file = safe_open(path, "numpy")
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {path}: {error}") from None
-        files |= dict.fromkeys(file.keys(), file)
 
-    def tensor(name: str, *shape: int) -> jax.Array:
-        if name not in files:
-            raise InputError(f"no model*.safetensors in {folder} has {name}")
-        part = files[name].get_slice(name)
-        dtype, sizes = part.get_dtype(), tuple(part.get_shape())
-        if sizes != shape or dtype not in ("BF16", "F16", "F32"):
-            raise InputError(f"{name} is {dtype} {sizes}; config.json implies floats {shape}")
-        return jnp.asarray(files[name].get_tensor(name), jnp.bfloat16)
+def tensors_of(checkpoint: dict[str, Any]) -> Tensors:
+    def checked(name: str, shape: tuple[int, ...]) -> Any:
+        if name not in checkpoint:
+            raise InputError(f"no file of the checkpoint has {name}")
+        found = checkpoint[name]
+        if found.shape != shape or found.dtype != jnp.bfloat16:
+            raise InputError(
+                f"{name} is {found.dtype} {found.shape}; config.json implies floats {shape}"
+            )
+        return found
+
+    def tensor(name: str, *shape: int) -> Any:
+        if "{}" not in name:
+            return jax.device_put(checked(name, shape), jax.devices()[0])
+        experts = [checked(name.format(i), shape[1:]) for i in range(shape[0])]
+        if len(set(map(jax.tree.structure, experts))) > 1:
+            raise InputError(f"{name.format('*')} must all be quantised in the same way")
+        return jax.device_put(jax.tree.map(lambda *xs: np.stack(xs), *experts), jax.devices()[0])
 
     return tensor

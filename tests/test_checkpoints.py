@@ -17,7 +17,7 @@ from_awq, from_gptq = jc.QuantizedArray.from_awq, jc.QuantizedArray.from_gptq
 from_scaled = jc.QuantizedArray.from_scaled
 
 AWQ_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
-GPTQ_SNIPPET, AWQ_SNIPPET, SCALED_SNIPPET = snippets("checkpoints")
+_, GPTQ_SNIPPET, AWQ_SNIPPET, SCALED_SNIPPET = snippets("checkpoints")
 
 
 def run(snippet, layer, **config):

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +53,7 @@ def weights(config: Json, names: Collection[str]) -> Iterator[Weight]:
     refuse(config, "transform_config", "moe_sparsity_config")
     sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
     require("sparsity_config's format", sparsity, "dense")
-    targets = {}
+    targets: dict[str, _Group] = {}
     for name, group in (config.get("config_groups") or {}).items():
         if not isinstance(group, dict):
             raise ValueError(f"the config group {name} names a preset; save the model again")
@@ -80,7 +80,7 @@ def _group(name: str, settings: Json) -> _Group:
     implied = "tensor" if size is None else "channel" if size == WHOLE else "group"
     strategy = settings.get("strategy") or implied
     structure = settings.get("block_structure") or ()
-    blocks = {
+    blocks: dict[str, Any] = {
         "tensor": (WHOLE, WHOLE),
         "channel": (1, WHOLE),
         "group": (1, size),
