@@ -33,6 +33,7 @@ class Layer(NamedTuple):
     is_step: bool = False  # It also computes all gradients.
     experts: int = 128
     top: int = 8
+    codes: str | None = None  # Our experts are quantised to these, in groups of 128.
 
     @property
     def flops(self) -> int:
@@ -42,7 +43,9 @@ class Layer(NamedTuple):
     def sets(self) -> int:
         """Returns how many sets of arrays one call works through, so that L2 cannot keep them."""
         used = min(self.tokens * self.top, self.experts)
-        return math.ceil(WORKING_BYTES / (6 * self.width * (used * self.hidden + self.tokens)))
+        share = jnp.iinfo(self.codes).bits / 16 if self.codes else 1
+        each = 6 * self.width * (share * used * self.hidden + self.tokens)
+        return math.ceil(WORKING_BYTES / each)
 
 
 LAYERS = {
@@ -54,6 +57,8 @@ LAYERS = {
     "experts-wide-step": Layer(16384, 4096, 1024, 1.35, is_step=True),
     "experts-decode-1": Layer(1, 2048, 768, 1.40),
     "experts-decode-16": Layer(16, 2048, 768, 1.02),
+    "serving-experts-1": Layer(1, 2048, 768, 1.9, codes="int4"),
+    "serving-experts-16": Layer(16, 2048, 768, 2.4, codes="int4"),
 }
 
 
@@ -65,8 +70,9 @@ def _with_moe(p: Any, x: jax.Array, top: int) -> jax.Array:
 def contenders(layer: Layer) -> list[Callable[..., Any]]:
     """Returns plain JAX under `accelerate`, `jc.moe`, and the baseline with `jc.ragged_dot`."""
 
-    def on_each_set(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+    def on_each_set(fn: Callable[..., jax.Array], *, is_ours: bool = True) -> Callable[..., Any]:
         def run(p: Any, x: jax.Array, cotangent: jax.Array) -> Any:
+            p = p | p["quantized"] if is_ours and layer.codes else p
             if not layer.is_step:
                 return fn(p, x, layer.top)
             y, pull_back = jax.vjp(lambda p, x: fn(p, x, layer.top), p, x)
@@ -74,8 +80,8 @@ def contenders(layer: Layer) -> list[Callable[..., Any]]:
 
         return lambda sets: [run(*own) for own in sets]
 
-    baseline = functools.partial(experts, ragged_dot=jc.ragged_dot)
-    return [jc.accelerate(on_each_set(experts)), on_each_set(_with_moe), on_each_set(baseline)]
+    baseline = on_each_set(functools.partial(experts, ragged_dot=jc.ragged_dot), is_ours=False)
+    return [jc.accelerate(on_each_set(experts)), on_each_set(_with_moe), baseline]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -84,10 +90,13 @@ def _random_set(layer: Layer, key: jax.Array) -> Any:
     shapes = {"router": (d, count), "gate": (count, d, h), "up": (count, d, h)}
     shapes["down"] = (count, h, d)
     *keys, first, second = jax.random.split(key, len(shapes) + 2)
-    p = {
+    p: dict[str, Any] = {
         name: jax.random.normal(own, shape, bf16) * shape[-2] ** -0.5
         for own, (name, shape) in zip(keys, shapes.items(), strict=True)
     }
+    if layer.codes:  # The baseline has the same values in bfloat16.
+        packed = {name: jc.quantize(p[name], layer.codes, (128, 1)) for name in list(shapes)[1:]}
+        p |= {name: x.dequantize() for name, x in packed.items()} | {"quantized": packed}
     return p, *(jax.random.normal(own, (layer.tokens, d), bf16) for own in (first, second))
 
 

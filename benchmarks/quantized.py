@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,6 +46,40 @@ def weight_only(
         alternatives=(Alternative("XLA, scaling after the product", scale_last, in_groups),)
         * few_rows,
     )
+
+
+def published(name: str, sizes: Sizes, floor: float | None, kind: str) -> Row:
+    """The weights are in one of `FORMATS`. The baseline is as for `weight_only`."""
+    store = FORMATS[kind]
+    row = plain(BFLOAT16, name, sizes, floor)
+    return dataclasses.replace(
+        row,
+        work=f"{kind}, {row.work}",
+        store=lambda x, w: (x, store(w)),
+        reference=Alternative("bfloat16", jnp.matmul),
+        rounded=lambda x, w: (x, store(w).dequantize().astype(x.dtype)),
+    )
+
+
+def _in_fp4(w: jax.Array, group: int, scale_dtype: str, tensor_scale: float | None = None) -> Any:
+    blocks = w.astype(jnp.float32).reshape(-1, group, w.shape[1]) / (tensor_scale or 1)
+    scales = (abs(blocks).max(1) / 4).astype(scale_dtype)
+    codes = jnp.clip(blocks / scales.astype(jnp.float32)[:, None], -6, 6).astype(jnp.float4_e2m1fn)
+    return jc.QuantizedArray.from_scaled(
+        codes.reshape(w.shape), scales, (group, 1), tensor_scale=tensor_scale
+    )
+
+
+FORMATS: dict[str, Callable[[jax.Array], Any]] = {
+    "MXFP4": lambda w: _in_fp4(w, 32, "float8_e8m0fnu"),
+    "NVFP4": lambda w: _in_fp4(w, 16, "float8_e4m3fn", 0.01),
+    "NF4": lambda w: jc.quantize(w, "nf4", (64, 1)),
+    "uint4 in groups of 128 with float16 scales": (
+        lambda w: jc.quantize(w.astype(jnp.float16), "uint4", (128, 1))
+    ),
+    "int4 in groups of 128 outputs, transposed": lambda w: jc.quantize(w.T, "int4", (128, 1)).T,
+    "fp8 in blocks of 128x128": lambda w: jc.quantize(w, "float8_e4m3fn", (128, 128)),
+}
 
 
 def integers(name: str, sizes: Sizes, floor: float | None, transposed: str = "") -> Row:

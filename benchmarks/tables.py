@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from benchmarks.alternatives import PADDED, PALLAS, TRANSPOSED
 from benchmarks.chart import Run, alternative_speedup, machines, read_run
 from benchmarks.distribution import figures
-from benchmarks.quantized import fp8_blocks, integers, weight_only
+from benchmarks.quantized import fp8_blocks, integers, published, weight_only
 from benchmarks.ragged import ragged
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Epilogue, Matmul, Row, fused, plain
 from benchmarks.science import THREE_PASSES, semiring, semiring_step, typed
@@ -168,6 +168,22 @@ TABLES = {
         integers("quantized-int8", (8192, 8192, 8192), 0.92, transposed="B"),
         fp8_blocks("quantized-fp8-block", (4096, 4096, 7168), 1.9),
         weight_only("quantized-uint4-16", (16, 14336, 4096), None, "uint4", 32),
+        published("quantized-mxfp4-16", (16, 14336, 4096), 2.4, "MXFP4"),
+        published("quantized-nvfp4-16", (16, 14336, 4096), 2.4, "NVFP4"),
+        published("quantized-nf4-16", (16, 14336, 4096), 2.4, "NF4"),
+        published(
+            "quantized-gptq-16",
+            (16, 14336, 4096),
+            2.4,
+            "uint4 in groups of 128 with float16 scales",
+        ),
+        published(
+            "quantized-transposed-16",
+            (16, 14336, 4096),
+            2.4,
+            "int4 in groups of 128 outputs, transposed",
+        ),
+        published("quantized-fp8-block-16", (16, 14336, 4096), None, "fp8 in blocks of 128x128"),
         weight_only("quantized-int4-narrow", (1, 4096, 4096), None, "int4", 128),
         weight_only("quantized-fp8-16", (16, 14336, 4096), None, "float8_e4m3fn", -1),
         weight_only("quantized-int8-4096", (4096, 14336, 4096), None, "int8", -1),

@@ -14,6 +14,7 @@ from jax_cutlass._src.api.policies import dots_saveable, dots_with_no_batch_dims
 from jax_cutlass._src.api.products import dot_general, matmul, ragged_dot, semiring_matmul
 from jax_cutlass._src.api.report import Report
 from jax_cutlass._src.quantized.array import QuantizedArray, quantize
+from jax_cutlass._src.quantized.tree import quantize_tree
 from jax_cutlass._src.runtime import handler as _handler
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "matmul",
     "moe",
     "quantize",
+    "quantize_tree",
     "ragged_dot",
     "semiring_matmul",
 ]

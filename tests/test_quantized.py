@@ -14,7 +14,7 @@ import jax_cutlass as jc
 from jax_cutlass._src.runtime.backend import BACKENDS
 from tests import emulator
 from tests.meshes import AUTO, EXPLICIT, make_mesh, put, received_bytes
-from tests.quantized import E4M3, product, quantized
+from tests.quantized import E4M3, in_activation_order, product, quantized
 from tests.support import (
     assert_product,
     assert_same,
@@ -142,13 +142,6 @@ def test_quantize_refuses_to_lose_a_gradient():
         jax.grad(lambda x: jc.quantize(x, "int8", (1, -1)).dequantize().sum())(jnp.ones((2, 4)))
 
 
-def in_activation_order(seed):
-    rng = np.random.default_rng(seed)
-    words, groups = rng.integers(2**31, size=(32, 16), dtype=np.int32), rng.permutation(256) // 128
-    scales, zeros = np.repeat([[1], [2]], 16, 1).astype(jnp.bfloat16), np.full((2, 2), 0x77777777)
-    return jc.QuantizedArray.from_gptq(words, scales, zeros.astype(np.int32), groups)
-
-
 @pytest.mark.parametrize(
     "second",
     [lambda: in_activation_order(1), lambda: quantized(256, 16)[0], lambda: narrow(256, 16)],
@@ -178,9 +171,9 @@ def test_other_quantised_activations_are_dequantised_first(left, right, precisio
     ("dtype", "block", "axis", "reason"),
     [
         ("float32", (128, 1), 0, "must stand for the activations' dtype"),
-        ("bfloat16", (16, 1), 0, "must have 32, 64, a multiple of 128 or all rows"),
-        ("bfloat16", (1, 32), 0, "must have 32, 64, a multiple of 128 or all rows"),
-        ("bfloat16", (128, 1), 1, "contracted over their rows alone"),
+        ("bfloat16", (24, 1), 0, "must span K, or have a multiple of 16 of it"),
+        ("bfloat16", (1, 32), 0, "must span K, or have a multiple of 16 of it"),
+        ("bfloat16", (32, 3), 1, "must span K, or have a multiple of 16 of it"),
     ],
 )
 def test_xla_takes_what_no_kernel_does_and_says_why(dtype, block, axis, reason):
@@ -239,7 +232,7 @@ def test_errors_and_empty_products_are_those_of_jax():
     w = quantized(64, 16)[0]
     with pytest.raises(TypeError, match="contracting dimensions to have the same shape"):
         jc.matmul(narrow(3, 65), w)
-    with pytest.raises(TypeError, match="ragged_dot takes no QuantizedArray"):
+    with pytest.raises(TypeError, match="expected rhs group dimension size to be 1"):
         jc.ragged_dot(narrow(3, 64), w, jnp.array([3]))
     assert product(narrow(0, 64), w).shape == (0, 16)
     hollow = jc.quantize(narrow(0, 16), "int4", (32, 1))

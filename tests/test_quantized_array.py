@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_cutlass as jc
-from tests.quantized import E2M1, E4M3, E5M2, quantized
-from tests.support import assert_same, exact, normal
+from tests.quantized import E2M1, E4M3, E5M2, in_activation_order, nvfp4, quantized
+from tests.support import assert_product, assert_same, exact, narrow, normal
 
 SAMPLE = Path(__file__).parent / "samples" / "quantized_v1.npz"
 blocks = st.sampled_from([-1, 1, 3, 32, 128])
@@ -182,3 +182,42 @@ def test_vmap_over_a_packed_axis_is_refused():
     stack = jax.vmap(lambda x: jc.quantize(x, "int4", (32, 1)), out_axes=1)(jnp.ones((3, 128, 8)))
     with pytest.raises(ValueError, match="only leading axes"):
         stack.dequantize()
+
+
+@pytest.mark.parametrize(
+    "index", [1, -1, np.s_[1:], np.s_[0, 2], np.s_[:, None, [2, 0]], np.s_[1, ..., :], ...], ids=str
+)
+def test_indexing_leading_axes_keeps_the_codes(index):
+    array, values = quantized(2, 3, 40, 5, codes="uint4", block=(32, 2))
+    np.testing.assert_array_equal(exact(array[index].dequantize()), values[index])
+    assert [part.shape for part in array] == [(3, 40, 5)] * 2
+
+
+@pytest.mark.parametrize("index", [np.s_[..., 0], np.s_[0, 1], np.s_[:, :8]], ids=str)
+def test_indexing_into_a_stack_of_matrices_is_refused(index):
+    with pytest.raises(IndexError, match="only the leading axes"):
+        quantized(2, 40, 5)[0][index]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", ["nibbles", "bytes", "rows", "tensor scale", "order"])
+def test_the_rows_of_one_matrix_are_its_values(name, transposed):
+    others = {"tensor scale": nvfp4(40, 3), "order": [in_activation_order(0)]}
+    array = (sample_arrays() | others)[name][0]
+    array = array[1] if array.ndim > 2 else array
+    array, ids = array.T if transposed else array, np.array([[2, 0], [-1, -2]])
+    assert_same((array[ids], array[1]), (array.dequantize()[ids], array.dequantize()[1]))
+
+
+def test_it_multiplies_from_either_side():
+    (w, values), x = quantized(64, 40), narrow(3, 64)
+    assert_product(x @ w, x, values)
+    assert_product(np.asarray(x) @ w, x, values)
+    assert_product(w.T @ x.T, values.T, x.T)
+    assert_product(w.T @ x[0], values.T, x[0])
+    assert (w.nbytes, w.size) == (64 * 40 // 2 + 2 * 40, 64 * 40)
+
+
+@pytest.mark.parametrize("leaf", [None, True, "text", jax.P("x"), np.float32(1), np.ones((3, 5))])
+def test_it_prints_with_any_leaves(leaf):
+    assert repr(jax.tree.map(lambda _: leaf, quantized(64, 8)[0])).startswith("QuantizedArray(int4")

@@ -14,7 +14,7 @@ from jax_cutlass._src.kernels.families.dequantizing import TILES as DEQUANTIZING
 from jax_cutlass._src.kernels.families.fp8 import TILES as FP8_TILES
 from jax_cutlass._src.kernels.families.hopper import TILES as HOPPER_TILES
 from tests import emulator
-from tests.quantized import E4M3, E5M2, product, quantized
+from tests.quantized import E2M1, E4M3, E5M2, E8M0, nvfp4, product, quantized, rounding
 from tests.support import (
     ON_GPU,
     assert_product,
@@ -43,7 +43,7 @@ def assert_all(array, value):
 
 @each(DEQUANTIZING_TILES)
 def test_each_weight_only_tile_wraps_its_ring_and_stops_at_the_edges(two_sms, tile):
-    x, (w, values) = narrow(2, tile.n // 8 + 1, 600), quantized(2, 600, 137)
+    x, (w, values) = narrow(2, tile.n // 8 + 1, 600), quantized(2, 600, 136)
     x = narrow(2, tile.n + 3, 600) if ON_GPU or tile.n < 64 else x
     assert_product(run(hopper(tile), x, w), x, values)
 
@@ -72,13 +72,84 @@ def test_the_kernel_dequantises_to_the_same_bits_as_jax(codes, block, dtype, sca
     assert_same(run(hopper(), jnp.eye(395, dtype=dtype)[rows], w), w.dequantize()[rows])
 
 
+def assert_gives_its_values(w):
+    k, pick = len(w), slice(None, None, 1 if ON_GPU else 9)
+    assert_same(run(hopper(), jnp.eye(k, dtype=w.dtype)[pick], w), w.dequantize()[pick])
+
+
+@pytest.mark.parametrize(
+    ("codes", "block", "dtype", "scales"),
+    [
+        (E2M1, (32, 1), "bfloat16", E8M0),
+        (E2M1, (32, 1), "float16", E8M0),
+        (E2M1, (16, 1), "float16", E4M3),
+        (E2M1, (96, 1), "bfloat16", "bfloat16"),
+        ("nf4", (64, 1), "bfloat16", "float32"),
+        (E4M3, (32, 1), "bfloat16", E8M0),
+    ],
+)
+def test_each_published_format_gives_the_same_bits_as_jax(codes, block, dtype, scales):
+    assert_gives_its_values(rounding(295, 32, codes=codes, block=block, dtype=dtype, scales=scales))
+
+
+@pytest.mark.parametrize(
+    ("codes", "block", "scales"),
+    [
+        ("uint4", (32, 1), "bfloat16"),
+        ("int4", (1, 64), "float16"),
+        ("nf4", (48, 1), "float32"),
+        (E2M1, (32, 1), E8M0),
+        ("uint8", (-1, 1), "float32"),
+        ("uint8", (1, 32), "float32"),
+        (E4M3, (128, 128), "float32"),
+    ],
+)
+def test_a_transposed_matrix_gives_the_same_bits_as_jax(codes, block, scales):
+    assert_gives_its_values(rounding(141, 275, codes=codes, block=block, scales=scales).T)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_each_matrix_of_a_pair_has_its_own_tensor_scale(transposed):
+    (gate, gates), (up, ups) = (nvfp4(2, 80, 80, seed=seed) for seed in (1, 2))
+    gate, gates, up, ups = (w.mT if transposed else w for w in (gate, gates, up, ups))
+    x = narrow(2, 3, 80)
+    assert_product(product(x, (gate, up), epilogue=jnp.subtract), x, gates - ups)
+
+
+def test_the_extreme_scales_of_e8m0():
+    scales = np.array([[0, 1, 254, 255]], np.uint8).view(jnp.dtype(E8M0))
+    w = jc.QuantizedArray.from_scaled(np.array([[4, 1, 0.5, 1]]).astype(jnp.dtype(E2M1)), scales)
+    result = exact(product(jnp.ones((1, 1), "bfloat16"), w))
+    np.testing.assert_array_equal(result, [[2.0**-125, 2.0**-126, 2.0**126, np.nan]])
+
+
+@pytest.mark.parametrize(
+    ("tile", "codes", "block", "split"),
+    [(0, "uint4", (32, 1), True), (2, "int8", (1, -1), False), (3, E4M3, (16, 1), False)],
+)
+def test_a_gated_pair_of_transposed_matrices(tile, codes, block, split):
+    (gate, gates), (up, ups) = (
+        quantized(139, 520, codes=codes, block=block, seed=s) for s in (1, 2)
+    )
+    x, wanted = narrow(19, 520), hopper(DEQUANTIZING_TILES[tile], split)
+    assert_product(run(wanted, x, (gate.T, up.T), epilogue=jnp.subtract), x, (gates - ups).T)
+
+
+def test_a_transposed_product_reads_no_code_past_its_columns():
+    """The codes of the next 128 rows follow them in memory."""
+    codes = jnp.ones((130, 40), E4M3).at[128:].set(jnp.nan)
+    w = jc.QuantizedArray.from_scaled(codes, np.ones((1, 40), "f"))
+    assert_all(product(jnp.ones((1, 40), "bfloat16"), w.T)[0, :128], 40)
+
+
 @settings(max_examples=40 if ON_GPU else 8)
 @given(st.integers(1, 40), st.integers(1, 140), st.integers(1, 300), st.sampled_from(FORMATS[::5]))
 def test_any_size_is_exact(m, n, k, form):
     codes, block, dtype, scales = form
     w, values = quantized(k, n, codes=codes, block=block, dtype=dtype, scales=scales)
-    x = narrow(m, k, dtype=dtype)
+    x, y = narrow(m, k, dtype=dtype), narrow(m, n, dtype=dtype)
     assert_product(product(x, w), x, values)
+    assert_product(product(y, w.T), y, values.T)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +157,10 @@ def test_any_size_is_exact(m, n, k, form):
     [(0, "uint4", False), (0, "int4", True), (2, "int8", False), (4, "int4", False)],
 )
 def test_a_gated_pair_with_captured_arrays(tile, codes, split):
-    (gate, gates), (up, ups) = (quantized(520, 75, codes=codes, seed=seed) for seed in (1, 2))
-    x, bias, full = narrow(19, 520), narrow(75), integers(19, 75)
+    (gate, gates), (up, ups) = (
+        quantized(520, 80 - tile, codes=codes, seed=seed) for seed in (1, 2)
+    )
+    x, bias, full = narrow(19, 520), narrow(80 - tile), integers(19, 80 - tile)
 
     def epilogue(gate, up):
         return jnp.where(gate + bias > 0, up, full)
@@ -247,8 +320,9 @@ def test_leaves_that_are_slices_of_flat_buffers(two_sms, codes):
 @pytest.mark.emulator
 def test_operands_may_start_anywhere(two_sms, instruments):
     instruments.misalignment = 4
-    x, (w, values) = narrow(5, 600), quantized(600, 137, codes="uint4", block=(64, 1))
+    x, (w, values) = narrow(5, 600), quantized(600, 144, codes="uint4", block=(64, 1))
     assert_product(run(hopper(), x, w), x, values)
+    assert_product(run(hopper(), x[:, :144], w.T), x[:, :144], values.T)
     a, rows = quantized(9, 300, codes=E4M3, block=(1, 128))
     b, columns = quantized(300, 140, codes=E4M3, block=(128, 128))
     assert_product(run(hopper(), a, b), rows, columns)
@@ -258,8 +332,9 @@ def test_operands_may_start_anywhere(two_sms, instruments):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("codes", ["int4", "int8"])
-def test_reading_codes_has_no_bank_conflict(instruments, codes):
-    instruments.count_banks = 1
-    run(hopper(), narrow(5, 256), quantized(256, 128, codes=codes)[0]).block_until_ready()
-    requests, conflicts = emulator.take_bank_use("dequantizing_mainloop.h")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_reading_codes_has_no_bank_conflict(instruments, codes, transposed):
+    instruments.count_banks, (w, _) = 1, quantized(128, 128, codes=codes)
+    run(hopper(), narrow(5, 128), w.T if transposed else w).block_until_ready()
+    requests, conflicts = emulator.take_bank_use("code_readers.h")
     assert requests > 0 == conflicts

@@ -1,5 +1,6 @@
 """All that leans on parts of JAX that are undocumented or that differ between its versions."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -369,14 +370,50 @@ def with_jaxprs(params: Mapping[str, Any], change: Callable[[core.Jaxpr], core.J
 
 def bind_again(equation: core.JaxprEqn, name_stack: Any, inputs: Sequence[Any]) -> list[Any]:
     """Returns the equation's results for these inputs. It keeps its source line and its names."""
-    primitive: Any = equation.primitive
+    with context_of(equation, name_stack):
+        return bind_here(equation, inputs)
+
+
+@contextlib.contextmanager
+def context_of(equation: core.JaxprEqn, name_stack: Any) -> Iterator[None]:
+    """Gives all that is traced in it the equation's source line and settings, and these names."""
     traceback, names = equation.source_info.traceback, source_info_util.current_name_stack()
     with (
         source_info_util.user_context(traceback, name_stack=names + name_stack),
         equation.ctx.manager,
     ):
-        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+        yield
+
+
+def bind_here(equation: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Returns the equation's results for these inputs, in the current context."""
+    primitive: Any = equation.primitive
+    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def checkpoint_like(equation: core.JaxprEqn, fn: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Returns `fn(*inputs)` in a checkpoint like the equation's, which may be a backward pass."""
+    params = equation.params
+    prevents = bool(np.any(params["prevent_cse"]))
+    call = jax.checkpoint(lambda *xs: fn(*xs), prevent_cse=prevents, policy=params["policy"])  # noqa: PLW0108
+    traced, shapes = jax.make_jaxpr(call, return_shape=True)(*inputs)
+    flag = {"differentiated": params["differentiated"]}
+    equations = [
+        x.replace(params=x.params | flag) if x.primitive is equation.primitive else x
+        for x in traced.jaxpr.eqns
+    ]
+    jaxpr = traced.jaxpr.replace(eqns=equations)
+    results = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(inputs))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def shard_map_like(equation: core.JaxprEqn, fn: Callable[..., Any], in_specs: Any) -> Any:
+    """Returns `fn` in a `shard_map` like the equation's, but with these specs for its arguments."""
+    params = equation.params
+    axes = params.get("newly_manual_axes", params.get("manual_axes"))
+    options = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
+    return jax.shard_map(fn, in_specs=in_specs, out_specs=list(params["out_specs"]), **options)
 
 
 def can_transpose_checkpoints() -> bool:

@@ -24,6 +24,7 @@ from jax_cutlass.flax._arguments import (
     apply_layer,
     checked_activation,
     or_default,
+    promoted,
 )
 
 
@@ -206,12 +207,8 @@ def _project(
     out_sharding: Sharding,
 ) -> jax.Array:
     """Returns `combine` of each layer's product and bias, for one layer or for two of one kind."""
-
-    def promoted(layer: Linear) -> Any:
-        bias = None if layer.bias is None else layer.bias[...]
-        return layer.promote_dtype((inputs, layer.kernel[...], bias), dtype=layer.dtype)
-
-    (x, *_), kernels, biases = zip(*map(promoted, layers), strict=True)
+    arrays = (promoted(layer.promote_dtype, inputs, layer, layer.dtype) for layer in layers)
+    (x, *_), kernels, biases = zip(*arrays, strict=True)
     numbers = (((x.ndim - 1,), (0,)), ((), ()))
     options: dict[str, Any] = {**_options(layers[0]), "out_sharding": out_sharding}
 

@@ -24,6 +24,7 @@ from jax_cutlass.flax._arguments import (
     apply_layer,
     checked_activation,
     or_default,
+    promoted,
 )
 
 
@@ -157,7 +158,7 @@ class MoE(nnx.Module):
                 f"inputs need the shape (..., {self.in_features}), not {jnp.shape(inputs)}"
             )
         # `top_k` needs all of a token's scores on one device, however the router is sharded.
-        scores = apply_layer(self.router, inputs, self._by_token(inputs))
+        scores = self._scores(inputs, self._by_token(inputs))
         wide = scores if scores.dtype == jnp.float64 else scores.astype(jnp.float32)
         probabilities = jax.nn.softmax(wide)
         weights, ids = lax.top_k(probabilities, self.num_experts_per_token)
@@ -185,22 +186,29 @@ class MoE(nnx.Module):
             )
         return self._run_experts(inputs, expert_ids, expert_weights)
 
+    def _scores(self, inputs: jax.Array, sharding: NamedSharding | None) -> jax.Array:
+        router = self.router
+        if type(router) is nnx.Linear and isinstance(router.kernel.get_value(), jc.QuantizedArray):
+            x, kernel, bias = promoted(router.promote_dtype, inputs, router, router.dtype)
+            scores = jc.matmul(x, kernel, precision=self.precision, out_sharding=sharding)
+            return scores if bias is None else scores + bias
+        return apply_layer(router, inputs, sharding)
+
     def _by_token(self, inputs: jax.Array) -> NamedSharding | None:
         """Returns the sharding of `inputs` with the last axis whole, if the mesh is explicit."""
-        tokens, kernel = jax.typeof(inputs), jax.typeof(self.up.kernel.get_value())
+        tokens, kernel = jax.typeof(inputs), jax.typeof(jax.tree.leaves(self.up.kernel)[0])
         found = compat.explicit_sharding(tokens) or compat.explicit_sharding(kernel)
         return found and NamedSharding(found.mesh, PartitionSpec(*tokens.sharding.spec[:-1], None))
 
     def _run_experts(
         self, inputs: jax.Array, expert_ids: jax.Array, expert_weights: jax.Array
     ) -> jax.Array:
-        def promoted(layer: _ExpertParameters) -> Any:
-            bias = None if layer.bias is None else layer.bias[...]
-            return self.promote_dtype((inputs, layer.kernel[...], bias), dtype=self.dtype)
+        def arrays(layer: _ExpertParameters) -> Any:
+            return promoted(self.promote_dtype, inputs, layer, self.dtype)
 
-        (x, up, up_bias), (_, down, down_bias) = promoted(self.up), promoted(self.down)
+        (x, up, up_bias), (_, down, down_bias) = arrays(self.up), arrays(self.down)
         if self.gate is not None:
-            _, gate, gate_bias = promoted(self.gate)
+            _, gate, gate_bias = arrays(self.gate)
             up, up_bias = (gate, up), None if up_bias is None else (gate_bias, up_bias)
         try:
             return jc.moe(

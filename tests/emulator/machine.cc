@@ -1,6 +1,7 @@
 // Each CUDA thread is a fiber, which runs alone until it has to wait. One cluster runs at a time.
 #include "emulator/machine.h"
 
+#include <cfenv>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -118,6 +119,11 @@ void wait_until(std::function<bool()> ready, Site site) {
 }
 
 void run_grid(const Grid& grid) {
+  // XLA's threads flush subnormal values to zero, and our kernels do not.
+  std::fenv_t theirs;
+  std::fegetenv(&theirs);
+  std::fesetenv(FE_DFL_ENV);
+  const std::unique_ptr<std::fenv_t, decltype(&std::fesetenv)> restore(&theirs, &std::fesetenv);
   const std::unique_ptr<char[]> stacks(new char[grid.cluster * grid.threads * kStackBytes]);
   for (unsigned z = 0; z < grid.blocks[2]; ++z) {
     for (unsigned y = 0; y < grid.blocks[1]; ++y) {

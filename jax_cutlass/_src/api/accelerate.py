@@ -11,10 +11,20 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.api.stateful import Jit, bound_objects, is_nnx_object, jit_for, rebound
+from jax_cutlass._src.api.stateful import (
+    Jit,
+    bound_objects,
+    is_nnx_object,
+    jit_for,
+    leaves_of,
+    rebound,
+    through_pytrees,
+)
 from jax_cutlass._src.frontend.call import Implementation, check_options
+from jax_cutlass._src.program.packed.interpreter import call_packed
 from jax_cutlass._src.program.products import Options
 from jax_cutlass._src.program.rewrite import call_name
+from jax_cutlass._src.quantized.array import is_quantized
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,6 +37,7 @@ def accelerate(
 
     A product stays with XLA unless the cost model sees a gain. `fn` is traced as by `jax.jit`,
     except that arguments and results may hold more than arrays, and NNX objects may be updated.
+    A `QuantizedArray` among the arguments acts as the array that it stands for.
 
     Args:
         fn: Any JAX function. It gains most around a whole step, outside `jax.grad`.
@@ -40,11 +51,19 @@ def accelerate(
     check_options(batch_invariant, implementation)
     callee = _as_pytree(fn)
 
-    def traced(arguments: Any) -> Any:
+    options = Options(bool(batch_invariant), implementation)
+
+    def plain(arguments: Any) -> Any:
         own, args, kwargs = _unwrapped(arguments)
         return _wrapped(own(*args, **kwargs))
 
-    options = Options(bool(batch_invariant), implementation)
+    def traced(arguments: Any) -> Any:
+        if not any(map(is_quantized, leaves_of(arguments, is_quantized))):
+            return plain(arguments)
+        return through_pytrees(
+            lambda pure, tree: call_packed(pure, options, tree), plain, arguments
+        )
+
     traced.__name__ = traced.__qualname__ = call_name(options)
 
     @functools.cache

@@ -20,6 +20,9 @@ from jax_cutlass._src import compat
 from jax_cutlass._src.api.products import ragged_dot
 from jax_cutlass._src.frontend.call import Implementation
 from jax_cutlass._src.frontend.fused_call import call_fused
+from jax_cutlass._src.frontend.quantized import values_of
+from jax_cutlass._src.quantized.array import QuantizedArray
+from jax_cutlass._src.quantized.moves import leaf_specs
 
 _PRE_ACTIVATION = "jax_cutlass_pre_activation"
 
@@ -64,9 +67,12 @@ class Layer:
         owners, order = lax.sort((keys, numbers), num_keys=1)
         places, sizes = lax.sort((order, numbers), num_keys=1)[1], jnp.bincount(keys, length=count)
 
-        def product(rows: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
+        def product(rows: jax.Array, weights: Any, bias: jax.Array | None) -> jax.Array:
             options: Any = {"precision": self.precision, "implementation": self.implementation}
-            result: jax.Array = ragged_dot(rows, weights.astype(self.dtype), sizes, **options)
+            matrices = (
+                weights if isinstance(weights, QuantizedArray) else weights.astype(self.dtype)
+            )
+            result: jax.Array = ragged_dot(rows, matrices, sizes, **options)
             if bias is not None:
                 result = _biased(result, bias, owners, sizes, self.implementation)
             return result
@@ -115,9 +121,12 @@ def on_explicit_mesh(
 ) -> jax.Array:
     """Has each device route its own tokens to its own part of its own experts, and then add up."""
 
+    def like(weights: Any) -> Any:
+        return jax.make_jaxpr(values_of)(weights).out_avals[0]
+
     def axes(*entries: tuple[Any, int]) -> tuple[Any, ...]:
         """Returns the first mesh axes that split any of these axes of arrays."""
-        found = (tuple(jax.tree.leaves(jax.typeof(x).sharding.spec[i])) for x, i in entries)
+        found = (tuple(jax.tree.leaves(like(x).sharding.spec[i])) for x, i in entries)
         return next(filter(None, found), ())
 
     by_expert = axes(*((x, 0) for x in (*experts.up, experts.down)))
@@ -129,7 +138,19 @@ def on_explicit_mesh(
         by_row = [axis for axis in jax.tree.leaves(given) if axis not in by_hidden]
         options: Any = {"axes": mesh.explicit_axes, "in_sharding": jax.P(tuple(by_row), by_hidden)}
         layer = replace(layer, hidden=jax.sharding.explicit_axes(layer.hidden, **options))
-    if has_parameters or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+
+    def spec_of(weights: Any, *entries: Any) -> Any:
+        is_packed = isinstance(weights, QuantizedArray)
+        return leaf_specs(weights, jax.P(*entries), mesh.shape) if is_packed else jax.P(*entries)
+
+    shapes = Experts(
+        [spec_of(x, by_expert, None, by_hidden) for x in experts.up],
+        spec_of(experts.down, by_expert, by_hidden),
+        [None if x is None else jax.P(by_expert, by_hidden) for x in experts.up_bias],
+        None if experts.down_bias is None else jax.P(by_expert),
+    )
+    cuts_blocks = any(x is None for x in (*shapes.up, shapes.down))
+    if has_parameters or cuts_blocks or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         with jax.sharding.use_abstract_mesh(mesh):
             return compat.with_automatic_axes(layer.__call__, wanted)(tokens, experts, offset)
 
@@ -144,12 +165,6 @@ def on_explicit_mesh(
         return lax.psum(wide(tokens, experts, first), summed).astype(layer.dtype)  # type: ignore[no-any-return]
 
     by_token = jax.P(*(tuple(x for x in jax.tree.leaves(own) if x not in summed) for own in given))
-    shapes = Experts(
-        [jax.P(by_expert, None, by_hidden)] * len(experts.up),
-        jax.P(by_expert, by_hidden),
-        [None if x is None else jax.P(by_expert, by_hidden) for x in experts.up_bias],
-        None if experts.down_bias is None else jax.P(by_expert),
-    )
     specs = (Tokens(by_token, by_token, by_token), shapes, None if offset is None else jax.P())
     with jax.sharding.use_abstract_mesh(mesh):
         weights = lax.broadcast_to_rank(tokens.weights, tokens.ids.ndim)

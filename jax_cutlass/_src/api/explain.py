@@ -23,6 +23,7 @@ from jax_cutlass._src.lowering.fallback import read_mark
 from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route, with_arguments
 from jax_cutlass._src.primitives.gemm import gemm_p
+from jax_cutlass._src.program.packed.values import EXPANDED
 from jax_cutlass._src.program.products import PRODUCTS, flops
 from jax_cutlass._src.program.rewrite import Rewriter, options_of
 from jax_cutlass._src.program.sources import layer_path, source_line, traceback_of
@@ -117,6 +118,10 @@ def _rows_of(steps: Sequence[Step], graph: Graph, outer: _Scope) -> Iterator[Row
             yield _row(
                 step, scope, product, flops(step, graph), f"XLA, because {reason}", reason=reason
             )
+        elif step.name == "name" and step.params["name"].startswith(EXPANDED):
+            reason = step.params["name"].removeprefix(EXPANDED)
+            outcome = f"expanded in memory, because {reason}"
+            yield _row(step, scope, f"dequantise {_short(avals[0])}", 0, outcome, reason=reason)
         elif step.params.get("name") == DERIVATIVE and scope.direction:
             reason = "kernels have no such derivative"
             yield _row(step, scope, "semiring product", 0, f"XLA, because {reason}", reason=reason)
@@ -173,7 +178,8 @@ def _our_row(step: Step, graph: Graph, scope: _Scope) -> Row:
     plan = route(gemm, scope.setting)
     if isinstance(plan, str):
         raises = gemm.kernel_required and plan != EMPTY
-        return row(f"{'an error' if raises else 'XLA'}, because {plan}", reason=plan)
+        expands = "; dequantises rhs first" if gemm.quantization and not raises else ""
+        return row(f"{'an error' if raises else 'XLA'}, because {plan}{expands}", reason=plan)
     function = plan.problem.visitor.function
     operations = (*function.operations(), *(f"reduce_{x.kind}" for x in gemm.reductions))
     operations = ("rev", *operations) if plan.problem.visitor.flip else operations

@@ -12,10 +12,12 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.api.expert_layer import Experts, Layer, Tokens, on_explicit_mesh
+from jax_cutlass._src.api.products import Operand, Weights
 from jax_cutlass._src.frontend.call import Implementation, check_options
+from jax_cutlass._src.frontend.quantized import in_bfloat16, values_of
 from jax_cutlass._src.frontend.ragged import checked_group_offset
 from jax_cutlass._src.ir.sizes import MAX_EXTENT
-from jax_cutlass._src.quantized.array import QuantizedArray
+from jax_cutlass._src.quantized.array import QuantizedArray, is_quantized
 
 OneOrPair = ArrayLike | tuple[ArrayLike, ArrayLike]
 
@@ -24,8 +26,8 @@ def moe(
     x: ArrayLike,
     expert_ids: ArrayLike,
     expert_weights: ArrayLike,
-    up: OneOrPair,
-    down: ArrayLike,
+    up: Weights,
+    down: Operand,
     *,
     activation: Callable[..., jax.Array] = jax.nn.silu,
     up_bias: OneOrPair | None = None,
@@ -45,7 +47,7 @@ def moe(
             contributes nothing, whatever its weight.
         expert_weights: The routing weights, which broadcast to that shape.
         up: The experts' first weights, of shape (experts, width, hidden), or a pair `(gate, up)`.
-        down: Their second weights, of shape (experts, hidden, out).
+        down: Their second weights, of shape (experts, hidden, out). All may be `QuantizedArray`s.
         activation: An elementwise function, whose argument has at least 32 bits. With a pair, the
             hidden layer is `activation(gate) * up`, or `activation(gate, up)` if the function needs
             two arguments.
@@ -64,7 +66,11 @@ def moe(
     )
     _check_tokens(x, ids, weights := _array(expert_weights), experts)
     offset = None if group_offset is None else _checked_offset(group_offset)
-    dtype = jnp.result_type(x, *experts.up, experts.down)
+    _, down, *ups = in_bfloat16([x, experts.down, *experts.up])
+    experts = experts._replace(up=ups, down=down)
+    dtype = jnp.result_type(
+        x, *(w.dtype if isinstance(w, QuantizedArray) else w for w in (*ups, down))
+    )
     layer = Layer(
         _hidden_layer(activation, len(experts.up)), dtype, dtype, precision, implementation
     )
@@ -103,9 +109,11 @@ def _needs_two_arguments(fn: Callable[..., Any]) -> bool:
 
 
 def _array(value: Any) -> jax.Array:
-    if isinstance(value, QuantizedArray):
-        raise TypeError("moe takes no QuantizedArray; pass its dequantize()")
-    return jnp.asarray(value)
+    return jnp.asarray(values_of(value))
+
+
+def _weights(value: Any) -> Any:
+    return value if isinstance(value, QuantizedArray) else jnp.asarray(value)
 
 
 def _unwrapped(ids: Any) -> Any:
@@ -132,7 +140,7 @@ def _experts(up: Any, down: Any, up_bias: Any, down_bias: Any) -> Experts:
     is_pair = isinstance(up, tuple | list)
     if is_pair and len(up) != 2:
         raise ValueError(f"up must be one array or a pair (gate, up), not {len(up)} arrays")
-    ups, down = [*map(_array, up if is_pair else [up])], _array(down)
+    ups, down = [*map(_weights, up if is_pair else [up])], _weights(down)
     if (
         up_bias is not None
         and is_pair
@@ -159,7 +167,7 @@ def _experts(up: Any, down: Any, up_bias: Any, down_bias: Any) -> Experts:
 
 def _check_tokens(x: jax.Array, ids: jax.Array, weights: jax.Array, experts: Experts) -> None:
     for name, arrays in {"x": x, **experts._asdict()}.items():
-        for array in jax.tree.leaves(arrays):
+        for array in jax.tree.leaves(arrays, is_quantized):
             if not jnp.issubdtype(array.dtype, jnp.floating):
                 raise TypeError(f"{name} must have a floating-point dtype, not {array.dtype}")
     if not jnp.issubdtype(ids.dtype, jnp.integer):

@@ -89,8 +89,8 @@ def dot_general(
 
 
 def ragged_dot(
-    lhs: ArrayLike,
-    rhs: ArrayLike | tuple[ArrayLike, ArrayLike],
+    lhs: Operand,
+    rhs: Weights,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -105,14 +105,12 @@ def ragged_dot(
 
     Args:
         lhs: The rows, of shape (m, k), sorted by group.
-        rhs: Each group's weights, of shape (groups, k, n).
+        rhs: Each group's weights, of shape (groups, k, n). They may be a `QuantizedArray`.
         group_sizes: How many rows each group has. A negative size counts as zero, and groups stop
             at the last row. The product is zero in rows that no group has.
         group_offset: With it, `rhs` holds only the groups of `group_sizes` from this one on, and
             the product is zero in the rows of all others.
     """
-    if has_quantized(lhs, rhs):
-        raise TypeError("ragged_dot takes no QuantizedArray; pass its dequantize()")
     options = (precision, preferred_element_type, False, implementation)
     call = RaggedCall.checked(None, *options, out_sharding=out_sharding, **jax_keywords)
     call = dataclasses.replace(call, group_sizes=group_sizes, group_offset=group_offset)
@@ -176,3 +174,5 @@ def _plain(lhs: Any, rhs: Any, call: Call) -> jax.Array:
 # jit's cache spares eager calls the tracing, and its key holds every setting of JAX's that matters
 # here. Traced calls avoid it, since it would hide where their operands come from.
 _jitted_plain = jax.jit(_plain, static_argnums=2, inline=compat.INLINE_WHILE_TRACING)
+
+QuantizedArray._matmul = matmul

@@ -60,6 +60,30 @@ def _opened(node: Any) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]:
     return [], lambda _: node
 
 
+def leaves_of(tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    """Returns the tree's leaves, with those of its NNX objects, whose graphs may have cycles."""
+    leaves = jax.tree.leaves(tree, lambda node: is_leaf(node) or is_nnx_object(node))
+    if objects := list(filter(is_nnx_object, leaves)):
+        leaves += jax.tree.leaves(sys.modules["flax.nnx"].state(objects, graph=True), is_leaf)
+    return leaves
+
+
+def through_pytrees(apply: Callable[..., Any], fn: Callable[[Any], Any], arguments: Any) -> Any:
+    """Returns `apply(fn, arguments)`, where `apply` sees plain pytrees in place of NNX objects."""
+    if not any(map(is_nnx_object, jax.tree.leaves(arguments, is_nnx_object))):
+        return apply(fn, arguments)
+    nnx, tag = sys.modules["flax.nnx"], "jax_cutlass"
+
+    def pure(tree: Any) -> Any:
+        own = nnx.from_tree(tree, ctxtag=tag, is_inner=True)
+        objects = list(filter(is_nnx_object, jax.tree.leaves(own, is_nnx_object)))
+        return nnx.to_tree((objects, fn(own)), ctxtag=tag)
+
+    with nnx.update_context(tag):
+        results = apply(pure, nnx.to_tree(arguments, ctxtag=tag))
+        return nnx.from_tree(results, ctxtag=tag, is_inner=False)[1]
+
+
 def jit_for(arguments: Any) -> Jit:
     """`nnx.jit` writes every object back, which fails for one that an outer trace closes over."""
     objects = list(filter(is_nnx_object, jax.tree.leaves(arguments, is_nnx_object)))

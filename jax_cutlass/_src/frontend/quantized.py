@@ -5,7 +5,7 @@ If both do, scales that span K become a part of the epilogue. The kernel applies
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,22 +16,26 @@ from jax import lax
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import ASKED, OTHER_ALGORITHM, Call
 from jax_cutlass._src.frontend.epilogue import read_epilogue, run_fused, weights_of, with_epilogue
-from jax_cutlass._src.ir.contraction import Labels, without
-from jax_cutlass._src.ir.dtypes import FP8_TYPES, GENERAL_TYPES, NARROW_TYPES, accumulator_dtype
+from jax_cutlass._src.frontend.quantized_layer import (
+    GENERAL_RESULT,
+    Layer,
+    as_layer,
+    packed_operand,
+    swapped,
+)
+from jax_cutlass._src.frontend.ragged import RaggedCall
+from jax_cutlass._src.ir.contraction import Labels
+from jax_cutlass._src.ir.dtypes import FP8_TYPES, GENERAL_TYPES, accumulator_dtype
 from jax_cutlass._src.ir.gemm import Gemm, Operand, Quantization, allows_tf32
 from jax_cutlass._src.ir.packing import WHOLE
 from jax_cutlass._src.primitives.gemm import multiply
 from jax_cutlass._src.quantized.array import QuantizedArray, dequantized, parts_of, unpacked_codes
 from jax_cutlass._src.quantized.codes import spread
+from jax_cutlass._src.quantized.moves import with_dtype
+from jax_cutlass._src.quantized.view import PLAIN
 
 _STAGE = 128  # A kernel's stage has at least this much of K, and an fp8 kernel's tile of N.
 _MAX_INTEGER_K = 2**17 - 1  # One more product of -128 and -128 would overflow int32.
-
-
-@dataclass(frozen=True)
-class _OfValues(Call):
-    def as_traced(self, lhs: Any, rhs: Any) -> jax.Array:
-        return self.in_jax(values_of(lhs), values_of(rhs))
 
 
 def has_quantized(lhs: Any, rhs: Any) -> bool:
@@ -40,11 +44,12 @@ def has_quantized(lhs: Any, rhs: Any) -> bool:
 
 
 def with_quantized(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] | None) -> Any:
-    weights = weights_of(rhs)
+    lhs, *weights = in_bfloat16([lhs, *weights_of(rhs)])
     if not has_quantized(None, weights):
+        if epilogue is None and (layer := _with_weights_on_left(lhs, weights[0], call)):
+            return layer.restore(multiply(layer.gemm))
         return with_epilogue(values_of(lhs), rhs, call, epilogue or _unchanged)
-    call = _OfValues(**vars(call))
-    finish, wide = read_epilogue(lhs, weights, call, epilogue or _unchanged)
+    finish, wide = read_epilogue(_like(lhs), [*map(_like, weights)], call, epilogue or _unchanged)
     dtype = finish.dtype
     if len(weights) == 2 and not _are_stored_alike(*weights):
         second = with_quantized(lhs, weights[1], wide, _unchanged)
@@ -54,16 +59,48 @@ def with_quantized(lhs: Any, rhs: Any, call: Call, epilogue: Callable[..., Any] 
     both = _multiplies_codes(lhs, weights[0], call)
     lhs, plain = lhs if both else values_of(lhs), epilogue is None and not both
     gemm = _resolve(lhs, weights, call if plain else wide)
-    if isinstance(gemm, str):
+    found = gemm if isinstance(gemm, str) else _of_codes(gemm, finish) if both else as_layer(gemm)
+    if isinstance(found, str):
         lhs, *others = (values_of(x, jnp.float32 if both else None) for x in (lhs, *weights))
         if both and isinstance(wide.read(lhs, others[0])[1], tuple):
             wide = replace(wide, precision=lax.Precision.HIGHEST)  # TF32 would round the values.
-        results = (call if plain else wide).fall_back(gemm, lhs, others)
+        results = (call if plain else wide).fall_back(found, lhs, others)
         return results[0] if plain else finish(*results)
-    if both:
-        return run_fused(*_of_codes(gemm, lhs, weights, finish), dtype)
-    gemm = _weight_only(gemm, weights[0])
-    return multiply(gemm) if plain else run_fused(gemm, finish, dtype)
+    gemm, after = found
+    if plain:
+        return after(multiply(gemm))
+    return run_fused(gemm, after if both else lambda *xs: finish(*map(after, xs)), dtype)
+
+
+def in_bfloat16(operands: Sequence[Any]) -> list[Any]:
+    """Returns them with quantised float16 standing for bfloat16, if that is what it meets.
+
+    Checkpoints have float16 scales whatever the model's type, and promotion would give float32.
+    """
+    if not any(getattr(x, "dtype", None) == jnp.bfloat16 for x in operands):
+        return list(operands)
+    return [
+        with_dtype(x, jnp.bfloat16)
+        if isinstance(x, QuantizedArray) and x.dtype == jnp.float16
+        else x
+        for x in operands
+    ]
+
+
+def _like(operand: Any) -> Any:
+    """Returns the type of the values, from which JAX's own functions work out a product's."""
+    if not isinstance(operand, QuantizedArray):
+        return operand
+    return jax.eval_shape(values_of, operand)
+
+
+def _with_weights_on_left(lhs: QuantizedArray, rhs: Any, call: Call) -> Layer | None:
+    """Returns the layer, unless `lhs` is the smaller operand, and so cheaper to dequantise."""
+    if not isinstance(size := np.size(rhs), int) or lhs.size <= size:
+        return None
+    gemm = _resolve(lhs, [rhs], call)
+    layer = gemm if isinstance(gemm, str) else as_layer(swapped(gemm))
+    return None if isinstance(layer, str) else layer
 
 
 def _unchanged(accumulator: jax.Array) -> jax.Array:
@@ -93,9 +130,11 @@ def _multiplies_codes(lhs: Any, rhs: Any, call: Call) -> bool:
     codes = left.form.packing.codes
     numbers = call.dimension_numbers
     is_k_last = numbers is None or np.ravel(numbers[0][0]).tolist() == [lhs.ndim - 1]
-    if codes != right.form.packing.codes or not is_k_last:
+    if codes != right.form.packing.codes or not is_k_last or isinstance(call, RaggedCall):
         return False
-    if any(x is not None for side in (left, right) for x in (side.zero_points, side.order)):
+    if any(x is not None for side in (left, right) for x in side[3:]):
+        return False
+    if left.form.view != PLAIN or right.form.view != PLAIN:
         return False
     (*_, left_blocks), (*_, down, across) = left.scales.shape, right.scales.shape
     if codes not in FP8_TYPES:
@@ -103,62 +142,38 @@ def _multiplies_codes(lhs: Any, rhs: Any, call: Call) -> bool:
     block_k, block_n = rhs.block_shape
     in_tiles = block_k % _STAGE == 0 and (across == 1 or block_n % _STAGE == 0)
     in_stages = (left_blocks == 1 or lhs.block_shape[1] % _STAGE == 0) and (down == 1 or in_tiles)
-    return in_stages and allows_tf32(call.read(lhs, rhs)[1])
+    return in_stages and allows_tf32(call.read(_like(lhs), _like(rhs))[1])
 
 
 def _resolve(lhs: Any, weights: Sequence[Any], call: Call) -> Gemm | str:
-    """Returns the product of the stored arrays, or why XLA must run it."""
+    """Returns the product with a `QuantizedArray` as an operand's data, or why XLA must run it."""
     if call.implementation == "xla":
         return ASKED
-    (form, _, scales, _, order, _), both = parts_of(weights[0]), isinstance(lhs, QuantizedArray)
-    left = Operand(lhs, ())
-    if both:
-        left = Operand(unpacked_codes(lhs), (), _for_each(parts_of(lhs).scales, -2, lhs))
-    quantization = Quantization(form.packing, -weights[0].shape[-2] % form.packing.run, form.dtype)
-    right = (
-        Operand(x.codes, (), x.scales, x.zero_points, x.tensor_scale, quantization)
-        for x in map(parts_of, weights)
-    )
-    gemm = call.resolve(lhs, weights, jax.tree.map(jnp.asarray, [left, *right]))
-    if isinstance(gemm, str):
-        return gemm
-    labels, block_k = gemm.contraction, form.packing.block[0]
+    given = [x if isinstance(x, QuantizedArray) else jnp.asarray(x) for x in (lhs, *weights)]
+    views = (parts_of(x).form.view for x in given if isinstance(x, QuantizedArray))
+    if call.dimension_numbers is None and any(view.is_split for view in views):
+        return "the last two axes of a quantised operand are not those of its packed matrices"
+    return call.resolve(_like(lhs), [*map(_like, weights)], [Operand(x, ()) for x in given])
+
+
+def _of_codes(gemm: Gemm, finish: Callable[..., Any]) -> tuple[Gemm, Callable[..., Any]] | str:
+    """Returns the product of two operands' codes, and an epilogue with the scales that span K."""
+    lhs, weights, labels = gemm.lhs.data, [x.data for x in gemm.rhs], gemm.contraction
     if gemm.dtype.name in GENERAL_TYPES:
-        return "quantised products are made only in floats of 16 or 32 bits"
+        return GENERAL_RESULT
     is_layer = labels.contracting == labels.rhs[-2:-1] and labels.out[-1:] == labels.rhs[-1:]
-    if not is_layer or labels.rhs[-1] in labels.lhs:
-        return "kernels take quantised weights only on the right, contracted over their rows alone"
-    if form.is_plain or not (block_k in (32, 64) or block_k % _STAGE == 0 or scales.shape[-2] == 1):
-        return "a block of quantised weights must have 32, 64, a multiple of 128 or all rows"
-    if not both and (form.dtype not in NARROW_TYPES or gemm.lhs.dtype != form.dtype):
-        return "quantised weights must stand for the activations' dtype, bfloat16 or float16"
+    if not is_layer or labels.rhs[-1] in labels.lhs or parts_of(weights[0]).form.is_plain:
+        return "kernels multiply two operands' codes only over whole blocks of the weights' rows"
     if gemm.algorithm:
         return OTHER_ALGORITHM
-    if order is not None and len(labels.rhs) > 2:
-        return "stacked weights have an activation order (use vmap or scan over them)"
-    return gemm
-
-
-def _weight_only(gemm: Gemm, weights: QuantizedArray) -> Gemm:
-    """Returns the product with K last in the activations, and in the order of the codes' rows."""
-    labels, k = gemm.lhs.labels, gemm.rhs[0].labels[-2]
-    lhs = jnp.moveaxis(gemm.lhs.data, labels.index(k), -1)
-    if (order := parts_of(weights).order) is not None:
-        lhs = compat.sharded_like_first(_reordered)(lhs, order)
-    return replace(gemm, lhs=Operand(lhs, (*without(labels, (k,)), k)))
-
-
-def _reordered(activations: jax.Array, order: jax.Array) -> jax.Array:
-    return jnp.take(activations, order.ravel(), -1, unique_indices=True)
-
-
-def _of_codes(
-    gemm: Gemm, lhs: QuantizedArray, weights: Sequence[QuantizedArray], finish: Callable[..., Any]
-) -> tuple[Gemm, Callable[..., Any]]:
-    """Returns the product of two operands' codes, and an epilogue with the scales that span K."""
+    gemm = replace(
+        gemm,
+        lhs=Operand(unpacked_codes(lhs), labels.lhs, _for_each(parts_of(lhs).scales, -2, lhs)),
+        rhs=tuple(packed_operand(x, labels.rhs) for x in weights),
+    )
     assert gemm.quantization is not None
-    (packing, padding, _), labels = gemm.quantization, gemm.contraction
-    of_lhs, *of_weights = (x.scales.astype(jnp.float32) for x in (gemm.lhs, *gemm.rhs))
+    packing, padding, _ = gemm.quantization
+    of_lhs, *of_weights = (jnp.asarray(x.scales, jnp.float32) for x in (gemm.lhs, *gemm.rhs))
     *batch, down, across = of_weights[0].shape
     late_lhs = down == of_lhs.shape[-1] == 1
     late_weights = late_lhs or (across > 1 and packing.block[1] % _STAGE != 0)

@@ -80,7 +80,7 @@ class RaggedCall(Call):
         sizes = self._sizes(lhs, weights[0])
         if (np.ndim(lhs), np.ndim(weights[0]), sizes.ndim) != (2, 3, 1):
             return "kernels take a ragged product only of a matrix and a stack of matrices"
-        if not {gemm.lhs.dtype, gemm.dtype.name} <= {*PLAIN_TYPES}:
+        if not {gemm.lhs.data.dtype.name, gemm.dtype.name} <= {*PLAIN_TYPES}:
             return "ragged kernels take only float32, float16 and bfloat16 operands and results"
         if isinstance(rows := gemm.lhs.shape[0], int) and rows > MAX_EXTENT:
             return f"it has more than {MAX_EXTENT} rows"

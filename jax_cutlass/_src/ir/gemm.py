@@ -15,8 +15,9 @@ from itertools import chain, compress, repeat
 from typing import Any, NamedTuple, Self
 
 from jax_cutlass._src.ir.contraction import Contraction, Labels, without
+from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.function import CONSTANT, INPUT, Function
-from jax_cutlass._src.ir.packing import Packing
+from jax_cutlass._src.ir.packing import SCALE_GRAIN, WHOLE, Packing
 from jax_cutlass._src.ir.reduction import Reduction
 
 Array = Any
@@ -31,8 +32,8 @@ class Quantization(NamedTuple):
     """How an operand's codes are stored, and what they stand for."""
 
     packing: Packing
-    # Weights are packed along K, whose last run is filled up with this many rows. A left operand is
-    # not packed, and has None.
+    # Codes are packed in runs of rows, the last of which is filled up with this many. Codes that
+    # are a plain matrix have None.
     padding: int | None
     # The weights' values are rounded to this dtype. With None, the product is of the codes.
     dtype: str | None = None
@@ -274,17 +275,46 @@ class Gemm:
 
     @property
     def quantization(self) -> Quantization | None:
-        """Returns how the weights are quantised. If they are, their last labels are K and N."""
+        """Returns how the weights are quantised. Their last labels are then the matrices'."""
         return self.rhs[0].quantization
+
+    @property
+    def contracts_columns(self) -> bool:
+        """Returns whether it multiplies by the transposes of its quantised weights' matrices."""
+        return self.rhs[0].labels[-2] in self.out
+
+    @property
+    def scale_block(self) -> tuple[int, int]:
+        """Returns how many of the weights' values share a scale, along K and along N."""
+        assert self.quantization is not None
+        pairs = zip(self.quantization.packing.block, self.rhs[0].scales.shape[-2:], strict=True)
+        down, across = (WHOLE if count == 1 else size for size, count in pairs)
+        return (across, down) if self.contracts_columns else (down, across)
 
     @property
     def dequantizes_first(self) -> bool:
         """Returns whether its weights are expanded in memory for a dense kernel.
 
-        Derivatives need that, since they contract N and may have a wider left operand.
+        A derivative may need that, for a wider left operand or for a sum over further axes.
         """
-        dtype = self.quantization.dtype if self.quantization else None
-        return bool(dtype) and (self.rhs[0].labels[-2] in self.out or self.lhs.dtype != dtype)
+        if not (self.quantization and self.quantization.dtype):
+            return False
+        *_, k, n = self.rhs[0].labels
+        k, n = (n, k) if self.contracts_columns else (k, n)
+        summed = without(self.contraction.contracting, (self.groups.groups,) if self.groups else ())
+        mapped = self.groups.mapped if self.groups else ()
+        is_layer = without(summed, mapped) == self.lhs.labels[-1:] == (k,) and self.out[-1:] == (n,)
+        is_narrow = self.lhs.dtype == self.quantization.dtype in NARROW_TYPES
+        return not (is_layer and is_narrow and self.has_kernel_blocks)
+
+    @property
+    def has_kernel_blocks(self) -> bool:
+        """Returns whether a kernel can apply the scales of its quantised weights."""
+        assert self.quantization is not None
+        along_k, along_n = (x == WHOLE or x % SCALE_GRAIN == 0 for x in self.scale_block)
+        if self.quantization.padding is None:
+            return along_k and self.contracts_columns
+        return along_k or (along_n and self.scale_block[0] == 1 and self.contracts_columns)
 
     def products(self) -> list[Self]:
         """Returns the plain product that makes each accumulator."""

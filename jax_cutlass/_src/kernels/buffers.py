@@ -15,14 +15,6 @@ class Repacking(NamedTuple):
     pitch: int
 
 
-class Spreading(NamedTuple):
-    """XLA repeats each column's entry `block` times up to `columns`, and pads lines to `pitch`."""
-
-    block: int
-    columns: int
-    pitch: int
-
-
 @dataclass(frozen=True)
 class Argument:
     """One of the primitive's operands. Each of the optional fields costs XLA a copy of it."""
@@ -33,13 +25,12 @@ class Argument:
     dtype: Any
     order: tuple[int, ...] | None = None  # The kernel needs its axes so, from major to minor.
     repacking: Repacking | None = None
-    spreading: Spreading | None = None
     rounds_to_tf32: bool = False
 
     @property
     def is_rewritten(self) -> bool:
         """Returns whether XLA makes another array of it, which a change of order may not."""
-        return bool(self.repacking or self.spreading or self.rounds_to_tf32)
+        return bool(self.repacking or self.rounds_to_tf32)
 
     @property
     def size(self) -> int:

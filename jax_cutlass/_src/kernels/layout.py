@@ -94,20 +94,31 @@ def _dense(gemm: Gemm, order: Contraction, tensor_cores: bool) -> Problem | None
 
 
 def _packed(gemm: Gemm) -> Problem | None:
-    """Returns the view for packed weights. Their batch strides count the padding of K."""
+    """Returns the view for packed weights. Their batch strides count the padding of their runs."""
     assert gemm.quantization is not None
-    labels, run = gemm.contraction, gemm.quantization.packing.run
-    k, n = (_axis(gemm, labels, label) for label in labels.rhs[-2:])
-    padded = gemm.sizes | {labels.rhs[-2]: round_up(k.size, run)}
-    outer = _merged(
-        [
-            _axis(gemm, labels, label)._replace(b=stride(labels.rhs, padded, label))
-            for label in gemm.wide(labels.out[-2::-1])
-        ]
-    )
+    labels, (packing, padding, _) = gemm.contraction, gemm.quantization
+    rows, columns = labels.rhs[-2:]
+    run = 1 if padding is None else packing.run
+    padded = gemm.sizes | {rows: round_up(gemm.sizes[rows], run)}
+
+    def axis(label: int) -> _Axis:
+        return _axis(gemm, labels, label)._replace(b=stride(labels.rhs, padded, label))
+
+    down, across = axis(rows), axis(columns)
+    if padding is not None:
+        down, across = down._replace(b=1), across._replace(b=run)
+    k, n = (across, down) if gemm.contracts_columns else (down, across)
+    options: Any = {"tensor_cores": True}
+    if gemm.quantization.dtype:
+        options["k_major"] = True, padding is None or not gemm.contracts_columns
+    if gemm.groups:
+        groups = axis(gemm.groups.groups)._replace(labels=())
+        return _problem(
+            gemm, labels, (axis(gemm.groups.rows), n, k), [groups], ragged="m", **options
+        )
+    outer = _merged(list(map(axis, gemm.wide(labels.out[-2::-1]))))
     m = max((x for x in outer if x.b == 0), key=lambda x: x.size, default=_Axis(a=k.size))
-    matrix = (m, n._replace(b=run), k._replace(b=1))
-    return _problem(gemm, labels, matrix, [x for x in outer if x is not m], tensor_cores=True)
+    return _problem(gemm, labels, (m, n, k), [x for x in outer if x is not m], **options)
 
 
 def _ragged(gemm: Gemm, tensor_cores: bool) -> Problem | None:

@@ -9,22 +9,30 @@ from jax_cutlass._src.kernels.params import Struct, divisor
 from jax_cutlass._src.kernels.problem import Problem
 
 
+def shape(problem: Problem) -> tuple[int, int]:
+    """Returns the rows and the columns of a matrix of codes. Its runs lie along the rows."""
+    return (problem.k, problem.n) if problem.b.k_major else (problem.n, problem.k)
+
+
 def is_too_large(problem: Problem) -> bool:
     """Returns whether the packed weights have more lines, or longer ones, than kernels count."""
-    return max(16, ceil_div(problem.k, tma.LINE_BYTES)) * problem.n > MAX_EXTENT
+    rows, columns = shape(problem)
+    return max(16, ceil_div(rows, tma.LINE_BYTES)) * columns > MAX_EXTENT
 
 
 def byte_codes(problem: Problem, lines: int) -> list[Struct]:
     """Returns a `TmaOperand` for each weight's 8-bit codes, which are one tall matrix of runs."""
-    extent = (tma.LINE_BYTES, ceil_div(problem.k, tma.LINE_BYTES) * problem.n)
-    return tma.operands(problem.b, problem.batch, extent, lines, stage_lines=problem.n)
+    rows, columns = shape(problem)
+    extent = (tma.LINE_BYTES, ceil_div(rows, tma.LINE_BYTES) * columns)
+    return tma.operands(problem.b, problem.batch, extent, lines, stage_lines=columns)
 
 
 def beside_weights(
     problem: Problem, buffers: tuple[Buffer, ...], dtype: str, line: int, lines: int
 ) -> Matrices:
     """Returns arrays that have a matrix of that size for each matrix of packed weights."""
-    size = round_up(problem.k, problem.b.stride) * problem.n
+    rows, columns = shape(problem)
+    size = round_up(rows, problem.b.stride) * columns
     steps = (stride // size * line * lines for stride in problem.b.batch_strides)
     return Matrices(buffers, dtype, line, tuple(steps))
 

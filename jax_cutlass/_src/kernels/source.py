@@ -16,6 +16,9 @@ from jax_cutlass._src.kernels.params import Packed, Struct, pack
 _TYPES = {
     "bool": ("bool", "bool"),
     "int4": ("jc::Int4", "i4"),
+    "float4_e2m1fn": ("jc::Float4", "e2m1"),
+    "nf4": ("jc::NormalFloat4", "nf4"),
+    "float8_e8m0fnu": ("jc::Float8<8>", "e8m0"),
     "float8_e4m3fn": ("jc::Float8<4>", "e4m3"),
     "float8_e5m2": ("jc::Float8<5>", "e5m2"),
     "float16": ("jc::Float16", "f16"),
@@ -96,6 +99,10 @@ def struct_source(name: str, members: Config) -> str:
 def _declaration(name: str, value: str | int) -> str:
     if name == "Schedule":  # The kernel gives it the size of a tile.
         return f"template <int kM, int kN> using Schedule = {value}<kM, kN>"
+    if name.endswith(
+        "Reader"
+    ):  # The mainloop gives it the configuration, and the number of weights.
+        return f"template <class Own, int kParts> using {name} = {value}<Own, kParts>"
     if isinstance(value, str):
         return f"using {name} = {value}"
     return f"static constexpr auto {name} = {str(value).lower()}"

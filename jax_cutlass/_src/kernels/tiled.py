@@ -170,7 +170,8 @@ class TiledPlan(Plan):
     def makes_table(self) -> bool:
         """Returns whether a first kernel must turn the group sizes into a table of tiles."""
         groups = self.problem.gemm.groups
-        is_listed = groups and groups.tiles and self.result_tile[0] >= LISTED_TILE_ROWS
+        listed_rows = min(LISTED_TILE_ROWS, self.problem.m)
+        is_listed = groups and groups.tiles and self.result_tile[0] >= listed_rows
         return bool(self.problem.ragged and not is_listed)
 
     @property

@@ -19,7 +19,6 @@ from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import Launch
 from jax_cutlass._src.lowering.partials import merged
 from jax_cutlass._src.lowering.top_k_layouts import note_product
-from jax_cutlass._src.quantized.codes import spread
 from jax_cutlass._src.runtime.backend import Backend
 from jax_cutlass._src.runtime.handler import TARGET
 from jax_cutlass._src.runtime.record import launch_record
@@ -144,15 +143,13 @@ def _prepared(
     def rewritten(array: jax.Array) -> list[jax.Array]:
         if argument.rounds_to_tf32:
             array = lax.reduce_precision(array, exponent_bits=8, mantissa_bits=10)
-        if argument.spreading:
-            block, line, pitch = argument.spreading
-            array = spread(array, (1, block), (array.shape[-2], line))
-        elif argument.repacking:
-            line, inner, pitch = argument.repacking
-            array = lax.transpose(array, order).reshape(-1, line, inner).mT.reshape(-1, line)
-        else:
+        if argument.repacking is None:
             return [array]
-        return [jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, pitch - line)])]
+        line, inner, pitch = argument.repacking
+        array = lax.transpose(array, order).reshape(-1, line, inner).mT.reshape(-1, line)
+        # float8_e8m0fnu has no zero, and would be filled up with NaN.
+        filling = int(array.dtype == jnp.float8_e8m0fnu)
+        return [jnp.pad(array, [(0, 0), (0, pitch - line)], constant_values=filling)]
 
     if not argument.is_rewritten:
         return value, order[::-1]

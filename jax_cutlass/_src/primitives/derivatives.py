@@ -122,10 +122,17 @@ def _gradient(gemm: Gemm, cotangent: jax.Array, target: Any) -> jax.Array:
         feeds_scaled_sum=wanted.is_scaled_sum,
         remarks=(),
     )
-    if gemm.groups and lhs.dtype != rhs.dtype and gemm.allows_tf32:
+    values = rhs.quantization.dtype if rhs.quantization else rhs.dtype
+    if gemm.groups and lhs.dtype != values and gemm.allows_tf32:
         # XLA cannot take over as it does for dense operands of two types, and SIMT is slow.
-        backward = backward.with_operands(lambda x: replace(x, data=x.data.astype(jnp.float32)))
+        backward = backward.with_operands(_in_float32)
     return multiply(backward)
+
+
+def _in_float32(operand: Operand) -> Operand:
+    if operand.quantization:
+        return replace(operand, quantization=operand.quantization._replace(dtype="float32"))
+    return replace(operand, data=operand.data.astype(jnp.float32))
 
 
 def _transpose_scaled_sum(cotangent: Any, *operands: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from jax_cutlass._src.fusion.graph import Step
 from jax_cutlass._src.fusion.translation import is_elementwise
 from jax_cutlass._src.fusion.views import IDENTITIES, Axes, wide_axes
 from jax_cutlass._src.ir.contraction import Labels
-from jax_cutlass._src.ir.gemm import Gemm
+from jax_cutlass._src.ir.gemm import Gemm, Operand
 from jax_cutlass._src.program.shared_reads import find_origins, recomputed_operands
 from jax_cutlass._src.program.uses import Uses, is_for_stack
 
@@ -180,8 +180,13 @@ def _seed(step: Step, gemm: Gemm, sibling: Growth | None) -> Growth:
 def _are_siblings(region: Growth, gemm: Gemm) -> bool:
     """Returns whether the products differ in nothing but which weights they read."""
     (weights, *_), (other,) = region.gemm.rhs, gemm.rhs
-    renamed = replace(other, data=replace(other.data, value=weights.data.value))
-    return replace(gemm, rhs=(renamed,)) == region.gemm
+
+    def without_values(operand: Operand) -> Operand:
+        types = jax.tree.map(lambda view: replace(view, value=0), operand)
+        return replace(types, row_index=operand.row_index)
+
+    is_alike = without_values(weights) == without_values(other)
+    return is_alike and replace(gemm, rhs=(weights,)) == region.gemm
 
 
 def _lie_alike(region: Growth, sibling: Growth) -> bool:

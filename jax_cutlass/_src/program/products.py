@@ -1,8 +1,9 @@
 """Reads the products in a graph as `Gemm`s."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -66,11 +67,14 @@ def own_product(step: Step, graph: Graph) -> Gemm | None:
 
 def product_of(step: Step, graph: Graph, options: Options) -> Gemm | str:
     """Returns the step as a `Gemm` whose leaves are `View`s, or why no kernel can take it."""
-    params, result = step.params, graph.avals[step.outputs[0]]
-    avals = [graph.avals[value] for value in step.inputs]
-    lhs, rhs, *sizes = (
-        View(x, aval.shape, aval.dtype) for x, aval in zip(step.inputs, avals, strict=True)
-    )
+    views = [View(x, graph.avals[x].shape, graph.avals[x].dtype) for x in step.inputs]
+    return read_product(step.equation, views, options)
+
+
+def read_product(equation: JaxprEqn, views: Sequence[View], options: Options) -> Gemm | str:
+    """Returns one of JAX's products with these as its operands, or why no kernel can take it."""
+    params, (lhs, rhs, *sizes) = equation.params, views
+    *avals, result = (cast(Any, atom.aval) for atom in (*equation.invars, *equation.outvars))
     precision = canonical_precision(params["precision"])
     if reason := why_no_kernel([*avals[:2], result], precision):
         return reason
@@ -78,7 +82,7 @@ def product_of(step: Step, graph: Graph, options: Options) -> Gemm | str:
     is_wide = lhs.dtype == rhs.dtype and accumulator_dtype(lhs.dtype.name) == result.dtype.name
     if not (is_wide or names <= {*PLAIN_TYPES, *FP8_TYPES}) or result.dtype.name in FP8_TYPES:
         return f"it would need conversions to make {result.dtype.name}"
-    if compat.is_annotated(step.equation) or compat.runs_on_host(step.equation.ctx, avals):
+    if compat.is_annotated(equation) or compat.runs_on_host(equation.ctx, avals):
         return "the program says where or how XLA must run it"
     if any(
         x is not None for name, x in params.items() if not name.endswith(("numbers", *_PARAMETERS))

@@ -3,8 +3,8 @@
 import functools
 import json
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_cutlass._src.ir.packing import Packing
 from jax_cutlass._src.quantized import checkpoints, orbax, stored
 from jax_cutlass._src.quantized.codes import pack, unpack, values
 from jax_cutlass._src.quantized.form import SCALE_TYPES, VALUE_TYPES, Form, checked_block
+from jax_cutlass._src.quantized.lookup import rows_of
 from jax_cutlass._src.quantized.rounding import Unpacked, round_to_codes
 from jax_cutlass._src.quantized.view import PLAIN, View
 
@@ -24,11 +25,14 @@ from jax_cutlass._src.quantized.view import PLAIN, View
 class QuantizedArray:
     """Matrices as small codes with a scale for each block. It stands for `dequantize()`.
 
-    `quantize` and the `from_` methods make one. It is a pytree, whose leaves keep its leading axes.
+    `quantize`, `quantize_tree`, `load_checkpoint` and the `from_` methods make one. It is a pytree,
+    whose leaves keep its leading axes. It has `@`, and under `accelerate` it acts as any array.
     """
 
     __module__ = "jax_cutlass"  # Pickles name it so.
     __array_ufunc__ = None
+
+    _matmul: ClassVar[Callable[[Any, Any], jax.Array]]  # api/products.py supplies it.
 
     _form: Form
     _codes: jax.Array
@@ -173,6 +177,43 @@ class QuantizedArray:
         *firsts, rows, columns = self._form.view.permutation
         return viewed(self, self._form.view._replace(permutation=(*firsts, columns, rows)))
 
+    @property
+    def T(self) -> "QuantizedArray":
+        """Its transpose, if it is one matrix."""
+        if self.ndim != 2:
+            raise ValueError(f"T needs one quantised matrix, not the shape {self.shape}; use mT")
+        return self.mT
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return QuantizedArray._matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return QuantizedArray._matmul(other, self)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        """Indexing leading axes gives a QuantizedArray, and the rows of one matrix their values."""
+        entries = list(index) if isinstance(index, tuple) else [index]
+        while entries and _is_whole(entries[-1]):
+            entries.pop()
+        if not entries:
+            return self
+        masks = (x for x in entries if getattr(x, "dtype", None) == np.bool_)
+        count = sum(x is not None for x in entries) + sum(x.ndim - 1 for x in masks)
+        if count <= leading_axes(self) and all(x is not Ellipsis for x in entries):
+            return jax.tree.map(lambda leaf: jnp.asarray(leaf)[tuple(entries)], self)
+        if self.ndim == 2 and count == len(entries) == 1:
+            return rows_of(self._form, self._leaves, jnp.arange(len(self))[entries[0]])
+        raise IndexError(
+            f"only the leading axes of {self}, or the rows of one matrix, can be indexed; call "
+            "dequantize() first, or use it under jax_cutlass.accelerate"
+        )
+
     def state_dict(self) -> dict[str, np.ndarray[Any, Any]]:
         """Returns all of it as NumPy arrays of integers, which any file format can hold."""
         _ = self.shape  # That checks the leaves, whose dtypes the state does not keep.
@@ -196,8 +237,8 @@ class QuantizedArray:
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(
-            "only jax_cutlass.matmul and dot_general take a QuantizedArray; call dequantize() for "
-            "its values"
+            "JAX and NumPy take no QuantizedArray; pass it as an argument to a function under "
+            "jax_cutlass.accelerate, or call dequantize() for its values"
         )
 
     def __getstate__(self) -> tuple[list[int], tuple[Any, ...]]:
@@ -274,6 +315,19 @@ class Parts(NamedTuple):
 
 def parts_of(array: QuantizedArray) -> Parts:
     return Parts(array._form, *array._leaves)
+
+
+def is_quantized(node: Any) -> bool:
+    return isinstance(node, QuantizedArray)
+
+
+def leading_axes(array: QuantizedArray) -> int:
+    """Returns how many axes its stack of packed matrices has."""
+    return len(array._codes.shape) - 2
+
+
+def _is_whole(index: Any) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
 
 
 def viewed(array: QuantizedArray, view: View = PLAIN) -> QuantizedArray:

@@ -44,6 +44,16 @@ def unpack(packed: jax.Array, packing: Packing, k: int) -> jax.Array:
     return lax.slice_in_dim(codes.reshape(*batch, runs * packing.run, columns), 0, k, axis=-2)
 
 
+def codes_in_rows(packed: jax.Array, packing: Packing, rows: jax.Array) -> jax.Array:
+    """Returns these rows of what `unpack` gives for one matrix."""
+    runs = packed.reshape(len(packed), -1, packing.run_elements)
+    if packing.bits == 8:
+        return runs[rows // packing.run, :, rows % packing.run]
+    words = runs[rows // packing.run, :, rows % 8 // 2]
+    shifts = (28 - 16 * (rows % 2) - 4 * (rows % packing.run // 8)).astype(jnp.uint32)
+    return (lax.bitcast_convert_type(words << shifts[:, None], jnp.int32) >> 28).astype(jnp.int8)
+
+
 def fields(words: Tensor, shifts: tuple[int, ...]) -> Tensor:
     """Returns the equal bit fields at those shifts of 32-bit words, along the last axis."""
     mask = 2 ** (32 // len(shifts)) - 1

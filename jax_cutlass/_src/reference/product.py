@@ -51,7 +51,8 @@ def dequantized(operand: Operand) -> Operand:
 def member_of(gemm: Gemm, label: int) -> tuple[Gemm, dict[int, int]]:
     """Returns a ragged product without a mapped label, and the axis that each leaf must lose."""
     assert gemm.groups is not None
-    groups, owns = gemm.groups, (gemm.lhs.labels, gemm.rhs[0].labels, gemm.groups.batch)
+    groups, operands = gemm.groups, (gemm.lhs, *gemm.rhs)
+    owns = [*(x.labels for x in operands for _ in jax.tree.leaves(x)), groups.batch]
     mapped, batch, out = (without(x, (label,)) for x in (groups.mapped, groups.batch, gemm.out))
     member = gemm.with_operands(lambda x: replace(x, labels=without(x.labels, (label,))))
     member = replace(member, out=out, groups=replace(groups, mapped=mapped, batch=batch))

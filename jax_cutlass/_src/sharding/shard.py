@@ -71,8 +71,9 @@ class Shard:
         units = {label: gemm.sizes[label] for label in whole}
         if gemm.quantization is None:
             return units
-        packing, lhs = gemm.quantization.packing, gemm.lhs.quantization
-        down = math.lcm(packing.run, packing.block[0], lhs.packing.block[1] if lhs else 1)
+        (packing, padding, _), lhs = gemm.quantization, gemm.lhs.quantization
+        run = 1 if padding is None else packing.run
+        down = math.lcm(run, packing.block[0], lhs.packing.block[1] if lhs else 1)
         grains = zip(gemm.rhs[0].labels[-2:], (down, abs(packing.block[1])), strict=True)
         return units | {
             x: 1 if gemm.sizes[x] % grain else gemm.sizes[x] // grain for x, grain in grains

@@ -1,21 +1,23 @@
 """Hopper's family for quantised weights and 16-bit activations (mainloop/dequantizing_mainloop.h).
 
 It swaps the operands, so that the weights pass through registers and are expanded there. A tile's M
-therefore counts the weights' columns, and its N the activations' rows.
+therefore counts the weights' outputs, and its N the activations' rows.
 """
 
+import functools
+import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
-from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
+from jax_cutlass._src.ir.gemm import Quantization
 from jax_cutlass._src.ir.gpu import Gpu
-from jax_cutlass._src.ir.packing import WHOLE, Packing, block_count
+from jax_cutlass._src.ir.packing import CODEBOOKS, Packing
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels import cost, packed, tma
-from jax_cutlass._src.kernels.buffers import Spreading
-from jax_cutlass._src.kernels.params import Member, Struct
+from jax_cutlass._src.kernels.params import NULL, Struct
 from jax_cutlass._src.kernels.problem import Problem
+from jax_cutlass._src.kernels.scale_readers import ScaleReader, scale_reader
 from jax_cutlass._src.kernels.source import CXX_TYPES, Config
 from jax_cutlass._src.kernels.warp_specialized import (
     HopperCosts,
@@ -27,7 +29,8 @@ from jax_cutlass._src.kernels.warp_specialized import (
 # Other tiles, such as 256 x 128, gained nothing.
 TILES = tuple(HopperTile(128, n, cluster=2 if n > 128 else 1) for n in (16, 32, 64, 128, 192, 256))
 
-_INT4_RUN_BYTES = 16
+_NIBBLE_RUN_BYTES = 16
+_BOX_K = 128  # MMajorCodes::kBoxK
 
 
 class DequantizingCosts(HopperCosts):
@@ -47,35 +50,39 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 
 def plans(problem: Problem, gpu: Gpu) -> Iterator["DequantizingPlan"]:
     """Without splits, every tile adds a row's terms in the same order."""
-    a = tma.addressable(problem.a, problem.m, problem.k)
+    a, b = tma.addressable(problem.a, problem.m, problem.k), problem.b
+    if _quantization(problem).padding is None:
+        b = tma.addressable(b, problem.n, problem.k)
     for tile in TILES:
-        plan = DequantizingPlan(problem, gpu, tile, problem.k, a, problem.b, swap_ab=True)
-        if plan.tile_k % plan.scale_k == 0:
-            yield from plan.variants(may_split=tile.cluster == 1)
+        own = tile._replace(cluster=1) if problem.ragged else tile
+        plan = DequantizingPlan(problem, gpu, own, problem.k, a, b, swap_ab=True)
+        yield from plan.variants(may_split=tile.cluster == 1)
+
+
+def _quantization(problem: Problem) -> Quantization:
+    assert problem.gemm.quantization is not None
+    return problem.gemm.quantization
 
 
 @dataclass(frozen=True)
 class DequantizingPlan(WarpSpecializedPlan):
+    variant: int = 0
     costs: ClassVar = DequantizingCosts
     mainloop: ClassVar[str] = "DequantizingMainloop"
     header: ClassVar[str] = "mainloop/dequantizing_mainloop.h"
 
     @property
     def packing(self) -> Packing:
-        assert self.problem.gemm.quantization is not None
-        return self.problem.gemm.quantization.packing
+        return _quantization(self.problem).packing
 
     @property
     def tile_k(self) -> int:
         """A narrow tile's stage has too little work unless it has 16 KB of codes."""
         return 256 if self.packing.bits == 4 and self.tile.n <= 32 else 128
 
-    @property
-    def scale_k(self) -> int:
-        """Returns how many values of K in a stage share a scale."""
-        block = self.packing.block[0]
-        spans = block == WHOLE or block >= self.problem.k or block % self.tile_k == 0
-        return self.tile_k if spans else block
+    @functools.cached_property
+    def scales(self) -> ScaleReader:
+        return scale_reader(self.problem, self._width, self.tile_k)
 
     @property
     def subtile_m(self) -> int:
@@ -90,68 +97,63 @@ class DequantizingPlan(WarpSpecializedPlan):
 
     @property
     def stage_bytes(self) -> int:
-        scales = sum(round_up(size, tma.LINE_BYTES) for size in self._scale_bytes)
+        scales = sum(round_up(size, tma.LINE_BYTES) for size in self.scales.box_bytes)
         return 2 * self.tile.n * self.tile_k + self._code_bytes + scales
 
     @property
+    def _width(self) -> int:
+        """Returns the outputs that a tile has of each weight."""
+        return self.tile.m // self.problem.accumulators
+
+    @property
     def _code_bytes(self) -> int:
-        return self.tile.m * self.tile_k * self.packing.bits // 8
-
-    @property
-    def _scales(self) -> list[list[Any]]:
-        """Returns each weight's scales, with any zero points."""
-        return [[x.scales, *filter(None, [x.zero_points])] for x in self.problem.gemm.rhs]
-
-    @property
-    def _scale_bytes(self) -> list[int]:
-        """Returns what each of those arrays has in a stage."""
-        entries = self.tile.m // self.problem.accumulators * self.tile_k // self.scale_k
-        return [entries * x.dtype.itemsize for arrays in self._scales for x in arrays]
+        """Each weight's bytes come in whole runs, even if the tile has half as many outputs."""
+        runs = self.problem.accumulators if self.packing.bits == 8 and not self.b.k_major else 1
+        return runs * self.tile.m * self.tile_k * self.packing.bits // 8
 
     def mainloop_config(self) -> Config:
         weights = self.problem.gemm.rhs[0]
         return {
             "Code": CXX_TYPES[self.packing.codes],
             "Scale": CXX_TYPES[weights.scales.dtype.name],
+            "CodeReader": f"jc::{'K' if self.b.k_major else 'M'}MajorCodes",
+            "ScaleReader": self.scales.template,
             "kTileK": self.tile_k,
-            "kScaleK": self.scale_k,
+            "kPairs": self.variant != 1,
             "kZeroPoints": weights.zero_points is not None,
+            "kTensorScale": weights.tensor_scale is not None,
+            **self.scales.config(),
         }
 
     def operands(self) -> Struct:
-        problem, tile, (block_k, block_n) = self.problem, self.tile, self.packing.block
-        n, width = problem.n, tile.m // problem.accumulators
+        problem, tile = self.problem, self.tile
         rows = tile.n if tile.cluster > 1 else min(tile.n, problem.m)
-
-        def unswizzled(buffers: Any, column_bytes: int, lines: int, box_lines: int) -> list[Struct]:
-            pitch = round_up(column_bytes * n, tma.ALIGNMENT)
-            matrices = packed.beside_weights(problem, buffers, "int8", pitch, lines)
-            return tma.unswizzled(matrices, problem.batch, lines, (column_bytes * width, box_lines))
-
-        def scales(array: Any) -> Member:
-            """The kernel needs an entry for each column, in lines that TMA can address."""
-            size = ELEMENT_BYTES[array.dtype.name]
-            if (pitch := round_up(n, tma.ALIGNMENT // size)) != array.shape[-1] or block_n != 1:
-                array = replace(array, spreading=Spreading(block_n, n, pitch))
-            lines = block_count(problem.k, block_k)
-            return unswizzled((array,), size, lines, self.tile_k // self.scale_k)[0]
-
-        if self.packing.bits == 4:
-            runs, stage_runs = (
-                ceil_div(problem.k, self.packing.run),
-                self.tile_k // self.packing.run,
-            )
-            codes = unswizzled(problem.b.buffers, _INT4_RUN_BYTES, runs, stage_runs)
-        else:
-            codes = packed.byte_codes(problem, width)
-        extent = (problem.k, problem.m)
+        extent, loaded = (problem.k, problem.m), self._code_bytes + sum(self.scales.box_bytes)
+        factors = tuple(x.tensor_scale or NULL for x in problem.gemm.rhs)
+        codebook = CODEBOOKS.get(self.packing.codes, [0] * 16)
         return {
             "activations": tma.operands(self.a, problem.batch, extent, rows // tile.cluster)[0],
-            "codes": [*codes],
-            "scales": [[*map(scales, arrays)] for arrays in self._scales],
-            "scale_k": packed.block_divisor(block_k),
-            "transaction_bytes": 2 * rows * self.tile_k + self._code_bytes + sum(self._scale_bytes),
+            "codes": [*self._codes()],
+            "scales": self.scales.params(),
+            "transaction_bytes": 2 * rows * self.tile_k + loaded,
+            "tensor_scales": [
+                *packed.beside_weights(problem, factors, "float32", 1, 1).tensor_refs()
+            ],
+            "codebook": [struct.pack("<f", value) for value in codebook],
         }
+
+    def _codes(self) -> list[Struct]:
+        """Returns the `Operand` of mainloop/code_readers.h for each weight."""
+        problem, run, (rows, columns) = self.problem, self.packing.run, packed.shape(self.problem)
+        if _quantization(problem).padding is None:
+            return tma.operands(self.b, problem.batch, (rows, columns), self._width)
+        down, across = (self.tile_k, self._width) if self.b.k_major else (self._width, _BOX_K)
+        if self.packing.bits == 8:
+            return packed.byte_codes(problem, across)
+        runs, line = ceil_div(rows, run), _NIBBLE_RUN_BYTES * columns
+        matrices = packed.beside_weights(problem, problem.b.buffers, "int8", line, runs)
+        box = (_NIBBLE_RUN_BYTES * across, down // run)
+        return tma.unswizzled(matrices, problem.batch, runs, box)
 
     def step_cycles(self, waves: int) -> float:
         tile, costs, codes = self.tile, DequantizingCosts, self.tile.m * self.tile_k

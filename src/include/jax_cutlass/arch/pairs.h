@@ -13,17 +13,25 @@ JC_DEVICE unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) {
   return result;
 }
 
-// Returns (values - offsets) * scales, rounded to T after each step.
 template <class T>
-JC_DEVICE unsigned shift_and_scale(unsigned values, unsigned offsets, unsigned scales) {
+JC_DEVICE unsigned subtract_pairs(unsigned a, unsigned b) {
   if constexpr (kIsSame<T, BFloat16>) {
-    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(values) : "r"(offsets));
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(values) : "r"(scales));
+    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else {
-    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(offsets));
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(scales));
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   }
-  return values;
+  return a;
+}
+
+// It keeps subnormal values.
+template <class T>
+JC_DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
+  if constexpr (kIsSame<T, BFloat16>) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
 }
 
 // Converts two fp8 values, which is exact.

@@ -54,14 +54,16 @@ struct BFloat16 {
   unsigned short bits;
 };
 
-// The format is e4m3fn or e5m2.
+// The format is e4m3fn, e5m2 or e8m0fnu.
 template <int kExponentBits>
 struct Float8 {
   unsigned char bits;
 };
 
-// This only names a type, since 4-bit values exist only packed into words.
+// These only name types, since 4-bit values exist only packed into words.
 struct Int4 {};
+struct Float4 {};  // The format is e2m1.
+struct NormalFloat4 {};
 
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {

@@ -3,15 +3,15 @@
 
 #include "jax_cutlass/arch/types.h"
 
-#define JC_LDMATRIX(form)                                                                 \
+#define JC_LDMATRIX(form, address)                                                        \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
-               : "r"(static_cast<SharedAddress>(__cvta_generic_to_shared(row)))           \
+               : "r"(address)                                                             \
                : "memory")
 
 namespace jc {
 
-// `lane` counts within the caller's own segment of kWidth lanes.
+// `lane` counts within the caller's own segment of kWidth lanes, and wraps around there.
 template <int kWidth = kWarpSize>
 JC_DEVICE unsigned shfl_sync(unsigned word, int lane) {
   return __shfl_sync(~0U, word, lane, kWidth);
@@ -45,11 +45,12 @@ JC_DEVICE Peers match_sync(int value) {
 // % 8 of matrix l / 8, and receives word l % 4 of row l / 4 of each matrix, or of its transpose.
 template <bool kTransposed = false>
 JC_DEVICE Vector<unsigned, 4> ldmatrix(const float* row) {
+  const auto address = static_cast<SharedAddress>(__cvta_generic_to_shared(row));
   Vector<unsigned, 4> words;
   if constexpr (kTransposed) {
-    JC_LDMATRIX(".trans");
+    JC_LDMATRIX(".trans", address);
   } else {
-    JC_LDMATRIX("");
+    JC_LDMATRIX("", address);
   }
   return words;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jax_cutlass/arch/types.h"
+#include "jax_cutlass/arch/warp_collectives.h"
 
 // An instruction names each of its accumulators, so these spell them out.
 #define JC_ACCUM_8 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -120,13 +121,15 @@ JC_DEVICE T load_from_stage(SharedAddress address) {
 }
 
 // Runs ldmatrix on such a stage. Lane l gives the address of row l % 8 of matrix l / 8, which has
-// 16 bytes, and receives word l % 4 of row l / 4 of each matrix.
+// 16 bytes, and receives word l % 4 of row l / 4 of each matrix, or of its transpose.
+template <bool kTransposed = false>
 JC_DEVICE Vector<unsigned, 4> ldmatrix_from_stage(SharedAddress row) {
   Vector<unsigned, 4> words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(row)
-               : "memory");
+  if constexpr (kTransposed) {
+    JC_LDMATRIX(".trans", row);
+  } else {
+    JC_LDMATRIX("", row);
+  }
   return words;
 }
 

@@ -230,7 +230,7 @@ struct HopperGemm {
       }
 
       OutputWindow window = work.window;
-      const bool idle = Config::kRaggedM && window.row + row >= window.rows;
+      const bool idle = Config::kRaggedM && window.row + row / kPartsM >= window.rows;
       window.row += first_row(warp);
       Epilogue epilogue(params.epilogue, params.visitor, work.result, window, slice, lane);
       if constexpr (kReduces<Visitor> || Visitor::kFlipDistance > 0) {

@@ -9,15 +9,24 @@ inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) {
   return (word & mask) ^ flip;
 }
 
-template <class T>
-unsigned shift_and_scale(unsigned values, unsigned offsets, unsigned scales) {
+template <class T, class Operation>
+unsigned on_pairs(unsigned a, unsigned b, Operation operation) {
   Vector<T, 2> results;
   for (int i = 0; i < 2; ++i) {
     const auto half = [i](unsigned word) { return to_float(reinterpreted<Vector<T, 2>>(word)[i]); };
-    results[i] =
-        from_float<T>(to_float(from_float<T>(half(values) - half(offsets))) * half(scales));
+    results[i] = from_float<T>(operation(half(a), half(b)));
   }
   return reinterpreted<unsigned>(results);
+}
+
+template <class T>
+unsigned subtract_pairs(unsigned a, unsigned b) {
+  return on_pairs<T>(a, b, [](float x, float y) { return x - y; });
+}
+
+template <class T>
+unsigned multiply_pairs(unsigned a, unsigned b) {
+  return on_pairs<T>(a, b, [](float x, float y) { return x * y; });
 }
 
 template <int kExponentBits>

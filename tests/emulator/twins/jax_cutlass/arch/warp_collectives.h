@@ -8,7 +8,7 @@ namespace jc {
 template <int kWidth = kWarpSize>
 unsigned shfl_sync(unsigned word, int lane, Site site = Site::caller()) {
   const int first = emulator::thread_index() % kWarpSize / kWidth * kWidth;
-  return emulator::words_of_warp({word}, site)[first + lane][0];
+  return emulator::words_of_warp({word}, site)[first + (lane & (kWidth - 1))][0];
 }
 
 inline bool any_sync(bool predicate, Site site = Site::caller()) {

@@ -66,12 +66,19 @@ T load_from_stage(SharedAddress address, Site site = Site::caller()) {
   return value;
 }
 
-inline Vector<unsigned, 4> ldmatrix_from_stage(SharedAddress row, Site site = Site::caller()) {
+template <bool kTransposed = false>
+Vector<unsigned, 4> ldmatrix_from_stage(SharedAddress row, Site site = Site::caller()) {
   const auto* rows = emulator::words_of_warp({row}, site);
   const int lane = emulator::thread_index() % kWarpSize;
   Vector<unsigned, 4> words;
-  for (int i = 0; i < 4; ++i)
-    words[i] = load_from_stage<unsigned>(rows[8 * i + lane / 4][0] + lane % 4 * 4, site);
+  for (int i = 0; i < 4; ++i) {
+    const auto half = [&](int r) -> unsigned {
+      return load_from_stage<Uint16>(rows[8 * i + r][0] + lane / 4 * 2, site);
+    };
+    words[i] = kTransposed
+                   ? half(lane % 4 * 2) | half(lane % 4 * 2 + 1) << 16
+                   : load_from_stage<unsigned>(rows[8 * i + lane / 4][0] + lane % 4 * 4, site);
+  }
   return words;
 }
 
