@@ -247,9 +247,13 @@ class QuantizedArray:
     def __setstate__(self, state: tuple[list[int], tuple[Any, ...]]) -> None:
         vars(self).update(vars(self._unflatten(Form.from_header(state[0]), state[1])))
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], Form]:
+    def _flatten(self) -> tuple[tuple[Any, ...], Form]:
+        """Every call of a jitted function runs this for each of its weights."""
+        return orbax.guarded(self._form, self._leaves), self._form
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Form]:
         keys = map(jax.tree_util.GetAttrKey, self._form.leaves)
-        return list(zip(keys, orbax.guarded(self._form, self._leaves), strict=True)), self._form
+        return list(zip(keys, self._flatten()[0], strict=True)), self._form
 
     @classmethod
     def _unflatten(cls, form: Form, leaves: Any) -> Self:
@@ -371,7 +375,10 @@ def _quantize(x: jax.Array, packing: Packing, zero_points: bool) -> QuantizedArr
 _pack = jax.jit(pack, static_argnums=(1, 2))
 
 jax.tree_util.register_pytree_with_keys(
-    QuantizedArray, QuantizedArray._flatten, QuantizedArray._unflatten
+    QuantizedArray,
+    QuantizedArray._flatten_with_keys,
+    QuantizedArray._unflatten,
+    QuantizedArray._flatten,
 )
 jax.export.register_pytree_node_serialization(
     QuantizedArray,

@@ -1,8 +1,8 @@
 """Makes an elementwise function give the same bits in every fusion, without storing its values.
 
 XLA may skip a rounding to 16 bits, or join a product and a sum into an FMA, in one fusion and not
-in another. It can do neither across an operation on a value's bits. So each value that is at risk
-is combined with a zero that the compiler cannot see.
+in another. So each value that is at risk is multiplied by a one that the compiler cannot see, and
+an FMA can then take in only that exact product.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,17 +22,17 @@ _EXACT = frozenset(("abs", "add", "max", "min", "neg", "sub"))
 
 def with_fixed_rounding(function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a function of one result like `function`, in which each operation rounds alone."""
-    zero = lax.optimization_barrier(np.uint32(0))
+    one = lax.optimization_barrier(np.float32(1))
 
     def fixed(*arguments: Any) -> Any:
         traced = jax.make_jaxpr(function)(*arguments)
-        return _evaluate(traced.jaxpr, traced.consts, arguments, zero)[0]
+        return _evaluate(traced.jaxpr, traced.consts, arguments, one)[0]
 
     return fixed
 
 
 def _evaluate(
-    jaxpr: core.Jaxpr, constants: Sequence[Any], arguments: Sequence[Any], zero: jax.Array
+    jaxpr: core.Jaxpr, constants: Sequence[Any], arguments: Sequence[Any], one: jax.Array
 ) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
@@ -43,25 +43,26 @@ def _evaluate(
         name, inputs = equation.primitive.name, list(map(read, equation.invars))
         names = equation.source_info.name_stack
         if body := compat.called_jaxpr(name, equation.params):
-            results = _evaluate(*body, inputs, zero)
+            results = _evaluate(*body, inputs, one)
         elif name in _EXACT and equation.outvars[0].aval.dtype.itemsize >= 4:
             results = compat.bind_again(equation, names, inputs)
         else:
             # Hidden inputs also keep the compiler from sharing work with the derivative's copy.
             hidden = [
-                x if isinstance(atom, core.Literal) else _hidden(x, zero)
+                x if isinstance(atom, core.Literal) else _hidden(x, one)
                 for atom, x in zip(equation.invars, inputs, strict=True)
             ]
-            results = [_hidden(x, zero) for x in compat.bind_again(equation, names, hidden)]
+            results = [_hidden(x, one) for x in compat.bind_again(equation, names, hidden)]
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _hidden(value: Any, zero: jax.Array) -> Any:
+def _hidden(value: Any, one: jax.Array) -> Any:
     """Returns the same value, from an operation that the compiler cannot look through."""
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
-        return lax.complex(_hidden(value.real, zero), _hidden(value.imag, zero))
+        return lax.complex(_hidden(value.real, one), _hidden(value.imag, one))
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return value
-    bits = lax.bitcast_convert_type(value, jnp.dtype(f"uint{jnp.finfo(value.dtype).bits}"))
-    return lax.bitcast_convert_type(bits | zero.astype(bits.dtype), value.dtype)
+    if value.dtype == jnp.bfloat16:  # Before Hopper, XLA multiplies these in float32.
+        value = lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
+    return value * one.astype(value.dtype)

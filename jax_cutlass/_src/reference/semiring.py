@@ -118,7 +118,8 @@ class Expression:
         def wins(*slices: jax.Array) -> jax.Array:
             return judge._terms(fixed, *lax.stop_gradient(slices)) == best
 
-        ties = self._fold(lambda *slices: wins(*slices).sum(axis, np.int32), lax.add, *matrices)
+        # XLA hands a sum in int32 to Triton, in tiles that may take many minutes to compile.
+        ties = self._fold(lambda *slices: wins(*slices).sum(axis, np.uint32), lax.add, *matrices)
 
         def mean(lhs: jax.Array, rhs: jax.Array, *scalars: Any) -> jax.Array:
             def attained(*slices: jax.Array) -> jax.Array:

@@ -66,7 +66,6 @@ def _quantization(problem: Problem) -> Quantization:
 
 @dataclass(frozen=True)
 class DequantizingPlan(WarpSpecializedPlan):
-    variant: int = 0
     costs: ClassVar = DequantizingCosts
     mainloop: ClassVar[str] = "DequantizingMainloop"
     header: ClassVar[str] = "mainloop/dequantizing_mainloop.h"
@@ -119,7 +118,6 @@ class DequantizingPlan(WarpSpecializedPlan):
             "CodeReader": f"jc::{'K' if self.b.k_major else 'M'}MajorCodes",
             "ScaleReader": self.scales.template,
             "kTileK": self.tile_k,
-            "kPairs": self.variant != 1,
             "kZeroPoints": weights.zero_points is not None,
             "kTensorScale": weights.tensor_scale is not None,
             **self.scales.config(),

@@ -34,6 +34,12 @@ JC_DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
   return a;
 }
 
+// Returns a * b + c in bfloat16, rounded once.
+JC_DEVICE unsigned multiply_add_pairs(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // Converts two fp8 values, which is exact.
 template <int kExponentBits>
 JC_DEVICE Vector<Float16, 2> to_float16(const Vector<Float8<kExponentBits>, 2>& codes) {

@@ -109,15 +109,17 @@ JC_DEVICE void wgmma_async(float (&accum)[kCount], const Vector<unsigned, 4>& a,
 // Reads a value of a stage that the thread has waited for.
 template <class T>
 JC_DEVICE T load_from_stage(SharedAddress address) {
-  unsigned word = 0;
-  if constexpr (sizeof(T) == 1) {
+  Select<sizeof(T) == 8, Uint64, unsigned> word = 0;
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.shared.b64 %0, [%1];" : "=l"(word) : "r"(address) : "memory");
+  } else if constexpr (sizeof(T) == 1) {
     asm volatile("ld.shared.u8 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   } else if constexpr (sizeof(T) == 2) {
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   } else {
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   }
-  return reinterpreted<Vector<T, 4 / sizeof(T)>>(word)[0];
+  return reinterpreted<Vector<T, sizeof(word) / sizeof(T)>>(word)[0];
 }
 
 // Runs ldmatrix on such a stage. Lane l gives the address of row l % 8 of matrix l / 8, which has

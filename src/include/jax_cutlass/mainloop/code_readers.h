@@ -93,8 +93,12 @@ class KMajorCodes {
     }
   }
 
-  JC_DEVICE unsigned pair(const Words& words, int i) const {
-    return kNibbles ? words[i / 8 * 2 + i % 2] >> (i % 8 / 2 * 4) : words[i];
+  JC_DEVICE CodePair pair(const Words& words, int i) const {
+    if constexpr (kNibbles) {
+      return {words[i / 8 * 2 + i % 2] >> (i % 8 / 4 * 8), i % 4 / 2 * 4};
+    } else {
+      return {words[i]};
+    }
   }
 
  private:
@@ -156,8 +160,6 @@ class MMajorCodes {
         for (int j = 0; j < 4; ++j) found[(i % 2 * 4 + j) * 2 + part] = words[j];
       }
     } else {
-      // The lines past K hold the next run, whose codes may be NaN.
-      const int left = k_extent_ - step * Config::kTileK - static_cast<int>(lane % 4 * 2);
       JC_UNROLL
       for (int i = 0; i < kChunkRegisters; ++i) {
         const unsigned output = in_run_ + outputs_.own(i % 2);
@@ -166,20 +168,29 @@ class MMajorCodes {
           const unsigned unit = output / 16 ^ (lane % 4 * 2 + which);
           const SharedAddress line =
               stage + outputs_.part(i % 2) * kBytes + (k + lane % 4 * 2) * ByteTile::kLineBytes;
-          const unsigned byte = load_from_stage<Uint8>(line + unit * 16 + output % 16);
-          return k < left ? byte : 0;
+          return load_from_stage<Uint8>(line + unit * 16 + output % 16);
         };
         found[i] = code(0) + (code(1) << 8);
+      }
+      // The lines past K hold the next run, whose codes may be NaN.
+      const int left = k_extent_ - step * Config::kTileK - chunk * kChunkK;
+      if (left < kChunkK) {
+        JC_UNROLL
+        for (int i = 0; i < kChunkRegisters; ++i) {
+          const int valid = left - i / 2 * 8 - static_cast<int>(lane % 4 * 2);
+          found[i] &= valid > 1 ? 0xffffU : valid == 1 ? 0xffU : 0;
+        }
       }
     }
     return found;
   }
 
-  JC_DEVICE unsigned pair(const Words& words, int i) const {
+  JC_DEVICE CodePair pair(const Words& words, int i) const {
     if constexpr (kNibbles) {
-      return words[i / 2 * 2 + outputs_.part(i % 2)] >> (outputs_.first(i % 2) % kNibbleRun / 2);
+      const unsigned word = words[i / 2 * 2 + outputs_.part(i % 2)];
+      return {word >> (outputs_.first(0) % kNibbleRun / 2), kParts == 1 ? i % 2 * 4 : 0};
     } else {
-      return words[i];
+      return {words[i]};
     }
   }
 

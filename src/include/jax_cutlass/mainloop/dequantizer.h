@@ -11,6 +11,13 @@ template <class Code>
 inline constexpr bool kIsNibble =
     kIsSame<Code, Int4> || kIsSame<Code, Float4> || kIsSame<Code, NormalFloat4>;
 
+// The first code starts at bit `place`, which is 0 or 4. The second starts 16 bits further on if
+// they are nibbles, and else 8. Other bits do not matter.
+struct CodePair {
+  unsigned word;
+  int place = 0;
+};
+
 // These hold for a lane throughout a tile.
 struct DequantizerConstants {
   float tensor_scale;
@@ -22,7 +29,7 @@ struct DequantizerConstants {
 //
 // An integer becomes a float without a conversion. With its sign bit flipped, it is put into the
 // last places of a power of two, which is then subtracted again together with the zero point. An
-// fp4 code becomes the sign, the last two exponent bits and the first mantissa bit of an Element.
+// fp4 code becomes the sign, the last two exponent bits and the first mantissa bit of a bfloat16.
 // Any other 4-bit code names the lane that has its value.
 template <class Config>
 class Dequantizer {
@@ -31,15 +38,18 @@ class Dequantizer {
   using Scale = typename Config::Scale;
   static constexpr bool kInBFloat16 = kIsSame<Element, BFloat16>;
   static constexpr bool kIntegers = kIsSame<Code, Int4> || kIsSame<Code, Int8>;
-  static constexpr bool kIsNvfp4 = kIsSame<Code, Float4> && kIsSame<Scale, Float8<4>>;
+  static constexpr bool kFloat4 = kIsSame<Code, Float4> && kInBFloat16;
+  static constexpr bool kIsNvfp4 = kFloat4 && kIsSame<Scale, Float8<4>>;
+  // A float16 scale is the sum of two bfloat16 values. The lesser has so few bits that its product
+  // with a code is exact.
+  static constexpr bool kSplitsScale = kIsSame<Scale, Float16> && kInBFloat16;
   static constexpr bool kScaleFits =
-      kIsSame<Scale, Element> || (kIsSame<Scale, Float8<8>> && kInBFloat16);
+      kIsSame<Scale, Element> || kSplitsScale || (kIsSame<Scale, Float8<8>> && kInBFloat16);
   // The product of two Elements is exact in float32, so one rounding in 16 bits gives the same.
   static constexpr bool kInPairs =
-      Config::kPairs && (kIsNvfp4 || (kIsNibble<Code> && !kIsSame<Code, NormalFloat4> &&
-                                      kScaleFits && !Config::kTensorScale));
+      kIsNvfp4 || ((kIsSame<Code, Int4> || kFloat4) && kScaleFits && !Config::kTensorScale);
   static constexpr unsigned kSign = kIsNibble<Code> ? 8 : 128;
-  static constexpr int kSecond = kIsNibble<Code> ? 16 : 8;  // A pair's second code starts here.
+  static constexpr int kSecond = kIsNibble<Code> ? 16 : 8;
 
  public:
   // NVFP4's values are exact without the tensor scale, so the accumulators take that instead.
@@ -60,8 +70,14 @@ class Dequantizer {
           reinterpreted<float>(from_floats<Element>(kPower + shift(0), kPower + shift(1)));
       if constexpr (kIsSame<Scale, Element>) {
         scales_[0] = reinterpreted<float>(scales);
+      } else if constexpr (kIsSame<Scale, Float8<8>>) {
+        const unsigned powers = power<7>(scales[0]) + (power<7>(scales[1]) << 16);
+        scales_[0] = reinterpreted<float>(multiply_add_pairs(powers, 0, powers));
       } else {
-        scales_[0] = reinterpreted<float>(from_floats<Element>(wide(scales[0]), wide(scales[1])));
+        const auto most = from_floats<Element>(wide(scales[0]), wide(scales[1]));
+        const auto rest = [&](int which) { return wide(scales[which]) - to_float(most[which]); };
+        scales_[0] = reinterpreted<float>(most);
+        scales_[1] = reinterpreted<float>(from_floats<Element>(rest(0), rest(1)));
       }
     } else {
       JC_UNROLL
@@ -73,22 +89,32 @@ class Dequantizer {
     }
   }
 
-  // The codes start at bits 0 and kSecond. Other bits do not matter.
-  JC_DEVICE unsigned operator()(unsigned codes) const {
-    if constexpr (kInPairs) {
-      return multiply_pairs<Element>(exact_pair(codes), reinterpreted<unsigned>(scales_[0]));
+  JC_DEVICE unsigned operator()(CodePair pair) const {
+    const auto scale = [&](int which) { return reinterpreted<unsigned>(scales_[which]); };
+    if constexpr (kInPairs && kSplitsScale) {
+      const unsigned values = exact_pair(pair);
+      return multiply_add_pairs(values, scale(0), multiply_pairs<Element>(values, scale(1)));
+    } else if constexpr (kInPairs) {
+      return multiply_pairs<Element>(exact_pair(pair), scale(0));
     } else {
+      const unsigned codes = pair.word >> pair.place;
       return reinterpreted<unsigned>(
           from_floats<Element>(exact(codes, 0) * scales_[0], exact(codes, 1) * scales_[1]));
     }
   }
 
  private:
+  // Returns the bits of an e8m0 scale in a float with so long a mantissa. The least is subnormal.
+  // The greatest stands for NaN but becomes infinite, so callers add its product with zero.
+  template <int kMantissaBits>
+  static JC_DEVICE unsigned power(Scale scale) {
+    return max_of(unsigned{scale.bits} << kMantissaBits, 1U << (kMantissaBits - 1));
+  }
+
   static JC_DEVICE float wide(Scale scale) {
     if constexpr (kIsSame<Scale, Float8<8>>) {
-      // The least power of two is subnormal, and the greatest exponent stands for NaN.
-      const auto power = reinterpreted<float>(max_of(unsigned{scale.bits} << 23, 1U << 22));
-      return multiply_add(power, 0.0F, power);
+      const auto value = reinterpreted<float>(power<23>(scale));
+      return multiply_add(value, 0.0F, value);
     } else if constexpr (kIsSame<Scale, Float8<4>>) {
       return to_float(to_float16(reinterpreted<Vector<Scale, 2>>(Uint16{scale.bits}))[0]);
     } else {
@@ -96,18 +122,18 @@ class Dequantizer {
     }
   }
 
-  JC_DEVICE unsigned exact_pair(unsigned codes) const {
+  JC_DEVICE unsigned exact_pair(CodePair pair) const {
     constexpr unsigned kBoth = 0x10001U;
     if constexpr (kIntegers) {
       constexpr unsigned kPower = kInBFloat16 ? 0x4300 : 0x6400;
+      const unsigned codes = pair.word >> pair.place;
       return subtract_pairs<Element>(mask_and_flip(codes, 0xfU * kBoth, (kPower | kSign) * kBoth),
                                      reinterpreted<unsigned>(offsets_[0]));
     } else {
-      // The last factor is 2^126 or 2^14, which makes up for the difference in exponent bias.
-      constexpr int kPlace = kInBFloat16 ? 6 : 9;
-      const unsigned magnitudes = (codes << kPlace) & (7U << kPlace) * kBoth;
-      return multiply_pairs<Element>(mask_and_flip(codes << 12, 0x8000U * kBoth, magnitudes),
-                                     (kInBFloat16 ? 0x7e80U : 0x7400U) * kBoth);
+      // One multiplication copies each code to bits 6 and 12, and spares the integer units two
+      // shifts. The factor 2^126 makes up for the difference in exponent bias.
+      const unsigned copies = (pair.word & (0xfU * kBoth << pair.place)) * (0x1040U >> pair.place);
+      return multiply_pairs<Element>(copies & 0x81c0U * kBoth, 0x7e80U * kBoth);
     }
   }
 

@@ -129,13 +129,8 @@ class ScalesAlongK {
  private:
   template <class T>
   static JC_DEVICE Vector<T, 2> pair(SharedAddress array, unsigned entry) {
-    const SharedAddress first = array + entry * sizeof(T);
-    if constexpr (sizeof(T) == 4) {
-      return {{load_from_stage<T>(first), load_from_stage<T>(first + 4)}};
-    } else {
-      using Bits = Select<sizeof(T) == 1, Uint16, Uint32>;
-      return reinterpreted<Vector<T, 2>>(load_from_stage<Bits>(first));
-    }
+    using Bits = Select<sizeof(T) == 1, Uint16, Select<sizeof(T) == 2, Uint32, Uint64>>;
+    return reinterpreted<Vector<T, 2>>(load_from_stage<Bits>(array + entry * sizeof(T)));
   }
 
   unsigned first_;
@@ -179,6 +174,14 @@ class GlobalScales {
       offsets_[half] = matrix + params.block_outputs.divide(output).quotient * params.output_stride;
     }
     prefetch(0);
+    // One stage is too short to wait for memory, so the later scales must come from L2.
+    JC_UNROLL_BY(1)
+    for (int k = static_cast<int>(outputs.lane() % 4) * Config::kTileK; k < k_extent_;
+         k += 4 * Config::kTileK) {
+      JC_UNROLL
+      for (int half = 0; half < 2; ++half)
+        prefetch_l2(params.scales[outputs.part(half)].data + offset(half, k));
+    }
   }
 
   JC_DEVICE void begin(SharedAddress /*stage*/, int step,
@@ -197,13 +200,16 @@ class GlobalScales {
   }
 
  private:
+  JC_DEVICE Offset offset(int half, int k) const {
+    return offsets_[half] + params_.block_k.divide(k_ + k).quotient * params_.scales[0].stride;
+  }
+
   JC_DEVICE void prefetch(int step) {
     JC_UNROLL
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const int k = step * Config::kTileK + i / 2 * Config::kScaleK;
       const int part = WarpOutputs<kParts>::part(i % 2);
-      const Offset offset =
-          offsets_[i % 2] + params_.block_k.divide(k_ + k).quotient * params_.scales[0].stride;
+      const Offset offset = this->offset(i % 2, k);
       scales_[i] = k < k_extent_ ? load_global<1>(params_.scales[part].data + offset)[0] : Scale{};
       if constexpr (Config::kZeroPoints)
         zeros_[i] = k < k_extent_ ? load_global<1>(params_.zero_points[part] + offset)[0] : Int8{0};

@@ -29,6 +29,18 @@ unsigned multiply_pairs(unsigned a, unsigned b) {
   return on_pairs<T>(a, b, [](float x, float y) { return x * y; });
 }
 
+// Rounding to float32 first changes nothing as long as the sum is exact there.
+inline unsigned multiply_add_pairs(unsigned a, unsigned b, unsigned c) {
+  Vector<BFloat16, 2> results;
+  for (int i = 0; i < 2; ++i) {
+    const auto half = [i](unsigned word) {
+      return to_float(reinterpreted<Vector<BFloat16, 2>>(word)[i]);
+    };
+    results[i] = from_float<BFloat16>(multiply_add(half(a), half(b), half(c)));
+  }
+  return reinterpreted<unsigned>(results);
+}
+
 template <int kExponentBits>
 Vector<Float16, 2> to_float16(const Vector<Float8<kExponentBits>, 2>& codes) {
   Vector<Float16, 2> results;
