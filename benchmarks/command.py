@@ -5,11 +5,13 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jax.stages import Compiled
 
 from benchmarks.timing import describe_machine
+
+Contender = TypeVar("Contender")
 
 
 def run(
@@ -19,8 +21,8 @@ def run(
     names: Collection[str],
     output: Path,
     header: str,
-    contenders: Callable[[str], Sequence[Callable[..., Any]]],
-    compile_contender: Callable[[str, Callable[..., Any]], Compiled],
+    contenders: Callable[[str], Sequence[Contender]],
+    compile_contender: Callable[[str, Contender], Compiled],
     measure: Callable[[str, Sequence[Compiled], argparse.Namespace], dict[str, Any]],
     table_line: Callable[[dict[str, Any]], str],
 ) -> list[dict[str, Any]]:

@@ -70,9 +70,8 @@ def _with_moe(p: Any, x: jax.Array, top: int) -> jax.Array:
 def contenders(layer: Layer) -> list[Callable[..., Any]]:
     """Returns plain JAX under `accelerate`, `jc.moe`, and the baseline with `jc.ragged_dot`."""
 
-    def on_each_set(fn: Callable[..., jax.Array], *, is_ours: bool = True) -> Callable[..., Any]:
+    def on_each_set(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
         def run(p: Any, x: jax.Array, cotangent: jax.Array) -> Any:
-            p = p | p["quantized"] if is_ours and layer.codes else p
             if not layer.is_step:
                 return fn(p, x, layer.top)
             y, pull_back = jax.vjp(lambda p, x: fn(p, x, layer.top), p, x)
@@ -80,8 +79,8 @@ def contenders(layer: Layer) -> list[Callable[..., Any]]:
 
         return lambda sets: [run(*own) for own in sets]
 
-    baseline = on_each_set(functools.partial(experts, ragged_dot=jc.ragged_dot), is_ours=False)
-    return [jc.accelerate(on_each_set(experts)), on_each_set(_with_moe), baseline]
+    baseline = functools.partial(experts, ragged_dot=jc.ragged_dot)
+    return [jc.accelerate(on_each_set(experts)), on_each_set(_with_moe), on_each_set(baseline)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -90,13 +89,12 @@ def _random_set(layer: Layer, key: jax.Array) -> Any:
     shapes = {"router": (d, count), "gate": (count, d, h), "up": (count, d, h)}
     shapes["down"] = (count, h, d)
     *keys, first, second = jax.random.split(key, len(shapes) + 2)
-    p: dict[str, Any] = {
+    p = {
         name: jax.random.normal(own, shape, bf16) * shape[-2] ** -0.5
         for own, (name, shape) in zip(keys, shapes.items(), strict=True)
     }
-    if layer.codes:  # The baseline has the same values in bfloat16.
-        packed = {name: jc.quantize(p[name], layer.codes, (128, 1)) for name in list(shapes)[1:]}
-        p |= {name: x.dequantize() for name, x in packed.items()} | {"quantized": packed}
+    if layer.codes:
+        p = jc.quantize_tree(p, layer.codes, (128, 1), where=lambda _, matrices: matrices.ndim > 2)
     return p, *(jax.random.normal(own, (layer.tokens, d), bf16) for own in (first, second))
 
 
@@ -105,17 +103,31 @@ def random_sets(layer: Layer) -> list[Any]:
     return [_random_set(like, jax.random.key(seed)) for seed in range(layer.sets)]
 
 
-def compile_layer(layer: Layer, fn: Callable[..., Any]) -> Compiled:
-    return jax.jit(fn).lower(jax.eval_shape(lambda: random_sets(layer))).compile()
+def arguments(sets: Sequence[Any]) -> list[Any]:
+    """Returns each contender's sets. The baseline has quantised experts' values in bfloat16."""
+
+    def is_quantized(node: Any) -> bool:
+        return isinstance(node, jc.QuantizedArray)
+
+    def values(node: Any) -> Any:
+        return node.dequantize() if is_quantized(node) else node
+
+    return [sets, sets, jax.tree.map(values, sets, is_leaf=is_quantized)]
+
+
+def with_types(layer: Layer) -> list[tuple[Callable[..., Any], Any]]:
+    """Returns each contender with the types of its sets."""
+    types = jax.eval_shape(lambda: arguments(random_sets(layer)))
+    return list(zip(contenders(layer), types, strict=True))
 
 
 def check(name: str, programs: Sequence[Compiled], sets: Sequence[Any]) -> None:
     """A near tie may change an expert, so here the router's scores are exact in bfloat16."""
     router = jnp.eye(LAYERS[name].width, LAYERS[name].experts, dtype=bf16)
-    exact = [(p | {"router": router}, *xs) for p, *xs in sets]
-    expected = jax.tree.leaves(programs[-1](exact))
-    for program in programs[:-1]:
-        worst = float(np.max([*map(difference, jax.tree.leaves(program(exact)), expected)]))
+    exact = [[(p | {"router": router}, *xs) for p, *xs in own] for own in sets]
+    expected = jax.tree.leaves(programs[-1](exact[-1]))
+    for program, own in zip(programs[:-1], exact, strict=False):
+        worst = float(np.max([*map(difference, jax.tree.leaves(program(own)), expected)]))
         if not worst < _TOLERANCE:
             raise RuntimeError(f"{name}: a result differs from the baseline's by {worst:.2g}")
 
@@ -124,16 +136,16 @@ def measure(
     name: str, programs: Sequence[Compiled], seconds: float, *, profiles: bool = False
 ) -> dict[str, Any]:
     """Returns the contenders' figures, from samples that take so many seconds."""
-    sets = random_sets(LAYERS[name])
+    sets = arguments(random_sets(LAYERS[name]))
     check(name, programs, sets)
-    runner = Runner([sets])
-    times = runner.median_seconds(programs, seconds, _SAMPLES, warm_up=4)
+    runner, calls = Runner([]), list(map(functools.partial, programs, sets))
+    times = runner.median_seconds(calls, seconds, _SAMPLES, warm_up=4)
     memories: list[Any] = [program.memory_analysis() for program in programs]
     return {
         "name": name,
-        "microseconds": [1e6 * time / len(sets) for time in times],
+        "microseconds": [1e6 * time / LAYERS[name].sets for time in times],
         "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
-        "kernels": list(map(runner.kernel_milliseconds, programs)) if profiles else [],
+        "kernels": list(map(runner.kernel_milliseconds, calls)) if profiles else [],
     }
 
 
@@ -166,8 +178,8 @@ def main() -> None:
         names=LAYERS,
         output=Path("build/experts.json"),
         header=HEADER,
-        contenders=lambda name: contenders(LAYERS[name]),
-        compile_contender=lambda name, fn: compile_layer(LAYERS[name], fn),
+        contenders=lambda name: with_types(LAYERS[name]),
+        compile_contender=lambda _, own: jax.jit(own[0]).lower(own[1]).compile(),
         measure=lambda name, own, args: measure(name, own, args.seconds, profiles=args.profile),
         table_line=table_line,
     )

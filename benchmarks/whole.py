@@ -68,7 +68,7 @@ class Runner:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.arguments = list(arguments)
 
-    def seconds(self, program: Compiled, steps: int) -> float:
+    def seconds(self, program: Callable[..., Any], steps: int) -> float:
         """Returns the time of one step."""
         start = time.perf_counter()
         for _ in range(steps):
@@ -78,7 +78,7 @@ class Runner:
         return (time.perf_counter() - start) / steps
 
     def median_seconds(
-        self, programs: Sequence[Compiled], seconds: float, samples: int, warm_up: int
+        self, programs: Sequence[Callable[..., Any]], seconds: float, samples: int, warm_up: int
     ) -> list[float]:
         """Returns each program's time for one step, from samples that take so many seconds.
 
@@ -89,7 +89,7 @@ class Runner:
         times = [list(map(self.seconds, programs, steps)) for _ in range(samples)]
         return [statistics.median(own) for own in zip(*times, strict=True)]
 
-    def kernel_milliseconds(self, program: Compiled) -> dict[str, tuple[int, float]]:
+    def kernel_milliseconds(self, program: Callable[..., Any]) -> dict[str, tuple[int, float]]:
         """Returns how often each kernel runs in a step, and how long that takes in all."""
         times = collections.defaultdict(list)
         for start, end, launch in record(lambda: self.seconds(program, 2)):

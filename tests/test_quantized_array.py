@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_cutlass as jc
-from tests.quantized import E2M1, E4M3, E5M2, in_activation_order, nvfp4, quantized
+from tests.quantized import E2M1, E4M3, E5M2, E8M0, in_activation_order, nvfp4, quantized
 from tests.support import assert_product, assert_same, exact, narrow, normal
 
 SAMPLE = Path(__file__).parent / "samples" / "quantized_v1.npz"
@@ -100,8 +100,44 @@ def test_the_stored_sample_still_opens(name):
         np.testing.assert_array_equal(exact(array.dequantize()), values)
 
 
-def test_it_survives_files_pickles_and_export():
-    array, file = sample_arrays()["nibbles"][0], io.BytesIO()
+def later_sample_arrays():
+    """What the stored sample of version 2 holds, with the values."""
+    (fp4, fp4_values), (heads, values) = nvfp4(2, 40, 3), quantized(32, 6, codes=E4M3, scales=E8M0)
+    in_heads = jc.accelerate(lambda w: w.reshape(32, 2, 3).transpose(1, 0, 2))(heads)
+    column = np.array([[-1], [0], [0.7229568362236023], [1]], np.float32)
+    return {
+        "fp4": (fp4.mT, fp4_values.mT),
+        "heads": (in_heads, values.reshape(32, 2, 3).transpose(1, 0, 2)),
+        "nf4": (jc.quantize(column, "nf4", (64, 1)), column),
+    }
+
+
+@pytest.mark.parametrize("name", ["fp4", "heads", "nf4"])
+def test_the_stored_sample_of_version_2_still_opens(name):
+    with np.load(SAMPLE.with_stem("quantized_v2")) as file:
+        state = {key.split(".")[1]: file[key] for key in file if key.startswith(name)}
+        pickled = pickle.loads(file["pickle"].tobytes())[name]
+    for array in (jc.QuantizedArray.from_state_dict(state), pickled):
+        np.testing.assert_array_equal(exact(array.dequantize()), later_sample_arrays()[name][1])
+
+
+def test_an_array_that_needs_no_later_version_is_written_as_version_1():
+    assert sample_arrays()["nibbles"][0].state_dict()["header"].tolist() == [
+        1,
+        0,
+        6,
+        32,
+        2,
+        70,
+        5,
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("name", ["nibbles", "fp4", "heads"])
+def test_it_survives_files_pickles_and_export(name):
+    array, file = (sample_arrays() | later_sample_arrays())[name][0], io.BytesIO()
     np.savez(file, **array.state_dict())
     file.seek(0)
     assert_same(jc.QuantizedArray.from_state_dict(np.load(file)), array)
@@ -117,6 +153,15 @@ def test_it_survives_files_pickles_and_export():
         ({"header": np.array([3, 0])}, "format version 3.*upgrade jax_cutlass"),
         ({"header": np.array([1, 9, 5, 32, 2, 70, 5, 1, 0])}, "not the header"),
         ({"header": np.array([1, 0, 5, 16, 2, 70, 5, 1, 0])}, r"needs scales of shape \(2, 5, 3\)"),
+        ({"header": np.array([2, 0, 6, 32, 2, 70, 5, 0, 0, 0, 1, 1, 1, 0])}, "not the header"),
+        (
+            {"header": np.array([2, 0, 6, 32, 2, 70, 5, 0, 0, 1, 2, 0, 1, 2, 1, 0])},
+            "cannot be split",
+        ),
+        (
+            {"header": np.array([2, 0, 6, 32, 2, 70, 5, 1, 0, 0, 0, 1, 1, 0])},
+            "lacks its tensor_scale",
+        ),
         ({"codes": None}, "lacks its codes"),
         ({"zero_points": None}, "lacks its zero_points"),
         ({"codes": np.zeros((2, 3, 20), np.int8)}, "codes must be uint32"),

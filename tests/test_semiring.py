@@ -187,6 +187,14 @@ def test_the_gradients_that_a_gpu_fuses_are_the_same(as_on_a_gpu, multiply, redu
     check(program, integers(20, 300), integers(300, 21, seed=1), same=assert_close)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "min"])
+def test_gradients_of_16_bit_operands_are_summed_in_float32(reduce):
+    a, b = jnp.ones((2, 1), "bfloat16"), jnp.ones((1, 1000), "bfloat16")
+    gradient = jax.jit(jax.grad(lambda a: semiring(a, b, jnp.add, reduce).astype("f").sum()))
+    assert_same(gradient(a), 1000 * a)
+    assert "bf16[2,1] = reduce_sum" not in str(gradient.trace(a).jaxpr)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_terms_that_tie_only_after_rounding_share_the_gradient(as_on_a_gpu, dtype):
     a, b = (x.astype(dtype) for x in (normal(16, 300) / 64 + 1, normal(300, 1, seed=1) / 4096))

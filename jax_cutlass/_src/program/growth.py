@@ -182,7 +182,7 @@ def _are_siblings(region: Growth, gemm: Gemm) -> bool:
     (weights, *_), (other,) = region.gemm.rhs, gemm.rhs
 
     def without_values(operand: Operand) -> Operand:
-        types = jax.tree.map(lambda view: replace(view, value=0), operand)
+        types: Operand = jax.tree.map(lambda view: replace(view, value=0), operand)
         return replace(types, row_index=operand.row_index)
 
     is_alike = without_values(weights) == without_values(other)

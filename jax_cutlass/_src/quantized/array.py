@@ -35,11 +35,7 @@ class QuantizedArray:
     _matmul: ClassVar[Callable[[Any, Any], jax.Array]]  # api/products.py supplies it.
 
     _form: Form
-    _codes: jax.Array
-    _scales: jax.Array
-    _zero_points: jax.Array | None
-    _order: jax.Array | None  # The row of the matrix that each row of the codes stands for.
-    _tensor_scale: jax.Array | None
+    _leaves: tuple[Any, ...]  # They are those of `Parts`.
 
     def __init__(self) -> None:
         raise TypeError("make a QuantizedArray with jax_cutlass.quantize, or a from_ method")
@@ -61,7 +57,7 @@ class QuantizedArray:
                     "an array that is quantised as the saved one was"
                 )
         shape = self._form.shape_of(self._codes.shape)
-        if self._order is not None and shape[-2] != self._form.shape[0]:
+        if parts_of(self).order is not None and shape[-2] != self._form.shape[0]:
             raise ValueError("weights with an activation order cannot be cut along their rows")
         blocks = self._form.scales_shape(shape)
         needed = (blocks, blocks, shape[:-1], (*shape[:-2], 1, 1))
@@ -258,15 +254,12 @@ class QuantizedArray:
     @classmethod
     def _unflatten(cls, form: Form, leaves: Any) -> Self:
         array = object.__new__(cls)
-        array._form = form
-        array._codes, array._scales, array._zero_points, array._order, *rest = leaves
-        (array._tensor_scale,) = rest or [None]
+        array._form, array._leaves = form, tuple(leaves)
         return array
 
     @property
-    def _leaves(self) -> tuple[Any, ...]:
-        leaves = self._codes, self._scales, self._zero_points, self._order, self._tensor_scale
-        return leaves[: len(self._form.leaves)]
+    def _codes(self) -> Any:
+        return self._leaves[0]
 
     @classmethod
     def _packed(cls, found: Unpacked, dtype: DTypeLike) -> Self:
@@ -310,7 +303,7 @@ class Parts(NamedTuple):
     codes: jax.Array
     scales: jax.Array
     zero_points: jax.Array | None
-    order: jax.Array | None
+    order: jax.Array | None  # It has the row of the matrix that each row of the codes stands for.
     tensor_scale: jax.Array | None = None
 
     def array(self) -> QuantizedArray:

@@ -61,7 +61,7 @@ def _view_of(array: QuantizedArray, shape: Sequence[int]) -> tuple[list[int], Vi
     for axis, size in zip(view.permutation, own, strict=True):
         continues = spans and spans[-1][0] == axis - 1 and axis != first_column
         spans.append((axis, size * spans.pop()[1] if continues else size))
-    left, parts = list(shape), []
+    left, parts = list(shape), list[tuple[int, int, int]]()
     for axis, size in reversed(spans):
         count = next((i for i in range(1, len(left) + 1) if math.prod(left[-i:]) == size), None)
         if count is None:

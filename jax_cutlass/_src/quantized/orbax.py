@@ -9,12 +9,13 @@ descriptions of the arrays. This module acts on those descriptions, and never im
 """
 
 import copy
+import functools
 import hashlib
 import json
 import re
 import sys
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -28,9 +29,9 @@ _SAVED: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictiona
 def guarded(form: Form, leaves: tuple[Any, ...]) -> tuple[Any, ...]:
     """Returns the leaves to flatten to. If they are Orbax's, the form is recorded or checked."""
     codes = leaves[0]
-    if not type(codes).__module__.startswith("orbax."):
+    if not _is_from_orbax(kind := cast(Any, type(codes))):
         return leaves
-    kinds = {kind.__name__ for kind in type(codes).__mro__}
+    kinds = {base.__name__ for base in kind.__mro__}
     if "RestoreArgs" in kinds:
         _check_version()
     if kinds & {"SaveArgs", "RestoreArgs"}:
@@ -47,6 +48,11 @@ def guarded(form: Form, leaves: tuple[Any, ...]) -> tuple[Any, ...]:
         else:
             _check(form, leaves)
     return leaves
+
+
+@functools.cache
+def _is_from_orbax(kind: type) -> bool:
+    return kind.__module__.startswith("orbax.")
 
 
 def _check_version() -> None:

@@ -21,6 +21,7 @@ from jax_cutlass._src.quantized.form import VALUE_TYPES, checked_block
 from jax_cutlass._src.quantized.view import View
 
 Tree = TypeVar("Tree")
+KeyPath = tuple[Any, ...]
 
 # Biases and the scales of normalisations have two axes where layers are stacked, or heads split.
 _NO_MATRIX = re.compile(
@@ -36,7 +37,7 @@ def quantize_tree(
     dtype: DTypeLike,
     block_shape: tuple[int, int],
     *,
-    where: Callable[[jax.tree_util.KeyPath, Any], bool] | None = None,
+    where: Callable[[KeyPath, Any], bool] | None = None,
 ) -> Tree:
     """Returns the pytree with each of its matrices made a `QuantizedArray` of the same shape.
 
@@ -53,7 +54,7 @@ def quantize_tree(
     if not (where is None or callable(where)):
         raise TypeError(f"where must be a function of a key path and an array, not {where!r}")
 
-    def quantized(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    def quantized(path: KeyPath, leaf: Any) -> Any:
         is_chosen = _is_matrix(path, leaf) and (where is None or where(path, leaf))
         return _quantized(leaf, codes, block) if is_chosen else leaf
 
@@ -61,7 +62,7 @@ def quantize_tree(
     return result
 
 
-def _is_matrix(path: jax.tree_util.KeyPath, leaf: Any) -> bool:
+def _is_matrix(path: KeyPath, leaf: Any) -> bool:
     if not isinstance(leaf, jax.Array | jax.core.Tracer | np.ndarray):
         return False
     # An NNX variable adds the key "value".

@@ -6,7 +6,7 @@ an FMA can then take in only that exact product.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ def _evaluate(
         names = equation.source_info.name_stack
         if body := compat.called_jaxpr(name, equation.params):
             results = _evaluate(*body, inputs, one)
-        elif name in _EXACT and equation.outvars[0].aval.dtype.itemsize >= 4:
+        elif name in _EXACT and cast(Any, equation.outvars[0].aval).dtype.itemsize >= 4:
             results = compat.bind_again(equation, names, inputs)
         else:
             # Hidden inputs also keep the compiler from sharing work with the derivative's copy.

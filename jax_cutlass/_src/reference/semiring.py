@@ -206,9 +206,14 @@ class Expression:
         def term(x: jax.Array, y: jax.Array) -> jax.Array:
             return jnp.asarray(self.multiply(x, y, *captured))
 
+        owns = self._own(0), self._own(1)
+        if self.in_derivative and {lhs.dtype.name, rhs.dtype.name} & {*NARROW_TYPES}:
+            # The gradient sums over the broadcast axes, which must not happen in 16 bits.
+            lhs, rhs = _broadcast_in_float32((lhs, rhs), owns, self._order)
+            owns = self._order, self._order
         mapped: Callable[..., jax.Array] = term
         for label in reversed(self._order):
-            mapped = jax.vmap(mapped, [0 if label in self._own(side) else None for side in (0, 1)])
+            mapped = jax.vmap(mapped, [0 if label in own else None for own in owns])
         return mapped(lhs, rhs) if self.dtype is None else mapped(lhs, rhs).astype(self.dtype)
 
     def _reduced(self, captured: Sequence[Any], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -251,6 +256,20 @@ class Expression:
             rests,
         )
         return total
+
+
+def _broadcast_in_float32(
+    arrays: Sequence[jax.Array], owns: Sequence[Labels], order: Labels
+) -> list[jax.Array]:
+    """Returns the arrays in their own types, each with all the axes of `order`."""
+    wide = [
+        jnp.expand_dims(
+            x.astype(np.float32) if x.dtype.name in NARROW_TYPES else x,
+            [axis for axis, label in enumerate(order) if label not in own],
+        )
+        for x, own in zip(arrays, owns, strict=True)
+    ]
+    return [y.astype(x.dtype) for x, y in zip(arrays, jnp.broadcast_arrays(*wide), strict=True)]
 
 
 def _tangent_of(

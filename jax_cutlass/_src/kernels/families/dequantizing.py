@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jax_cutlass._src.ir.gemm import Quantization
 from jax_cutlass._src.ir.gpu import Gpu
@@ -34,8 +34,8 @@ _BOX_K = 128  # MMajorCodes::kBoxK
 
 
 class DequantizingCosts(HopperCosts):
-    paired_code = 0.016  # This is for expanding one code in 16-bit arithmetic,
-    single_code = 0.03  # and this in float32.
+    paired_code = 0.016  # This is for expanding an int4 code whose scale is like the activations,
+    single_code = 0.03  # and this for any other.
 
 
 def why_not(problem: Problem, gpu: Gpu) -> str | None:
@@ -127,7 +127,7 @@ class DequantizingPlan(WarpSpecializedPlan):
         problem, tile = self.problem, self.tile
         rows = tile.n if tile.cluster > 1 else min(tile.n, problem.m)
         extent, loaded = (problem.k, problem.m), self._code_bytes + sum(self.scales.box_bytes)
-        factors = tuple(x.tensor_scale or NULL for x in problem.gemm.rhs)
+        factors: Any = tuple(x.tensor_scale or NULL for x in problem.gemm.rhs)
         codebook = CODEBOOKS.get(self.packing.codes, [0] * 16)
         return {
             "activations": tma.operands(self.a, problem.batch, extent, rows // tile.cluster)[0],

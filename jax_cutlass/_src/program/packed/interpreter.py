@@ -31,7 +31,7 @@ def call_packed(fn: Callable[..., Any], options: Options, *arguments: Any) -> An
 
     def of_values(values: list[Any]) -> Any:
         own = dict(zip(places, values, strict=True))
-        return fn(*tree.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return fn(*jax.tree.unflatten(tree, [own.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     types = [jax.eval_shape(values_of, leaves[i]) for i in places]
     traced, shapes = jax.make_jaxpr(of_values, return_shape=True)(types)

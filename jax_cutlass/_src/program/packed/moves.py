@@ -38,7 +38,9 @@ def moved(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any] | None:
         return None
     if name == "convert_element_type":
         return _converted(equation, first)
-    results = _MOVES[name](equation, first.array, *others) if name in _MOVES else [None]
+    results: Sequence[Any] = (
+        _MOVES[name](equation, first.array, *others) if name in _MOVES else [None]
+    )
     if any(result is None for result in results):
         return None
     return [
@@ -68,16 +70,15 @@ def _reshape(equation: JaxprEqn, array: QuantizedArray) -> Sequence[Any]:
 
 
 def _slice(equation: JaxprEqn, array: QuantizedArray) -> Sequence[Any]:
-    starts, limits, strides = map(
-        equation.params.get, ("start_indices", "limit_indices", "strides")
-    )
-    if {*(strides or ())} - {1}:
+    params = equation.params
+    if {*(params["strides"] or ())} - {1}:
         return [None]
-    part: Any = array
-    for axis, (start, limit) in enumerate(zip(starts or (), limits or (), strict=True)):
+    ends = list(zip(params["start_indices"], params["limit_indices"], strict=True))
+    part: QuantizedArray | None = array
+    for axis, (start, limit) in enumerate(ends):
         part = None if part is None else sliced(part, axis, start, limit)
     if part is None and _is_rows(array, _shape(equation)):
-        return [_rows(equation, array, np.arange(equation.params["start_indices"][0], limits[0]))]
+        return [_rows(equation, array, np.arange(*ends[0]))]
     return [part]
 
 
@@ -143,7 +144,7 @@ def _gather(equation: JaxprEqn, array: QuantizedArray, indices: jax.Array) -> Se
             scales = jnp.where(
                 entries[..., *[None] * (scales.ndim - entries.ndim)] < 0, fill, scales
             )
-        return [tree.unflatten([codes, scales, *others])]
+        return [jax.tree.unflatten(tree, [codes, scales, *others])]
     if array.ndim != 2:
         return [None]
 
