@@ -20,7 +20,7 @@ sources: dict[tuple[str, ...], str] = {}
 
 
 def keep(source: Source, _: str) -> Binary:
-    kind = re.findall(r"using (?:Kernel|Schedule) = (.*);", source.text)
+    kind = re.findall(r"using (?:Kernel|Schedule|ScaleReader) = (.*);", source.text)
     kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex)<", source.text)
     kind += re.findall(r"(kGathers.|kClaimsItems) = true", source.text)
     kind += re.findall(r"(kSegmented) = true", source.text)
@@ -67,10 +67,12 @@ def reducing(a: Any, b: Any) -> Any:
     return jc.matmul(a, b, epilogue=epilogue, precision="highest", implementation="cuda")
 
 
-def quantized(a: Any, b: Any, codes: str) -> Any:
-    if codes == "uint4":
-        return jc.matmul(a, jc.quantize(b, codes, (32, 1)))
-    return jc.matmul(jc.quantize(a, codes, (1, 128)), jc.quantize(b, codes, (128, 128)))
+def quantized(x: Any, w: Any) -> Any:
+    """It has each reader of codes and of scales, a gather, and a product of two operands' codes."""
+    ids, fp8 = x[:, :2].astype("int32"), "float8_e4m3fn"
+    up, down = jc.quantize(w, "uint4", (32, 1)), jc.quantize(w, fp8, (128, 128))
+    x = jc.moe(x, ids, x[:, :2], up, down) @ jc.quantize(w[0], "nf4", (64, 1)).T
+    return jc.quantize(x, fp8, (1, 128)) @ down[0]
 
 
 jax.config.update("jax_enable_x64", True)
@@ -83,8 +85,7 @@ lower(reducing, "float32", square, square)
 lower(experts, "float32", square, (4, *square))
 lower(routed, "bfloat16", (2048, 4096), (4, 4096, 4096))
 lower(partial(routed, precision="highest"), "float32", square, (4, *square))
-lower(partial(quantized, codes="uint4"), "float16", square, square)
-lower(partial(quantized, codes="float8_e4m3fn"), "bfloat16", square, square)
+lower(quantized, "bfloat16", square, (4, *square))
 lower(partial(jc.matmul, precision="TF32_TF32_F32_X3"), "float32", square, square)
 lower(partial(jc.matmul, precision="highest"), "complex64", (64, 2**16), (2**16, 64))
 lower(partial(jc.matmul, epilogue=abs, precision="highest"), "float32", (9999, 4, 4), (9999, 4, 4))

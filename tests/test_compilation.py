@@ -129,7 +129,9 @@ def test_the_reducing_benchmarks_kernels_spill_no_register(monkeypatch, name):
         assert_runs_at_full_speed(log)
 
 
-@pytest.mark.parametrize("name", ["experts-fine-step", "experts-wide-step", "experts-decode-1"])
+@pytest.mark.parametrize(
+    "name", ["experts-fine-step", "experts-wide-step", "experts-decode-1", "serving-experts-16"]
+)
 def test_the_kernels_of_expert_layers_spill_no_register(monkeypatch, name):
     layer = experts.LAYERS[name]
     sets = jax.eval_shape(lambda: experts.random_sets(layer))

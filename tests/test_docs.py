@@ -16,6 +16,7 @@ from scipy.spatial.distance import cdist
 import jax_cutlass as jc
 from tests.accelerated import assert_as_accurate, rows
 from tests.pages import blocks, snippets
+from tests.quantized import dense
 from tests.support import assert_close, exact, integers, kernel_calls, normal
 
 # A new snippet fails this line until it has a name, and a test.
@@ -168,7 +169,10 @@ def test_the_expert_layer_in_flax():
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_the_quantised_layers(tmp_path):
-    products, sharded, by_leaf, storing = snippets("quantized")
+    whole, products, sharded, by_leaf, storing = snippets("quantized")
+    model, tokens = nn.Sequential([nn.Embed(40, 128), nn.Dense(8)]), np.arange(3)
+    made = run(whole, model=model, tokens=tokens, params=model.init(jax.random.key(0), tokens))
+    assert_close(made["logits"], model.apply(dense(made["quantized"]), tokens))
     x, w, bias = (normal(*shape).astype(jnp.bfloat16) for shape in [(4, 256), (256, 32), (32,)])
     with jax.default_matmul_precision(None):
         names = run(products, x=x, w=w, bias=bias)

@@ -125,6 +125,24 @@ def test_moe_and_its_gradients_never_expand_the_experts(tokens):
     assert_like_dense(jax.jit(step)(*arguments), arguments)
 
 
+@pytest.mark.parametrize("tile", [TILES[0], TILES[3]], ids=lambda tile: str(tile.n))
+def test_the_kernel_gathers_its_rows(two_sms, tile):
+    (w, values), table = quantized(4, 296, 136), narrow(9, 296)
+    sizes, order = SIZES * (1 + tile.n // 20), np.random.default_rng(0).integers(0, 9, 230)
+    layer = jc.accelerate(lambda table, order, w: ragged(table[order], w, sizes))
+    with only_plans(lambda plan: plan.tile == tile):
+        assert "gathers its rows" in str(jc.explain(layer, table, order, w))
+        assert_same(layer(table, order, w), by_group(table[order], values, sizes))
+
+
+@pytest.mark.emulator
+def test_gathered_rows_may_start_anywhere(instruments):
+    instruments.misalignment = 4
+    (w, values), table, order = quantized(4, 72, 16), narrow(9, 72), np.arange(31) % 9
+    layer = jc.accelerate(lambda table, order, w: ragged(table[order], w, SIZES))
+    assert_same(layer(table, order, w), by_group(table[order], values))
+
+
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("specs", [(P("x"), P("x")), (P(None, None, "x"), P(None, "x"))])

@@ -76,6 +76,11 @@ class Operand:
         """Returns the name of the type of its elements, which are codes if it is quantised."""
         return self.quantization.packing.codes if self.quantization else str(self.data.dtype.name)
 
+    @property
+    def value_dtype(self) -> str:
+        """Returns the name of the type in which its elements are multiplied."""
+        return (self.quantization and self.quantization.dtype) or self.dtype
+
 
 @dataclass(frozen=True)
 class Groups:

@@ -8,8 +8,8 @@ WHOLE = -1  # A block of this size spans its axis.
 SCALE_GRAIN = 16  # Kernels take blocks that are multiples of one wgmma's K.
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# A code of these types indexes 16 values. NF4's are the quantiles of a normal distribution that
-# Dettmers et al. list in "QLoRA" (2023).
+# A code of these types indexes 16 values. NF4's are quantiles of a normal distribution, with the
+# bits that bitsandbytes gives them.
 # fmt: off
 CODEBOOKS = {
     "float4_e2m1fn": (*_E2M1, *(-value for value in _E2M1)),

@@ -122,8 +122,7 @@ def _gradient(gemm: Gemm, cotangent: jax.Array, target: Any) -> jax.Array:
         feeds_scaled_sum=wanted.is_scaled_sum,
         remarks=(),
     )
-    values = rhs.quantization.dtype if rhs.quantization else rhs.dtype
-    if gemm.groups and lhs.dtype != values and gemm.allows_tf32:
+    if gemm.groups and lhs.dtype != rhs.value_dtype and gemm.allows_tf32:
         # XLA cannot take over as it does for dense operands of two types, and SIMT is slow.
         backward = backward.with_operands(_in_float32)
     return multiply(backward)

@@ -30,6 +30,7 @@ from jax_cutlass._src.kernels.warp_specialized import (
 TILES = tuple(HopperTile(128, n, cluster=2 if n > 128 else 1) for n in (16, 32, 64, 128, 192, 256))
 
 _NIBBLE_RUN_BYTES = 16
+_MAX_GATHERED_ROWS = 128  # Each of the producer's threads holds the index of one.
 _BOX_K = 128  # MMajorCodes::kBoxK
 
 
@@ -53,7 +54,7 @@ def plans(problem: Problem, gpu: Gpu) -> Iterator["DequantizingPlan"]:
     a, b = tma.addressable(problem.a, problem.m, problem.k), problem.b
     if _quantization(problem).padding is None:
         b = tma.addressable(b, problem.n, problem.k)
-    for tile in TILES:
+    for tile in (x for x in TILES if not a.row_index or x.n <= _MAX_GATHERED_ROWS):
         own = tile._replace(cluster=1) if problem.ragged else tile
         plan = DequantizingPlan(problem, gpu, own, problem.k, a, b, swap_ab=True)
         yield from plan.variants(may_split=tile.cluster == 1)
@@ -126,18 +127,21 @@ class DequantizingPlan(WarpSpecializedPlan):
     def operands(self) -> Struct:
         problem, tile = self.problem, self.tile
         rows = tile.n if tile.cluster > 1 else min(tile.n, problem.m)
-        extent, loaded = (problem.k, problem.m), self._code_bytes + sum(self.scales.box_bytes)
+        extent = (problem.k, problem.row_index.table_rows or problem.m)
+        loaded = self._code_bytes + sum(self.scales.box_bytes)
+        loaded += 0 if self.a.row_index else 2 * rows * self.tile_k
         factors: Any = tuple(x.tensor_scale or NULL for x in problem.gemm.rhs)
         codebook = CODEBOOKS.get(self.packing.codes, [0] * 16)
         return {
             "activations": tma.operands(self.a, problem.batch, extent, rows // tile.cluster)[0],
             "codes": [*self._codes()],
             "scales": self.scales.params(),
-            "transaction_bytes": 2 * rows * self.tile_k + loaded,
+            "transaction_bytes": loaded,
             "tensor_scales": [
                 *packed.beside_weights(problem, factors, "float32", 1, 1).tensor_refs()
             ],
             "codebook": [struct.pack("<f", value) for value in codebook],
+            "row_index": problem.row_index._asdict(),
         }
 
     def _codes(self) -> list[Struct]:

@@ -49,11 +49,14 @@ def gather_operands(editor: Editor, gemms: Mapping[Step, Gemm]) -> Backwards:
     """Rewrites those of the ragged products that have a gathered operand."""
     backwards: dict[tuple[int, int], Backward] = {}
     by_rows = {step: gemm for step, gemm in gemms.items() if _groups(gemm).rows in gemm.out}
-    forwards = {_weights_key(editor, x): step for step, x in reversed(by_rows.items())}
+    # The kernel for quantised weights cannot reduce, which the backward product's epilogue must.
+    unquantized = (x for x in reversed(by_rows.items()) if not x[1].quantization)
+    forwards = {_weights_key(editor, x): step for step, x in unquantized}
     for step, gemm in by_rows.items():
         if (rows := _rows_of(editor.at(step), gemm, gemm.lhs)) is None:
             continue
-        forward = forwards.get(_weights_key(editor, gemm, transposed=True))
+        key = None if gemm.quantization else _weights_key(editor, gemm, transposed=True)
+        forward = forwards.get(key)
         if forward is None or forward.position > step.position:
             if rows.scale is None:
                 _gather_left(editor, step, gemm, rows)
@@ -122,7 +125,7 @@ def _always(_: int) -> bool:
 
 def _rows_of(editor: Editor, gemm: Gemm, operand: Operand) -> Rows | None:
     """Returns the operand's rows, if they are gathered and a kernel can read them so."""
-    is_alike = len({x.dtype for x in (gemm.lhs, *gemm.rhs)}) == 1
+    is_alike = len({x.value_dtype for x in (gemm.lhs, *gemm.rhs)}) == 1
     if not is_alike or operand.labels[0] != _groups(gemm).rows or operand.row_index:
         return None
     rows = read_rows(editor, operand.data.value)

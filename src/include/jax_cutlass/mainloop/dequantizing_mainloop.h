@@ -8,14 +8,15 @@
 #include "jax_cutlass/arch/thread.h"
 #include "jax_cutlass/arch/warpgroup_mma.h"
 #include "jax_cutlass/mainloop/code_readers.h"
+#include "jax_cutlass/mainloop/gathered_activations.h"
 #include "jax_cutlass/mainloop/scale_readers.h"
 #include "jax_cutlass/mainloop/stage_ring.h"
 
 namespace jc {
 
-// Config gives Element, the tile (kTileM, kTileN, kTileK), kStages, kCluster, the readers
-// CodeReader and ScaleReader, and what those and the Dequantizer need. A cluster's blocks share the
-// activations.
+// Config gives Element, the tile (kTileM, kTileN, kTileK), kStages, kCluster, kGathersB, the
+// readers CodeReader and ScaleReader, and what those and the Dequantizer need. A cluster's blocks
+// share the activations.
 template <class Config, int kParts, class Schedule>
 struct DequantizingMainloop {
   using Element = typename Config::Element;
@@ -40,6 +41,7 @@ struct DequantizingMainloop {
     int transaction_bytes;  // As in WarpgroupMainloop, the box may end where the activations do.
     TensorRef<const float> tensor_scales[kParts];
     float codebook[16];
+    RowIndex row_index;  // With kGathersB, it picks the activations' rows.
 
     template <class Visit>
     JC_DEVICE void for_each(Visit visit) const {
@@ -63,6 +65,20 @@ struct DequantizingMainloop {
     }
   }
 
+  static JC_DEVICE void gather(const Operands& operands, const Work& work, int thread, Ring& ring) {
+    const Gathered rows(operands.activations, operands.row_index, work, thread);
+    JC_UNROLL_BY(1)
+    for (int step = 0; step < steps(work); ++step, ring.advance()) {
+      ring.wait_until_empty();
+      if (thread == 0) {
+        copy(operands, work, step, ring,
+             ByTma{work.operands, ring.expect_transaction(operands.transaction_bytes), 0});
+      }
+      rows.template load<true>(place(ring.data()), work.k + step * kTileK);
+      ring.fill_after_copies();
+    }
+  }
+
   template <int kThreads>
   static JC_DEVICE void load_unaligned(const Operands& operands, const Work& work, int thread,
                                        Ring& ring) {
@@ -70,6 +86,10 @@ struct DequantizingMainloop {
     for (int step = 0; step < steps(work); ++step, ring.advance()) {
       ring.wait_until_empty();
       copy(operands, work, step, ring, ByThreads<kThreads>{work.operands, thread});
+      if constexpr (Config::kGathersB) {
+        Gathered(operands.activations, operands.row_index, work, thread)
+            .template load<false>(place(ring.data()), work.k + step * kTileK);
+      }
       fence_proxy_async();
       ring.fill();
     }
@@ -79,11 +99,6 @@ struct DequantizingMainloop {
   static JC_DEVICE void multiply(const Operands& operands, const Work& work, int row, unsigned lane,
                                  Ring& ring, float (&accum)[1][kCount], Issued /*issued*/) {
     static_assert(!Config::kPingPong);
-    if (Schedule::kRagged && work.k_extent == 0) {
-      JC_UNROLL
-      for (float& value : accum[0]) value = 0;
-      return;
-    }
     const WarpOutputs<kParts> outputs(row + thread_index() / kWarpSize % 4 * 16, lane);
     const Codes codes(outputs, work);
     Scales scales(operands.scales, outputs, work);
@@ -101,6 +116,7 @@ struct DequantizingMainloop {
     for (int step = 0; step < steps(work); ++step, ring.advance()) {
       const Uint64 activations = Chunk::descriptor(ring.data(), 0, 0);
       ring.wait_until_full();
+      if constexpr (Config::kGathersB) fence_proxy_async();  // wgmma must see what cp.async wrote.
       typename Codes::Words words = codes.load(ring.data() + kCodesStart, step, 0);
       scales.begin(stage_scales(ring), step, constants);
       JC_UNROLL
@@ -126,18 +142,30 @@ struct DequantizingMainloop {
       previous = ring.stage();
     }
     wgmma_wait<0>();
-    ring.release(previous, lane);
+    const bool is_empty = Schedule::kRagged && work.k_extent == 0;
+    if (!is_empty) ring.release(previous, lane);
     fence_operands(accum[0]);
     if constexpr (Dequantizer<Config>::kLeavesTensorScale) {
       JC_UNROLL
       for (int i = 0; i < kCount; ++i)
         accum[0][i] *= constants[outputs.part(i / 2 % 2)].tensor_scale;
     }
+    if (is_empty) {
+      JC_UNROLL
+      for (float& value : accum[0]) value = 0;
+      fence_operands(accum[0]);
+    }
   }
 
  private:
   // One chunk takes this many wgmma instructions.
   static constexpr int kInstructions = Chunk::kTileK / Chunk::kMmaK;
+
+  using Gathered = GatheredActivations<Element, Chunk, kChunks>;
+
+  static JC_DEVICE float* place(SharedAddress address) {
+    return shared_memory() + (address - shared_address(shared_memory())) / 4;
+  }
 
   static JC_DEVICE SharedAddress stage_scales(const Ring& ring) {
     return ring.end() + ring.stage() * (kParts * Scales::kBytes);
@@ -165,10 +193,6 @@ struct DequantizingMainloop {
     const BatchCoord& batch;
     int thread;
 
-    static JC_DEVICE float* place(SharedAddress address) {
-      return shared_memory() + (address - shared_address(shared_memory())) / 4;
-    }
-
     template <class Tile, int kMulticast, class Operand>
     JC_DEVICE void tile(const Operand& operand, SharedAddress target, int outer, int k) const {
       operand.template load_unaligned<Tile, kThreads>(place(target), batch, outer, k, thread);
@@ -192,7 +216,7 @@ struct DequantizingMainloop {
                    work.window.row, k);
     }
     JC_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int chunk = 0; chunk < (Config::kGathersB ? 0 : kChunks); ++chunk) {
       by.template tile<Chunk, Config::kCluster>(operands.activations,
                                                 ring.data() + chunk * Chunk::kBytes,
                                                 work.window.column, k + chunk * Chunk::kTileK);
