@@ -15,11 +15,13 @@ from jax.stages import Compiled
 import jax_cutlass as jc
 from benchmarks import command
 from benchmarks.programs import bf16, experts, f32
+from benchmarks.timeline import busy_seconds, record
 from benchmarks.timing import WORKING_BYTES
 from benchmarks.whole import Runner, difference
 
 _TOLERANCE = 0.02
 _SAMPLES = 5
+_SHORT_MICROSECONDS = 32  # The host takes longer to start so short a layer than the GPU to run it.
 HEADER = """\
 | Layer | Tokens, width, expert width | Ours, µs | TFLOP/s | Speedup | Temporaries, MB |
 |---|---|--:|--:|--:|--:|"""
@@ -140,10 +142,13 @@ def measure(
     check(name, programs, sets)
     runner, calls = Runner([]), list(map(functools.partial, programs, sets))
     times = runner.median_seconds(calls, seconds, _SAMPLES, warm_up=4)
+    on_device = [busy_seconds(record(functools.partial(runner.seconds, x, 8))) / 8 for x in calls]
+    wall, device = ([1e6 * x / LAYERS[name].sets for x in own] for own in (times, on_device))
     memories: list[Any] = [program.memory_analysis() for program in programs]
     return {
         "name": name,
-        "microseconds": [1e6 * time / LAYERS[name].sets for time in times],
+        "microseconds": device if device[0] < _SHORT_MICROSECONDS else wall,
+        "wall_microseconds": wall,
         "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
         "kernels": list(map(runner.kernel_milliseconds, calls)) if profiles else [],
     }

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
 from tests.meshes import AUTO, EXPLICIT, make_mesh
-from tests.quantized import E4M3, assert_acts_as_its_values, expansions, nvfp4, quantized
+from tests.quantized import E4M3, assert_acts_as_its_values, expansions, nvfp4, quantized, rounding
 from tests.support import assert_same, gpu, narrow
 
 pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
@@ -46,6 +47,7 @@ PACKED = {
     "merged": lambda x, _, stack: x @ stack.reshape(128, 64).T,
     "widened": lambda x, w, _: wide(x) @ wide(w),
     "parts": lambda x, w, _: [x @ part for part in jnp.split(w, [24], 1)] + [x[:, 32:] @ w[32:]],
+    "alternate columns": lambda x, w, _: x @ lax.slice_in_dim(w, 1, None, 2, axis=1),
     "layers": lambda x, _, stack: [x @ stack[1], *(x @ w for w in stack)],
     "chosen layers": lambda x, _, stack: x @ jnp.take(stack, jnp.array([1, 1, 2]), 0),
     "lookup": lambda _, w, __: (w[IDS], w.T[IDS], jnp.take(w, IDS + 1, 0), wide(w)[5], w[3:9]),
@@ -77,8 +79,7 @@ def test_it_stays_packed(name):
     [
         (lambda x, w: x @ (w + 1), "this add needs its values"),
         (lambda x, w: wide(x) / 4 @ w, "the activations' dtype"),
-        (lambda x, w: x @ w[:, ::2], "needs its values"),
-        (lambda x, w: x[:, 8:] @ w[:, 8:][8:, :9], None),
+        (lambda x, w: x[:, 8:] @ w[8:, :9], "this slice needs its values"),
         (lambda x, w: jnp.einsum("bh,hkd->bkd", x[:, :4], w.reshape(4, 16, 64)), "all their rows"),
         (lambda x, w: lax.scan(lambda _, row: (None, x * row), None, w)[1], "a scan runs along"),
         (lambda x, w: lax.fori_loop(0, 2, lambda _, w: -w, w), "a loop changes it"),
@@ -86,9 +87,8 @@ def test_it_stays_packed(name):
     ],
 )
 def test_explain_says_where_it_is_expanded(fn, reason):
-    if reason:
-        assert reason in " ".join(expansions(fn, X, W))
-        assert "expanded in memory, because" in str(jc.explain(jc.accelerate(fn), X, W))
+    assert reason in " ".join(expansions(fn, X, W))
+    assert "expanded in memory, because" in str(jc.explain(jc.accelerate(fn), X, W))
     assert_acts_as_its_values(fn, X, W)
 
 
@@ -172,7 +172,33 @@ def test_float16_scales_meet_bfloat16_activations_on_a_kernel():
         (row,) = jc.explain(product, X, w).rows
         assert row.kernel
         assert_same(product(X, w), (np.float64(X) @ values).astype(X.dtype))
-    assert jc.accelerate(lambda x, w: w)(X, w).dtype == "float16"
+    assert_same(jc.accelerate(jax.jit(lambda x, w: (x @ w, w)))(X, w)[1], w)
+    cast = jc.accelerate(lambda x, w, _: x.astype("bfloat16") @ w)
+    assert cast(wide(X), w, X.astype("float16")).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_float16_weights_that_meet_no_bfloat16_keep_their_precision(dtype):
+    w = rounding(64, 64, codes="int8", block=(32, 1), dtype="float16")
+    assert_acts_as_its_values(
+        lambda x, w: jnp.eye(64, dtype=dtype)[:2].at[0, 0].add(x[0, 0].astype(dtype)) @ w, X, w
+    )
+
+
+def test_a_function_that_knows_quantised_arrays_still_works():
+    assert_same(jc.accelerate(lambda x, w: x @ w.dequantize())(X, W), X @ W)
+    with pytest.raises(AttributeError, match="no_such_name"):
+        jc.accelerate(lambda w: w.no_such_name)(W)
+
+
+def test_weights_that_an_optimiser_freezes_stay_packed():
+    optimizer = optax.multi_transform({0: optax.set_to_zero(), 1: optax.sgd(1)}, (0, 1))
+
+    def step(params):
+        gradients = jax.grad(lambda p: wide(p[1] @ p[0]).sum())(params)
+        return optax.apply_updates(params, optimizer.update(gradients, optimizer.init(params))[0])
+
+    assert_same(jc.accelerate(step)((W, X))[0], W)
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
@@ -193,3 +219,24 @@ def test_on_a_mesh(kind):
         x, w = jax.device_put((X, W), P())
         assert not expansions(program, x, w)
         assert_acts_as_its_values(program, x, w)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_shard_map_cuts_a_transposed_array_only_from_inside():
+    specs = {"in_specs": (P(None, "x"), P("y", "x")), "out_specs": P(None, "y")}
+    product = jax.shard_map(lambda x, w: lax.psum(x @ w.T, "x"), mesh=make_mesh((2, 2)), **specs)
+    assert_same(jc.accelerate(product)(X, W.T), X @ W)
+    with pytest.raises(ValueError, match=r"give shard_map its \.mT"):
+        product(X, W.T)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_an_attention_kernel_and_a_table_take_their_own_specs(kind):
+    heads = jc.quantize_tree(W.dequantize().reshape(64, 4, 16), "int4", (32, 1))
+    project, expected = functools.partial(jnp.einsum, "bd,dhk->bhk"), W[IDS]
+    with jax.set_mesh(make_mesh((2,), kind)):
+        sharded = jax.device_put(heads, P(None, "x", None))
+        assert not expansions(project, X, sharded)
+        assert_acts_as_its_values(project, X, sharded, tolerance=0.01)
+        assert_same(jax.device_put(W, P(None, "x"))[IDS], expected)

@@ -28,7 +28,24 @@ def in_int4(params, **options):
 
 
 def test_it_takes_matrices_and_nothing_else():
-    matrix, names = normal(32, 8), ["bias", "scale", "lora_a", "norm1", "ln_f", "attention_norm"]
+    matrix, names = (
+        normal(32, 8),
+        [
+            "bias",
+            "scale",
+            "lora_a",
+            "norm1",
+            "ln_f",
+            "attention_norm",
+            "ln1_g",
+            "b1",
+            "bq",
+            "lora_A.default.weight",
+            "cache.key",
+            "attn_norm.w",
+            "layernorm.weight",
+        ],
+    )
     others = dict.fromkeys(names, matrix) | {"layer_norm": {"weight": matrix}}
     others |= {"few": matrix[:12], "vector": matrix[:, 0], "ids": matrix.astype(int), "text": "a"}
     taken = {"kernel": matrix, "stack": np.ones((3, 32, 8), "f"), "normal": {"weight": matrix}}
@@ -45,6 +62,16 @@ def test_where_chooses_among_the_matrices():
     assert [name for name, x in result.items() if isinstance(x, jc.QuantizedArray)] == ["layer"]
     with pytest.raises(TypeError, match="where must be a function"):
         in_int4(params, where="layer")
+
+
+def test_it_takes_only_an_nnx_model_s_params_and_keeps_them_tied(nnx):
+    layer = nnx.Linear(32, 8, rngs=nnx.Rngs(0))
+    layer.table, layer.factor = nnx.Variable(normal(32, 8)), nnx.LoRAParam(normal(32, 8))
+    first, second = in_int4(nnx.Sequential(layer, layer)).layers
+    assert first is second
+    values = (x.get_value() for x in (first.kernel, first.table, first.factor, layer.kernel))
+    assert [isinstance(x, jc.QuantizedArray) for x in values] == [True, False, False, False]
+    assert isinstance(in_int4(nnx.state(layer))["kernel"].get_value(), jc.QuantizedArray)
 
 
 def test_an_attention_kernel_becomes_one_matrix():
@@ -91,6 +118,9 @@ def test_equinox(block):
 
     assert not expansions(run, model, TOKENS[0])
     assert_acts_as_its_values(run, model, TOKENS[0], tolerance=0.02)
+    halves = eqx.partition(model, eqx.is_inexact_array)
+    joined = jc.accelerate(lambda halves: run(eqx.combine(*halves), TOKENS[0]))(halves)
+    np.testing.assert_allclose(exact(joined), exact(run(dense(model), TOKENS[0])), atol=0.02)
 
 
 @on_hopper

@@ -108,11 +108,12 @@ def later_sample_arrays():
     return {
         "fp4": (fp4.mT, fp4_values.mT),
         "heads": (in_heads, values.reshape(32, 2, 3).transpose(1, 0, 2)),
+        "split": (jc.accelerate(lambda w: w.reshape(32, 2, 3))(heads), values.reshape(32, 2, 3)),
         "nf4": (jc.quantize(column, "nf4", (64, 1)), column),
     }
 
 
-@pytest.mark.parametrize("name", ["fp4", "heads", "nf4"])
+@pytest.mark.parametrize("name", ["fp4", "heads", "split", "nf4"])
 def test_the_stored_sample_of_version_2_still_opens(name):
     with np.load(SAMPLE.with_stem("quantized_v2")) as file:
         state = {key.split(".")[1]: file[key] for key in file if key.startswith(name)}
@@ -155,7 +156,7 @@ def test_it_survives_files_pickles_and_export(name):
         ({"header": np.array([1, 0, 5, 16, 2, 70, 5, 1, 0])}, r"needs scales of shape \(2, 5, 3\)"),
         ({"header": np.array([2, 0, 6, 32, 2, 70, 5, 0, 0, 0, 1, 1, 1, 0])}, "not the header"),
         (
-            {"header": np.array([2, 0, 6, 32, 2, 70, 5, 0, 0, 1, 2, 0, 1, 2, 1, 0])},
+            {"header": np.array([2, 0, 6, 32, 2, 70, 5, 0, 0, 1, 2, 1, 0, 2, 1, 0])},
             "cannot be split",
         ),
         (
@@ -238,7 +239,15 @@ def test_indexing_leading_axes_keeps_the_codes(index):
     assert [part.shape for part in array] == [(3, 40, 5)] * 2
 
 
-@pytest.mark.parametrize("index", [np.s_[..., 0], np.s_[0, 1], np.s_[:, :8]], ids=str)
+@pytest.mark.parametrize("index", [np.s_[..., 1::2], np.s_[:, :, -2:]], ids=str)
+def test_a_slice_of_its_columns_keeps_the_codes(index):
+    array, values = quantized(2, 40, 5, codes="uint4", block=(32, 1))
+    np.testing.assert_array_equal(exact(array[index].dequantize()), values[index])
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[..., 0], np.s_[0, 1], np.s_[:, :8], np.s_[..., :8, :]], ids=str
+)
 def test_indexing_into_a_stack_of_matrices_is_refused(index):
     with pytest.raises(IndexError, match="only the leading axes"):
         quantized(2, 40, 5)[0][index]

@@ -21,8 +21,8 @@ from jax_cutlass._src.api.products import ragged_dot
 from jax_cutlass._src.frontend.call import Implementation
 from jax_cutlass._src.frontend.fused_call import call_fused
 from jax_cutlass._src.frontend.quantized import values_of
-from jax_cutlass._src.quantized.array import QuantizedArray
-from jax_cutlass._src.quantized.moves import leaf_specs
+from jax_cutlass._src.quantized.array import QuantizedArray, is_quantized, viewed
+from jax_cutlass._src.quantized.moves import in_view, leaf_specs
 
 _PRE_ACTIVATION = "jax_cutlass_pre_activation"
 
@@ -154,7 +154,14 @@ def on_explicit_mesh(
         with jax.sharding.use_abstract_mesh(mesh):
             return compat.with_automatic_axes(layer.__call__, wanted)(tokens, experts, offset)
 
-    def on_device(tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
+    def with_weights(change: Callable[[Any, Any], Any], own: Experts) -> Experts:
+        """Returns them with each `QuantizedArray` changed, given it and the caller's own."""
+        pairs = zip((own.down, *own.up), (experts.down, *experts.up), strict=True)
+        down, *up = (change(x, given) if is_quantized(x) else x for x, given in pairs)
+        return own._replace(up=up, down=down)
+
+    def on_device(tokens: Tokens, parts: Experts, offset: Any) -> jax.Array:
+        experts = with_weights(in_view, parts)
         first = lax.axis_index(by_expert) * np.int32(len(experts.down)) if by_expert else None
         first = first if offset is None else offset if first is None else offset + first
         if by_hidden and (bias := experts.down_bias) is not None:
@@ -170,7 +177,8 @@ def on_explicit_mesh(
         weights = lax.broadcast_to_rank(tokens.weights, tokens.ids.ndim)
         if weights.shape != tokens.ids.shape:
             weights = jnp.broadcast_to(weights, tokens.ids.shape, out_sharding=by_token)
-        blocks = jax.sharding.reshard((tokens._replace(weights=weights), experts, offset), specs)
+        packed = with_weights(lambda x, _: viewed(x), experts)
+        blocks = jax.sharding.reshard((tokens._replace(weights=weights), packed, offset), specs)
         names = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
         run = jax.shard_map(on_device, in_specs=specs, out_specs=by_token, axis_names=names)
         return jax.sharding.reshard(run(*blocks), wanted)  # type: ignore[no-any-return]

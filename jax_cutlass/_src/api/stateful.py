@@ -84,6 +84,25 @@ def through_pytrees(apply: Callable[..., Any], fn: Callable[[Any], Any], argumen
         return nnx.from_tree(results, ctxtag=tag, is_inner=False)[1]
 
 
+def with_nnx_params(node: Any, change: Callable[[tuple[Any, ...], Any], Any]) -> Any:
+    """Returns a copy of an NNX object, with the value of each parameter but LoRA's changed.
+
+    `change` takes the value's key path within the object, and the value.
+    """
+    nnx = sys.modules["flax.nnx"]
+
+    def changed(path: tuple[Any, ...], variable: Any) -> Any:
+        if not isinstance(variable, nnx.Param) or isinstance(variable, nnx.LoRAParam):
+            return variable
+        return variable.replace(change(path, variable.get_value()))
+
+    if isinstance(node, nnx.Variable):
+        return changed((), node)
+    graphdef, state = nnx.split(node, graph=True)
+    state = jax.tree.map_with_path(changed, state, is_leaf=is_nnx_object)
+    return nnx.merge(graphdef, state, copy=True)
+
+
 def jit_for(arguments: Any) -> Jit:
     """`nnx.jit` writes every object back, which fails for one that an outer trace closes over."""
     objects = list(filter(is_nnx_object, jax.tree.leaves(arguments, is_nnx_object)))

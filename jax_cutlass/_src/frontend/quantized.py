@@ -29,7 +29,13 @@ from jax_cutlass._src.ir.dtypes import FP8_TYPES, GENERAL_TYPES, accumulator_dty
 from jax_cutlass._src.ir.gemm import Gemm, Operand, Quantization, allows_tf32
 from jax_cutlass._src.ir.packing import WHOLE
 from jax_cutlass._src.primitives.gemm import multiply
-from jax_cutlass._src.quantized.array import QuantizedArray, dequantized, parts_of, unpacked_codes
+from jax_cutlass._src.quantized.array import (
+    QuantizedArray,
+    dequantized,
+    form_of,
+    parts_of,
+    unpacked_codes,
+)
 from jax_cutlass._src.quantized.codes import spread
 from jax_cutlass._src.quantized.moves import with_dtype
 from jax_cutlass._src.quantized.view import PLAIN
@@ -150,7 +156,7 @@ def _resolve(lhs: Any, weights: Sequence[Any], call: Call) -> Gemm | str:
     if call.implementation == "xla":
         return ASKED
     given = [x if isinstance(x, QuantizedArray) else jnp.asarray(x) for x in (lhs, *weights)]
-    views = (parts_of(x).form.view for x in given if isinstance(x, QuantizedArray))
+    views = (form_of(x).view for x in given if isinstance(x, QuantizedArray))
     if call.dimension_numbers is None and any(view.is_split for view in views):
         return "the last two axes of a quantised operand are not those of its packed matrices"
     return call.resolve(_like(lhs), [*map(_like, weights)], [Operand(x, ()) for x in given])
@@ -162,7 +168,7 @@ def _of_codes(gemm: Gemm, finish: Callable[..., Any]) -> tuple[Gemm, Callable[..
     if gemm.dtype.name in GENERAL_TYPES:
         return GENERAL_RESULT
     is_layer = labels.contracting == labels.rhs[-2:-1] and labels.out[-1:] == labels.rhs[-1:]
-    if not is_layer or labels.rhs[-1] in labels.lhs or parts_of(weights[0]).form.is_plain:
+    if not is_layer or labels.rhs[-1] in labels.lhs or form_of(weights[0]).is_plain:
         return "kernels multiply two operands' codes only over whole blocks of the weights' rows"
     if gemm.algorithm:
         return OTHER_ALGORITHM

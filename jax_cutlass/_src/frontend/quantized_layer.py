@@ -20,7 +20,13 @@ from jax_cutlass._src.ir.contraction import Labels, without
 from jax_cutlass._src.ir.dtypes import GENERAL_TYPES, NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm, Operand, Quantization
 from jax_cutlass._src.ir.packing import SCALE_GRAIN
-from jax_cutlass._src.quantized.array import QuantizedArray, leading_axes, parts_of, viewed
+from jax_cutlass._src.quantized.array import (
+    QuantizedArray,
+    form_of,
+    leading_axes,
+    packed_shape,
+    parts_of,
+)
 from jax_cutlass._src.quantized.moves import with_rows_stacked
 
 GENERAL_RESULT = "quantised products are made only in floats of 16 or 32 bits"
@@ -37,7 +43,7 @@ class Layer(NamedTuple):
 def packed_operand(array: QuantizedArray, labels: Labels) -> Operand:
     """Returns the array's leaves, given the labels of its stack of packed matrices."""
     form, codes, scales, zero_points, _, tensor_scale = parts_of(jax.tree.map(jnp.asarray, array))
-    padding = None if form.is_plain else -viewed(array).shape[-2] % form.packing.run
+    padding = None if form.is_plain else -packed_shape(array)[-2] % form.packing.run
     quantization = Quantization(form.packing, padding, form.dtype)
     return Operand(codes, labels, scales, zero_points, tensor_scale, quantization)
 
@@ -48,7 +54,7 @@ def as_layer(gemm: Gemm) -> Layer | str:
     The data of its right operands are `QuantizedArray`s that are stored alike.
     """
     weights, sizes = [x.data for x in gemm.rhs], gemm.sizes
-    form, order = parts_of(weights[0]).form, parts_of(weights[0]).order
+    form, order = form_of(weights[0]), parts_of(weights[0]).order
     if gemm.dtype.name in GENERAL_TYPES:
         return GENERAL_RESULT
     if form.dtype not in NARROW_TYPES or gemm.lhs.dtype != form.dtype:
@@ -109,7 +115,7 @@ class _Axes(NamedTuple):
     @classmethod
     def of(cls, gemm: Gemm) -> "_Axes | None":
         (weights, *_), lhs = gemm.rhs, gemm.lhs.labels
-        lead, view = leading_axes(weights.data), parts_of(weights.data).form.view
+        lead, view = leading_axes(weights.data), form_of(weights.data).view
         leading, shown = weights.labels[:lead], weights.labels[lead:]
         stored = tuple(label for _, label in sorted(zip(view.permutation, shown, strict=True)))
         rows, columns = stored[: len(view.rows) + 1], stored[len(view.rows) + 1 :]

@@ -56,22 +56,23 @@ class QuantizedArray:
                     "leave it out when you cast a tree's leaves, and restore a checkpoint into "
                     "an array that is quantised as the saved one was"
                 )
-        shape = self._form.shape_of(self._codes.shape)
-        if parts_of(self).order is not None and shape[-2] != self._form.shape[0]:
+        ones = (1,) * self._form.view.unit_axes
+        shape = self._form.shape_of(self._codes.shape[: len(self._codes.shape) - len(ones)])
+        if self._leaves[names.index("order")] is not None and shape[-2] != self._form.shape[0]:
             raise ValueError("weights with an activation order cannot be cut along their rows")
         blocks = self._form.scales_shape(shape)
         needed = (blocks, blocks, shape[:-1], (*shape[:-2], 1, 1))
         for name, leaf, wanted in zip(names[1:], self._leaves[1:], needed, strict=False):
-            if leaf is not None and leaf.shape != wanted:
+            if leaf is not None and leaf.shape != wanted + ones:
                 raise ValueError(
                     f"a quantised array of shape {shape} with blocks of {self.block_shape} needs "
-                    f"{name} of shape {wanted}, not {leaf.shape}"
+                    f"{name} of shape {wanted + ones}, not {leaf.shape}"
                 )
         return shape
 
     @property
     def ndim(self) -> int:
-        return len(self._codes.shape) - 2 + len(self._form.view.permutation)
+        return leading_axes(self) + len(self._form.view.permutation)
 
     @property
     def size(self) -> int:
@@ -193,8 +194,8 @@ class QuantizedArray:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        """Indexing leading axes gives a QuantizedArray, and the rows of one matrix their values."""
-        entries = list(index) if isinstance(index, tuple) else [index]
+        """Returns a QuantizedArray for leading axes or a slice of columns, and values for rows."""
+        entries = list(given := index if isinstance(index, tuple) else (index,))
         while entries and _is_whole(entries[-1]):
             entries.pop()
         if not entries:
@@ -204,10 +205,15 @@ class QuantizedArray:
         if count <= leading_axes(self) and all(x is not Ellipsis for x in entries):
             return jax.tree.map(lambda leaf: jnp.asarray(leaf)[tuple(entries)], self)
         if self.ndim == 2 and count == len(entries) == 1:
-            return rows_of(self._form, self._leaves, jnp.arange(len(self))[entries[0]])
+            return rows_of(self._form, self._leaves, entries[0], len(self))
+        *firsts, last = given
+        is_last = len(firsts) == self.ndim - 1 or any(x is Ellipsis for x in firsts)
+        slices_columns = is_last and isinstance(last, slice) and all(map(_is_whole, firsts))
+        if slices_columns and (part := with_columns(self, last)) is not None:
+            return part
         raise IndexError(
-            f"only the leading axes of {self}, or the rows of one matrix, can be indexed; call "
-            "dequantize() first, or use it under jax_cutlass.accelerate"
+            f"only the leading axes of {self}, a slice of its columns or the rows of one matrix "
+            "can be indexed; call dequantize() first, or use it under jax_cutlass.accelerate"
         )
 
     def state_dict(self) -> dict[str, np.ndarray[Any, Any]]:
@@ -307,11 +313,32 @@ class Parts(NamedTuple):
     tensor_scale: jax.Array | None = None
 
     def array(self) -> QuantizedArray:
-        return QuantizedArray._unflatten(self.form, self[1 : 1 + len(self.form.leaves)])
+        leaves = self[1 : 1 + len(self.form.leaves)]
+        if ones := (1,) * self.form.view.unit_axes:
+            leaves = jax.tree.map(lambda leaf: leaf.reshape(leaf.shape + ones), leaves)
+        return QuantizedArray._unflatten(self.form, leaves)
 
 
 def parts_of(array: QuantizedArray) -> Parts:
-    return Parts(array._form, *array._leaves)
+    """Returns its form, and its leaves with the axes of the packed matrices."""
+    leaves = array._leaves
+    if count := array._form.view.unit_axes:
+        leaves = jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[:-count]), leaves)
+    return Parts(array._form, *leaves)
+
+
+def has_all_leaves(array: QuantizedArray) -> bool:
+    """Returns whether it has its codes and its scales, which a part of a pytree may not."""
+    return all(hasattr(leaf, "shape") for leaf in array._leaves[:2])
+
+
+def form_of(array: QuantizedArray) -> Form:
+    return array._form
+
+
+def packed_shape(array: QuantizedArray) -> tuple[int, ...]:
+    """Returns the shape of its stack of packed matrices."""
+    return array._packed_shape
 
 
 def is_quantized(node: Any) -> bool:
@@ -320,25 +347,44 @@ def is_quantized(node: Any) -> bool:
 
 def leading_axes(array: QuantizedArray) -> int:
     """Returns how many axes its stack of packed matrices has."""
-    return len(array._codes.shape) - 2
+    return len(array._codes.shape) - 2 - array._form.view.unit_axes
 
 
 def _is_whole(index: Any) -> bool:
     return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
 
 
+def with_columns(array: QuantizedArray, columns: slice) -> QuantizedArray | None:
+    """Returns `array[..., columns]`, or None unless each column has its own run and scale."""
+    parts, (*_, rows, count) = parts_of(array), array._packed_shape
+    if parts.form.view != PLAIN or parts.form.packing.block[1] != 1:
+        return None
+    *outer, _ = parts.codes.shape
+    codes = parts.codes.reshape(*outer, count, parts.form.packing.run_elements)[..., columns, :]
+    scales, zero_points = jax.tree.map(lambda x: x[..., columns], (parts.scales, parts.zero_points))
+    return parts._replace(
+        form=parts.form._replace(shape=(rows, codes.shape[-2])),
+        codes=codes.reshape(*outer, math.prod(codes.shape[-2:])),
+        scales=scales,
+        zero_points=zero_points,
+    ).array()
+
+
 def viewed(array: QuantizedArray, view: View = PLAIN) -> QuantizedArray:
     """Returns the same packed matrices in another view."""
-    return QuantizedArray._unflatten(array._form._replace(view=view), array._leaves)
+    *_, rows, columns = array._packed_shape
+    form = array._form._replace(view=view, shape=(rows, columns))
+    return parts_of(array)._replace(form=form).array()
 
 
 def unpacked_codes(array: QuantizedArray) -> jax.Array:
     """Returns codes in the shape of the packed matrices, with their rows in stored order."""
+    codes = jnp.asarray(parts_of(array).codes)
     if array._form.is_plain:
-        return jnp.asarray(array._codes)
+        return codes
     rows = array._packed_shape[-2]
     unpacking = functools.partial(unpack, packing=array._form.packing, k=rows)
-    return compat.sharded_like_first(unpacking)(jnp.asarray(array._codes))
+    return compat.sharded_like_first(unpacking)(codes)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -50,7 +50,9 @@ class Form(NamedTuple):
         codes, block = self.packing
         text = f"{self.dtype}{list(self.shape)} in {codes} codes with blocks of {block}"
         text += " and a tensor scale" * self.has_tensor_scale
-        return text + f", with the axes {self.view.shape(self.shape)}" * (self.view != PLAIN)
+        text += f", split into {self.view.split(*self.shape)}" * self.view.is_split
+        order = self.view.permutation
+        return text + f", transposed by {order}" * (order != tuple(sorted(order)))
 
     def reads_like(self, other: "Form") -> bool:
         """Returns whether both forms give the same values to any leaves that fit both."""
@@ -110,6 +112,11 @@ class Form(NamedTuple):
             raise ValueError(f"codes of shape {codes_shape} hold no whole columns of a matrix")
         *batch, runs, width = codes_shape
         found = (rows if runs == -(-rows // run) else runs * run, width // elements)
+        if found != self.shape and not self.view.keeps_axes:
+            raise ValueError(
+                "a transposed quantised array cannot be cut from outside, since its leaves have "
+                "the axes of its transpose; give shard_map its .mT, or call it under accelerate"
+            )
         for size, whole, block, grain in zip(
             found, self.shape, packing.block, (run, 1), strict=True
         ):

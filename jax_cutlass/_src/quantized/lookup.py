@@ -1,22 +1,36 @@
 """Dequantises some rows of a matrix and no others, as an embedding lookup needs."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_cutlass._src import compat
 from jax_cutlass._src.ir.packing import WHOLE
 from jax_cutlass._src.quantized.codes import codes_in_rows, unpack, values
 from jax_cutlass._src.quantized.form import Form
 from jax_cutlass._src.quantized.view import TRANSPOSED
 
 
-def rows_of(form: Form, leaves: tuple[Any, ...], indices: jax.Array) -> jax.Array:
-    """Returns `dequantize()[indices]` of one matrix, whose view has two axes.
+def rows_of(form: Form, leaves: tuple[Any, ...], index: Any, rows: int) -> jax.Array:
+    """Returns `dequantize()[index]` of one matrix, whose view has two axes and so many rows."""
+    numbers = jnp.arange(rows)
+    sharding = compat.explicit_sharding(jax.typeof(leaves[0]))
+    if isinstance(index, jax.Array) and (own := compat.explicit_sharding(jax.typeof(index))):
+        indices = numbers.at[index].get(out_sharding=own)
+    else:
+        indices = numbers[index]
+    if sharding is not None:
+        by_row = jax.typeof(indices).sharding.spec
+        by_column = None if any(by_row) else sharding.spec[form.view != TRANSPOSED]
+        sharding = sharding.update(spec=jax.P(*by_row, by_column))
+    look_up = functools.partial(_looked_up, form)
+    return compat.with_automatic_axes(look_up, sharding)(leaves, indices)
 
-    The indices must lie within the matrix.
-    """
+
+def _looked_up(form: Form, leaves: tuple[Any, ...], indices: jax.Array) -> jax.Array:
     (codes, scales, zero_points, order, *tensor_scale), packing = leaves, form.packing
     axis, flat = int(form.view == TRANSPOSED), indices.ravel().astype(jnp.int32)
     places = None if order is None else jnp.argsort(order)

@@ -14,7 +14,14 @@ from jax import lax
 
 from jax_cutlass._src.ir.packing import WHOLE
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
-from jax_cutlass._src.quantized.array import QuantizedArray, leading_axes, parts_of, viewed
+from jax_cutlass._src.quantized.array import (
+    QuantizedArray,
+    form_of,
+    leading_axes,
+    packed_shape,
+    parts_of,
+    viewed,
+)
 from jax_cutlass._src.quantized.view import PLAIN, View
 
 
@@ -31,7 +38,7 @@ def on_leading_axes(array: QuantizedArray, move: Callable[[jax.Array], Any]) -> 
 
 
 def transposed(array: QuantizedArray, permutation: Sequence[int]) -> QuantizedArray | None:
-    lead, view = leading_axes(array), parts_of(array).form.view
+    lead, view = leading_axes(array), form_of(array).view
     outer, inner = permutation[:lead], permutation[lead:]
     if any(axis >= lead for axis in outer):
         merged = as_one_matrix(array)
@@ -54,7 +61,7 @@ def reshaped(array: QuantizedArray, shape: Sequence[int]) -> QuantizedArray | No
 
 def _view_of(array: QuantizedArray, shape: Sequence[int]) -> tuple[list[int], View] | None:
     """Returns the leading axes and the view in which its matrices have that shape."""
-    view, own = parts_of(array).form.view, array.shape[leading_axes(array) :]
+    view, own = form_of(array).view, array.shape[leading_axes(array) :]
     first_column = len(view.rows) + 1
     # Neighbours that lie side by side in the rows or in the columns may be cut anew.
     spans: list[tuple[int, int]] = []  # Each has its last axis of the view, and its size.
@@ -76,8 +83,8 @@ def _view_of(array: QuantizedArray, shape: Sequence[int]) -> tuple[list[int], Vi
 
 def as_one_matrix(array: QuantizedArray) -> QuantizedArray | None:
     """Returns the same array, with its leading axes made a part of its rows."""
-    lead, view = leading_axes(array), parts_of(array).form.view
-    *batch, rows, columns = viewed(array).shape
+    lead, view = leading_axes(array), form_of(array).view
+    *batch, rows, columns = packed_shape(array)
     merged = with_rows_stacked(array, lead)
     if merged is None or merged.shape[0] != math.prod(batch) * rows:
         return None
@@ -92,7 +99,7 @@ def with_rows_stacked(array: QuantizedArray, count: int) -> QuantizedArray | Non
     Each keeps the rows that fill up its last run.
     """
     form, codes, scales, zero_points, order, tensor_scale = parts_of(array)
-    *batch, rows, columns = viewed(array).shape
+    *batch, rows, columns = packed_shape(array)
     height = rows if form.is_plain else round_up(rows, form.packing.run)
     down = height if scales.shape[-2] == 1 else form.packing.block[0]
     if order is not None or tensor_scale is not None or 0 in array.shape or height % down:
@@ -127,12 +134,12 @@ def sliced(array: QuantizedArray, axis: int, start: int, stop: int) -> Quantized
         return on_leading_axes(array, lambda x: lax.slice_in_dim(x, start, stop, axis=axis))
     if (side := _side(array, axis)) is None or start == stop:
         return None
-    form, packed_shape = parts.form, list(viewed(array).shape[-2:])
+    form, matrix = parts.form, list(packed_shape(array)[-2:])
     inner = math.prod((form.view.rows, form.view.columns)[side])
     start, stop, block = start * inner, stop * inner, form.packing.block[side]
     run, elements = (1, 1) if form.is_plain else (form.packing.run, form.packing.run_elements)
     # The rows that fill up a last run must be finite, which those of a longer matrix may not be.
-    ends = (start,) if stop == packed_shape[side] else (start, stop)
+    ends = (start,) if stop == matrix[side] else (start, stop)
     if start % abs(block) or (
         side == 0 and (parts.order is not None or any(x % run for x in ends))
     ):
@@ -148,14 +155,14 @@ def sliced(array: QuantizedArray, axis: int, start: int, stop: int) -> Quantized
     scales, zeros = (
         scaling if block == WHOLE else jax.tree.map(lambda x: part(x, 1, block), scaling)
     )
-    packed_shape[side] = stop - start
-    form = form._replace(shape=(packed_shape[0], packed_shape[1]))
+    matrix[side] = stop - start
+    form = form._replace(shape=(matrix[0], matrix[1]))
     return parts._replace(form=form, codes=codes, scales=scales, zero_points=zeros).array()
 
 
 def leaf_specs(array: QuantizedArray, spec: jax.P, mesh_shape: Mapping[Any, int]) -> Any:
-    """Returns a tree with the `PartitionSpec` of each leaf that shards the array so, or None."""
-    parts, lead, packed_shape = parts_of(array), leading_axes(array), viewed(array).shape[-2:]
+    """Returns the specs of the leaves of `viewed(array)` that shard the array so, or None."""
+    parts, lead, matrix = parts_of(array), leading_axes(array), packed_shape(array)[-2:]
     entries = [*spec, *[None] * (array.ndim - len(spec))]
     sides: list[Any] = [None, None]
     for axis, entry in itertools.islice(enumerate(entries), lead, None):
@@ -166,7 +173,7 @@ def leaf_specs(array: QuantizedArray, spec: jax.P, mesh_shape: Mapping[Any, int]
         if (side := _side(array, axis)) is None or (side == 0 and parts.order is not None):
             return None
         run = 1 if side or parts.form.is_plain else parts.form.packing.run
-        if packed_shape[side] % (count * math.lcm(run, parts.form.packing.block[side])):
+        if matrix[side] % (count * math.lcm(run, parts.form.packing.block[side])):
             return None
         sides[side] = entry
 
@@ -174,10 +181,15 @@ def leaf_specs(array: QuantizedArray, spec: jax.P, mesh_shape: Mapping[Any, int]
         own = zip(sides, leaf.shape[lead:], strict=False)
         return jax.P(*entries[:lead], *(entry if size > 1 else None for entry, size in own))
 
-    return jax.tree.map(of_leaf, array)
+    return jax.tree.map(of_leaf, viewed(array))
+
+
+def in_view(plain: QuantizedArray, like: QuantizedArray) -> QuantizedArray:
+    """Returns packed matrices, such as one device's part of `like`, in the view of `like`."""
+    return viewed(plain, form_of(like).view)
 
 
 def _side(array: QuantizedArray, axis: int) -> int | None:
     """Returns 0 or 1 if the axis is the outermost part of the packed rows or columns."""
-    view = parts_of(array).form.view
+    view = form_of(array).view
     return {0: 0, len(view.rows) + 1: 1}.get(view.permutation[axis - leading_axes(array)])

@@ -19,6 +19,16 @@ class View(NamedTuple):
     def is_split(self) -> bool:
         return bool(self.rows or self.columns)
 
+    @property
+    def keeps_axes(self) -> bool:
+        """Returns whether it shows the rows as they are, and then the columns in their order."""
+        return not self.rows and self.permutation == tuple(sorted(self.permutation))
+
+    @property
+    def unit_axes(self) -> int:
+        """Returns how many axes of size 1 each leaf ends in, so that the array's specs fit it."""
+        return len(self.columns) if self.keeps_axes else 0
+
     def split(self, rows: int, columns: int) -> tuple[int, ...]:
         """Returns the sizes of that matrix's axes, before they are permuted."""
         down, across = math.prod(self.rows), math.prod(self.columns)
@@ -40,7 +50,9 @@ class View(NamedTuple):
     @classmethod
     def from_header(cls, header: Sequence[int]) -> Self | None:
         """Returns None if the numbers describe no view."""
-        rows, columns, *rest = (*header, -1, -1)[: max(2, len(header))]
+        if len(header) < 2:
+            return None
+        rows, columns, *rest = header
         sizes, permutation = rest[: rows + columns], tuple(rest[rows + columns :])
         is_permutation = sorted(permutation) == list(range(len(sizes) + 2))
         if min(rows, columns) < 0 or min(sizes, default=1) < 1 or not is_permutation:

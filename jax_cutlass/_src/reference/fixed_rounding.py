@@ -20,9 +20,12 @@ from jax_cutlass._src import compat
 _EXACT = frozenset(("abs", "add", "max", "min", "neg", "sub"))
 
 
-def with_fixed_rounding(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a function of one result like `function`, in which each operation rounds alone."""
-    one = lax.optimization_barrier(np.float32(1))
+def with_fixed_rounding(function: Callable[..., Any], copy: int) -> Callable[..., Any]:
+    """Returns a function of one result like `function`, in which each operation rounds alone.
+
+    XLA does not merge the work of two copies with different numbers, for which it would store it.
+    """
+    one = lax.optimization_barrier(np.array([1, copy], np.float32))[0]
 
     def fixed(*arguments: Any) -> Any:
         traced = jax.make_jaxpr(function)(*arguments)

@@ -34,6 +34,8 @@ _SHORT_K = 32
 # reductions are fast only if they are long, and if their length is a power of two.
 _FUSING_PLATFORM = "cuda"
 _FUSED_SLICES, _MAX_FUSED_TERMS = 4, 2**29
+# For a reduction over a shorter K, XLA tries Triton's largest tiles, which take minutes to compile.
+_LONG_K = 1024
 
 # The best term, the least index that has it, and how many do. For a NaN, none does.
 _Winners = tuple[jax.Array, jax.Array, jax.Array]
@@ -49,6 +51,7 @@ class Expression:
     dtype: Any  # The terms are reduced in this type. None leaves that to JAX.
     sharding: NamedSharding | None  # This is the result's, on an explicit mesh.
     rounds_once: bool = False  # Whether a term is one operation, which any fusion rounds alike.
+    is_elementwise: bool = False  # Whether XLA can fuse all of a term into a reduction.
     in_derivative: bool = False
     is_fused: bool = False  # Whether it runs on the fusing platform.
 
@@ -68,7 +71,9 @@ class Expression:
         rounds_once = not (gemm.semiring.obstacle or is_narrow) and len(function.operations()) <= 1
         dtype = np.dtype(np.float32) if widens else gemm.dtype
         reduce, sharding = gemm.semiring.reduce, gemm.out_sharding
-        return cls(term, reduce, gemm.contraction, dtype, sharding, rounds_once)
+        return cls(
+            term, reduce, gemm.contraction, dtype, sharding, rounds_once, not gemm.semiring.obstacle
+        )
 
     def whole(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         return self._reduced(captured, *self._arranged(lhs, rhs))
@@ -111,19 +116,27 @@ class Expression:
     def _mean_of_winners(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> Any:
         """Returns a function for the mean of the terms that equal the best at these arguments."""
         fixed, matrices = lax.stop_gradient((captured, self._arranged(lhs, rhs)))
-        judge = dataclasses.replace(self, multiply=with_fixed_rounding(self.multiply))
-        reduced, axis = functools.partial(judge._reduced, fixed), self._axis
-        best = jnp.expand_dims(self._fold(reduced, _COMBINATIONS[self.reduce], *matrices), axis)
+        axis = self._axis
 
-        def wins(*slices: jax.Array) -> jax.Array:
-            return judge._terms(fixed, *lax.stop_gradient(slices)) == best
+        def judge(copy: int) -> "Expression":
+            multiply = with_fixed_rounding(self.multiply, copy)
+            return dataclasses.replace(self, multiply=multiply)
 
-        # XLA hands a sum in int32 to Triton, in tiles that may take many minutes to compile.
-        ties = self._fold(lambda *slices: wins(*slices).sum(axis, np.uint32), lax.add, *matrices)
+        first, second, third = map(judge, range(3))
+        over_k = functools.partial(self._fold, least=_LONG_K if self.is_elementwise else 1)
+        reduced = functools.partial(first._reduced, fixed)
+        best = jnp.expand_dims(over_k(reduced, _COMBINATIONS[self.reduce], *matrices), axis)
+
+        def wins(own: Expression, *slices: jax.Array) -> jax.Array:
+            return own._terms(fixed, *lax.stop_gradient(slices)) == best
+
+        # XLA always hands a sum in int32 to Triton, even where that is slower.
+        ties = over_k(lambda *xs: wins(second, *xs).sum(axis, np.uint32), lax.add, *matrices)
 
         def mean(lhs: jax.Array, rhs: jax.Array, *scalars: Any) -> jax.Array:
             def attained(*slices: jax.Array) -> jax.Array:
-                return (self._terms(scalars, *slices) * wins(*slices).astype(self.dtype)).sum(axis)
+                shares = wins(third, *slices).astype(self.dtype)
+                return (self._terms(scalars, *slices) * shares).sum(axis)
 
             total = self._fold(attained, lax.add, *self._arranged(lhs, rhs))
             return lax.div(total, ties.astype(self.dtype))
@@ -220,10 +233,12 @@ class Expression:
         result = REDUCTIONS[self.reduce](self._terms(captured, lhs, rhs), self._axis)
         return result if self.dtype is None else result.astype(self.dtype)
 
-    def _fold(self, of_slices: Callable[..., Any], combine: Any, *arrays: jax.Array) -> Any:
+    def _fold(
+        self, of_slices: Callable[..., Any], combine: Any, *arrays: jax.Array, least: int = 1
+    ) -> Any:
         """Combines what `of_slices` makes of each slice of K. Its derivative recomputes that.
 
-        A vector along K may follow the two matrices.
+        A vector along K may follow the two matrices. A slice has at least `least` values of K.
         """
         (lhs, rhs, *_), owns = arrays, (self._own(0), self._own(1), self.labels.contracting)
         sizes = dict(zip(owns[0] + owns[1], lhs.shape + rhs.shape, strict=True))
@@ -238,6 +253,7 @@ class Expression:
         if self.is_fused:
             fused = min(sizes[k] // _FUSED_SLICES, _MAX_FUSED_TERMS // elements)
             length = 2 ** (max(length, fused).bit_length() - 1)
+        length = max(length, least)
         count = (sizes[k] - 1) // length
         first = sizes[k] - count * length
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,9 +10,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.program.packed.values import Evaluate, Packed, expanded, is_packed
-from jax_cutlass._src.quantized.array import leading_axes
-from jax_cutlass._src.quantized.moves import leaf_specs
+from jax_cutlass._src.program.packed.values import Evaluate, expanded, is_packed
+from jax_cutlass._src.quantized.array import leading_axes, viewed
+from jax_cutlass._src.quantized.moves import in_view, leaf_specs
 
 
 class Calls:
@@ -72,6 +73,7 @@ class Calls:
 
     def _scan(self, equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
         params, body = equation.params, equation.params["jaxpr"]
+        # The inputs are constants, the carry and `xs`, which alone lose an axis in the body.
         pairs: Any = zip(equation.invars, body.jaxpr.invars, strict=True)
         ranks = [[len(getattr(x.aval, "shape", ())) for x in pair] for pair in pairs]
         first_x = len(inputs) - sum(outer > inner for outer, inner in ranks)
@@ -118,8 +120,15 @@ class Calls:
             if (own := leaf_specs(value.array, specs[i], params["mesh"].shape)) is None:
                 values[i] = expanded(value, "a shard_map cuts through its blocks")
             else:
-                specs[i] = Packed(own, value.dtype)
-        call = functools.partial(self._dense, params["jaxpr"], "a shard_map returns it")
+                specs[i], values[i] = (replace(value, array=x) for x in (own, viewed(value.array)))
+
+        def call(*parts: Any) -> list[Any]:
+            shown = (
+                replace(x, array=in_view(x.array, whole.array)) if is_packed(x) else x
+                for x, whole in zip(parts, inputs, strict=True)
+            )
+            return self._dense(params["jaxpr"], "a shard_map returns it", *shown)
+
         return list(compat.shard_map_like(equation, call, tuple(specs))(*values))
 
 

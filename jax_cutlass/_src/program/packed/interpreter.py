@@ -6,75 +6,110 @@ saves codes and not values.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.frontend.quantized import in_bfloat16, values_of
+from jax_cutlass._src.frontend.quantized import values_of
 from jax_cutlass._src.program.packed.calls import Calls
 from jax_cutlass._src.program.packed.moves import moved
-from jax_cutlass._src.program.packed.products import multiplied
+from jax_cutlass._src.program.packed.products import mixes_16_bit_types, multiplied
 from jax_cutlass._src.program.packed.values import Packed, expanded, is_packed
 from jax_cutlass._src.program.products import ALL_PRODUCTS, Options
-from jax_cutlass._src.quantized.array import is_quantized
+from jax_cutlass._src.quantized.array import QuantizedArray, has_all_leaves, is_quantized
+from jax_cutlass._src.quantized.moves import with_dtype
 
 
 def call_packed(fn: Callable[..., Any], options: Options, *arguments: Any) -> Any:
     """Returns `fn(*arguments)`. A `QuantizedArray` that it only hands on comes back as one."""
-    given, tree = jax.tree.flatten(arguments, is_quantized)
-    meets_float16 = any(x.dtype == np.float16 for x in given if not is_quantized(x))
-    leaves = given if meets_float16 else in_bfloat16(given)
-    places = [i for i, leaf in enumerate(leaves) if is_quantized(leaf)]
+    leaves, tree = jax.tree.flatten(arguments, is_quantized)
+    # Equinox's `partition` makes halves that lack some of their leaves.
+    whole = (i for i, x in enumerate(leaves) if is_quantized(x) and has_all_leaves(x))
+    given = {i: Packed(leaves[i], leaves[i].dtype) for i in whole}
 
-    def of_values(values: list[Any]) -> Any:
-        own = dict(zip(places, values, strict=True))
-        return fn(*jax.tree.unflatten(tree, [own.get(i, leaf) for i, leaf in enumerate(leaves)]))
+    def of_values(values: dict[int, Any]) -> Any:
+        return fn(*jax.tree.unflatten(tree, [values.get(i, x) for i, x in enumerate(leaves)]))
 
-    types = [jax.eval_shape(values_of, leaves[i]) for i in places]
-    traced, shapes = jax.make_jaxpr(of_values, return_shape=True)(types)
-    inputs = [Packed(leaves[i], leaves[i].dtype) for i in places]
-    originals = {id(value): given[i] for value, i in zip(inputs, places, strict=True)}
+    def run(packed: dict[int, Packed], interpreter: _Interpreter) -> Any:
+        types = {i: jax.eval_shape(values_of, value.array) for i, value in packed.items()}
+        traced, shapes = jax.make_jaxpr(of_values, return_shape=True)(types)
+        results = interpreter.evaluate(traced.jaxpr, traced.consts, [*packed.values()])
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(_returned, results))
 
-    def returned(value: Any) -> Any:
-        if is_packed(value) and value.dtype == value.array.dtype:
-            return originals.get(id(value), value.array)
-        return expanded(value, "the function returns it")
+    try:
+        if any(value.dtype == np.float16 for value in given.values()):
+            trial = _Interpreter(options)
+            jax.eval_shape(lambda: run(given, trial))
+            if trial.mixes_types:
+                given = {i: _as_bfloat16(value) for i, value in given.items()}
+        return run(given, _Interpreter(options))
+    except AttributeError as error:
+        if not (
+            isinstance(error.obj, jax.core.Tracer) and hasattr(QuantizedArray, error.name or "")
+        ):
+            raise
+    return fn(*arguments)  # It is written for `QuantizedArray`s, and calls their own methods.
 
-    results = _Interpreter(options).evaluate(traced.jaxpr, traced.consts, inputs)
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(returned, results))
+
+def _as_bfloat16(value: Packed) -> Packed:
+    if value.dtype != np.float16:
+        return value
+    return Packed(with_dtype(value.array, jnp.bfloat16), jnp.dtype(jnp.bfloat16), was_float16=True)
+
+
+def _returned(value: Any) -> Any:
+    if is_packed(value) and value.dtype == value.array.dtype:
+        return value.own_array
+    return expanded(value, "the function returns it")
 
 
 class _Interpreter:
     def __init__(self, options: Options) -> None:
         self._options, self._calls = options, Calls(self.evaluate)
+        self.mixes_types = False  # Whether float16 weights have met bfloat16 activations.
 
     def evaluate(self, jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-        uncast: dict[Any, Any] = {}
+        uncast: dict[Any, Any] = {}  # These are the arrays from which some values were cast.
+        zeros: set[Any] = set()
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             operands, names = list(map(read, equation.invars)), equation.source_info.name_stack
-            if any(map(is_packed, operands)):
+            is_zero = [
+                _is_zero(x) if isinstance(x, Literal) else x in zeros for x in equation.invars
+            ]
+            name = equation.primitive.name
+            if (
+                name == "add"
+                and any(is_zero)
+                and _is_unchanged(kept := operands[is_zero[0]], equation)
+            ):
+                results = [kept]  # An optimiser adds zeros to the weights that it freezes.
+            elif any(map(is_packed, operands)):
                 atoms = (x for x in enumerate(equation.invars) if not isinstance(x[1], Literal))
                 narrow = {i: uncast[atom] for i, atom in atoms if atom in uncast}
                 with compat.context_of(equation, names):
                     results = self._results(equation, operands, narrow)
             else:
                 results = compat.bind_again(equation, names, operands)
-                if equation.primitive.name == "convert_element_type":
+                if name == "convert_element_type":
                     uncast[equation.outvars[0]] = operands[0]
+                if name in ("broadcast_in_dim", "convert_element_type") and is_zero[0]:
+                    zeros.add(equation.outvars[0])
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     def _results(self, equation: JaxprEqn, inputs: list[Any], narrow: dict[int, Any]) -> list[Any]:
         name, found = equation.primitive.name, None
         if name in ALL_PRODUCTS:
+            self.mixes_types |= mixes_16_bit_types(inputs, narrow)
             found = multiplied(equation, inputs, narrow, self._options)
         else:
             found = moved(equation, inputs) or self._calls.results(equation, inputs)
@@ -82,3 +117,12 @@ class _Interpreter:
             return found
         reason = found or f"this {name} needs its values"
         return compat.bind_here(equation, [expanded(value, reason) for value in inputs])
+
+
+def _is_zero(literal: Literal) -> bool:
+    return not np.any(literal.val)
+
+
+def _is_unchanged(value: Any, equation: JaxprEqn) -> bool:
+    """Returns whether it is packed, and has the shape of the equation's result."""
+    return is_packed(value) and value.array.shape == cast(Any, equation.outvars[0].aval).shape

@@ -13,9 +13,16 @@ from jax.extend.core import JaxprEqn
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.program.packed.values import Packed, is_packed
-from jax_cutlass._src.quantized.array import QuantizedArray, leading_axes
+from jax_cutlass._src.quantized.array import (
+    QuantizedArray,
+    leading_axes,
+    parts_of,
+    viewed,
+    with_columns,
+)
 from jax_cutlass._src.quantized.form import VALUE_TYPES
 from jax_cutlass._src.quantized.moves import (
+    in_view,
     leaf_specs,
     on_leading_axes,
     reshaped,
@@ -54,7 +61,7 @@ def _converted(equation: JaxprEqn, value: Packed) -> list[Any] | None:
     dtype = jnp.dtype(equation.params["new_dtype"])
     if dtype.name not in VALUE_TYPES or equation.params["weak_type"]:
         return None
-    array = value.array if dtype == np.float32 else with_dtype(value.array, dtype)
+    array = value.own_array if dtype == np.float32 else with_dtype(value.array, dtype)
     return [Packed(array, dtype)]
 
 
@@ -71,9 +78,11 @@ def _reshape(equation: JaxprEqn, array: QuantizedArray) -> Sequence[Any]:
 
 def _slice(equation: JaxprEqn, array: QuantizedArray) -> Sequence[Any]:
     params = equation.params
-    if {*(params["strides"] or ())} - {1}:
-        return [None]
     ends = list(zip(params["start_indices"], params["limit_indices"], strict=True))
+    *strides, last_stride = params["strides"] or [1]
+    if {*strides} - {1} or last_stride > 1:
+        is_columns = _shape(equation)[:-1] == array.shape[:-1]
+        return [with_columns(array, slice(*ends[-1], last_stride)) if is_columns else None]
     part: QuantizedArray | None = array
     for axis, (start, limit) in enumerate(ends):
         part = None if part is None else sliced(part, axis, start, limit)
@@ -115,48 +124,36 @@ def _dynamic_slice(equation: JaxprEqn, array: QuantizedArray, *starts: Any) -> S
 
 def _gather(equation: JaxprEqn, array: QuantizedArray, indices: jax.Array) -> Sequence[Any]:
     """It takes whole entries along the first axis, or else the array is expanded."""
-    params, shape, count = equation.params, _shape(equation), indices.ndim - 1
-    given, sizes = params["dimension_numbers"], params["slice_sizes"]
-    may_fill, fill = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP, params["fill_value"]
-    is_kept = len(shape) - count == array.ndim
-    offsets = tuple(range(count, len(shape)))
-    numbers = lax.GatherDimensionNumbers(offsets, () if is_kept else (0,), (0,))
-    # Without filling, any start along a whole axis is clamped to zero.
-    starts = given.start_index_map if may_fill else given.start_index_map[:1]
-    if given._replace(start_index_map=starts) != numbers or sizes[1:] != array.shape[1:]:
+    params, shape, index_axes = equation.params, _shape(equation), indices.ndim - 1
+    given, sizes, mode = params["dimension_numbers"], params["slice_sizes"], params["mode"]
+    fill = params["fill_value"] if mode == lax.GatherScatterMode.FILL_OR_DROP else None
+    # An index picks one entry, whose axis collapses, or else a window of entries.
+    windows = (index_axes,) if len(shape) == index_axes + array.ndim else ()
+    of_entries = lax.GatherDimensionNumbers(windows, () if windows else (0,), (0,))
+    wanted = of_entries._replace(offset_dims=tuple(range(index_axes, len(shape))))
+    if fill is None:  # A start along a whole axis is then clamped to zero.
+        given = given._replace(start_index_map=given.start_index_map[:1])
+    if given != wanted or sizes[1:] != array.shape[1:]:
         return [None]
 
-    def chosen(indices: jax.Array) -> jax.Array:
-        """Returns the entry that each index picks, or -1 where the result is filled."""
-        own, entries = (
-            numbers._replace(offset_dims=offsets[:is_kept]),
-            lax.iota(np.int32, len(array)),
-        )
-        return lax.gather(
-            entries, indices[..., :1], own, sizes[:1], mode=params["mode"], fill_value=-1
+    def taken(array: QuantizedArray, indices: jax.Array) -> Any:
+        numbers = lax.iota(np.int32, len(array))
+        entries = lax.gather(
+            numbers, indices[..., :1], of_entries, sizes[:1], mode=mode, fill_value=-1
         )
 
-    if leading_axes(array):
-        if may_fill and not np.isnan(fill):
-            return [None]
-        (codes, scales, *others), tree = jax.tree.flatten(array[entries := chosen(indices)])
-        if may_fill:
-            scales = jnp.where(
-                entries[..., *[None] * (scales.ndim - entries.ndim)] < 0, fill, scales
-            )
-        return [jax.tree.unflatten(tree, [codes, scales, *others])]
-    if array.ndim != 2:
-        return [None]
+        def filled(x: jax.Array) -> jax.Array:
+            is_outside = lax.expand_dims(entries < 0, range(entries.ndim, x.ndim))
+            return x if fill is None else jnp.where(is_outside, np.array(fill, x.dtype), x)
 
-    def rows(array: QuantizedArray, indices: jax.Array) -> jax.Array:
-        values: jax.Array = array[entries := chosen(indices)]
-        return (
-            jnp.where(entries[..., None] < 0, np.array(fill, values.dtype), values)
-            if may_fill
-            else values
-        )
+        if not isinstance(found := array[entries], QuantizedArray):
+            return filled(found)
+        return parts_of(found)._replace(scales=filled(parts_of(found).scales)).array()
 
-    return [compat.with_automatic_axes(rows, _sharding(equation))(array, indices)]
+    if leading_axes(array):  # Scales of NaN make a matrix NaN throughout.
+        return [taken(array, indices) if fill is None or np.isnan(fill) else None]
+    look_up = compat.with_automatic_axes(taken, _sharding(equation))
+    return [look_up(array, indices) if array.ndim == 2 else None]
 
 
 def _is_rows(array: QuantizedArray, shape: Sequence[int]) -> bool:
@@ -188,7 +185,8 @@ def _placed(place: Callable[..., Any], parameter: str) -> _Move:
             return [None]
         if (specs := leaf_specs(array, sharding.spec, sharding.mesh.shape)) is None:
             return [None]
-        return [place(array, jax.tree.map(lambda spec: sharding.update(spec=spec), specs))]
+        shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
+        return [in_view(place(viewed(array), shardings), array)]
 
     return move
 

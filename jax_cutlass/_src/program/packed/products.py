@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -17,6 +18,22 @@ from jax_cutlass._src.program.products import Options, View, read_product
 from jax_cutlass._src.trees import filled
 
 _NO_OPERAND = "kernels take it only as the weights of an ordinary or a ragged product"
+
+
+def mixes_16_bit_types(inputs: Sequence[Any], narrow: Mapping[int, Any]) -> bool:
+    """Returns whether the product has packed float16 weights and bfloat16 activations."""
+    types = [
+        x.array.dtype
+        if is_packed(x)
+        else narrow.get(i, x).dtype
+        if x.dtype == np.float32
+        else x.dtype
+        for i, x in enumerate(inputs[:2])
+    ]
+    return any(
+        is_packed(inputs[i]) and types[i] == np.float16 and types[1 - i] == jnp.bfloat16
+        for i in (0, 1)
+    )
 
 
 def multiplied(

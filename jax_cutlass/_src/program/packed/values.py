@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr
 
 from jax_cutlass._src.quantized.array import QuantizedArray
+from jax_cutlass._src.quantized.moves import with_dtype
 
 # An expanded array has a name that starts so, and goes on with the reason. `explain` reads it.
 EXPANDED = "jax_cutlass_expanded:"
@@ -25,6 +26,13 @@ class Packed:
 
     array: QuantizedArray
     dtype: Any = dataclasses.field(metadata={"static": True})
+    # The caller's array stands for float16, but the program uses it as bfloat16.
+    was_float16: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def own_array(self) -> QuantizedArray:
+        """Returns the array with the dtype that the caller gave it."""
+        return with_dtype(self.array, "float16") if self.was_float16 else self.array
 
 
 def is_packed(value: Any) -> bool:

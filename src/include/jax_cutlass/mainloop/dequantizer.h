@@ -53,7 +53,9 @@ class Dequantizer {
 
  public:
   // NVFP4's values are exact without the tensor scale, so the accumulators take that instead.
+  // Its scales also make up for all but this much of the difference in exponent bias.
   static constexpr bool kLeavesTensorScale = Config::kTensorScale && kInPairs;
+  static constexpr float kLeftFactor = 0x1p8F;
 
   Dequantizer() = default;
 
@@ -73,6 +75,11 @@ class Dequantizer {
       } else if constexpr (kIsSame<Scale, Float8<8>>) {
         const unsigned powers = power<7>(scales[0]) + (power<7>(scales[1]) << 16);
         scales_[0] = reinterpreted<float>(multiply_add_pairs(powers, 0, powers));
+      } else if constexpr (kLeavesTensorScale) {
+        const auto factor = [&](int which) {
+          return wide(scales[which]) * (0x1p126F / kLeftFactor);
+        };
+        scales_[0] = reinterpreted<float>(from_floats<Element>(factor(0), factor(1)));
       } else {
         const auto most = from_floats<Element>(wide(scales[0]), wide(scales[1]));
         const auto rest = [&](int which) { return wide(scales[which]) - to_float(most[which]); };
@@ -133,7 +140,8 @@ class Dequantizer {
       // One multiplication copies each code to bits 6 and 12, and spares the integer units two
       // shifts. The factor 2^126 makes up for the difference in exponent bias.
       const unsigned copies = (pair.word & (0xfU * kBoth << pair.place)) * (0x1040U >> pair.place);
-      return multiply_pairs<Element>(copies & 0x81c0U * kBoth, 0x7e80U * kBoth);
+      const unsigned values = copies & 0x81c0U * kBoth;
+      return kLeavesTensorScale ? values : multiply_pairs<Element>(values, 0x7e80U * kBoth);
     }
   }
 

@@ -148,7 +148,8 @@ struct DequantizingMainloop {
     if constexpr (Dequantizer<Config>::kLeavesTensorScale) {
       JC_UNROLL
       for (int i = 0; i < kCount; ++i)
-        accum[0][i] *= constants[outputs.part(i / 2 % 2)].tensor_scale;
+        accum[0][i] *=
+            Dequantizer<Config>::kLeftFactor * constants[outputs.part(i / 2 % 2)].tensor_scale;
     }
     if (is_empty) {
       JC_UNROLL

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_cutlass._src import compat
+from jax_cutlass._src.api.stateful import is_nnx_object, with_nnx_params
 from jax_cutlass._src.quantized.array import (
     QuantizedArray,
     checked_codes,
@@ -23,9 +25,15 @@ from jax_cutlass._src.quantized.view import View
 Tree = TypeVar("Tree")
 KeyPath = tuple[Any, ...]
 
-# Biases and the scales of normalisations have two axes where layers are stacked, or heads split.
+# These name arrays that are no weights, or must stay trainable. Biases and the scales of norms have
+# two axes where layers are stacked, or heads split.
 _NO_MATRIX = re.compile(
-    r"(^|[._])(b|bias|scale|gamma|beta|lora_?[ab])$|(norm|(^|[._])ln)[_\d]*f?(\.weight)?$", re.I
+    r"""(^|[._])(
+        (b[qkvo]?\d*|bias|scale|gamma|beta)$
+        | (\w*norm|ln)[_\d]*[a-z]?(\.(weight|[wg]))?$
+        | (lora_?[ab]?|cache|cached|batch_stats|rope|rotary|freqs|sin|cos)([._]|$)
+    )""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _MIN_ROWS = 32
 # An axis before the last two is the matrix's rows if it is so many times as long as the next one.
@@ -42,8 +50,9 @@ def quantize_tree(
     """Returns the pytree with each of its matrices made a `QuantizedArray` of the same shape.
 
     A matrix is an array of floats with at least 32 rows in all, whose name is not that of a bias, a
-    normalisation's scale or a LoRA factor. An attention layer's (width, heads, head size) kernel
-    becomes one matrix, and any other array a stack of those along its last two axes.
+    norm's scale, a LoRA factor, a cache or RoPE's tables. In NNX it must be an `nnx.Param`. An
+    attention layer's (width, heads, head size) kernel becomes one matrix, and any other array a
+    stack of those along its last two axes.
 
     Args:
         params: Any pytree, such as Flax's parameters, or an NNX or Equinox module.
@@ -54,19 +63,28 @@ def quantize_tree(
     if not (where is None or callable(where)):
         raise TypeError(f"where must be a function of a key path and an array, not {where!r}")
 
-    def quantized(path: KeyPath, leaf: Any) -> Any:
-        is_chosen = _is_matrix(path, leaf) and (where is None or where(path, leaf))
-        return _quantized(leaf, codes, block) if is_chosen else leaf
+    made: dict[int, QuantizedArray] = {}  # Tied weights stay tied.
 
-    result: Tree = jax.tree.map_with_path(quantized, params, is_leaf=is_quantized)
+    def quantized(path: KeyPath, leaf: Any) -> Any:
+        if is_nnx_object(leaf):
+            return with_nnx_params(leaf, lambda inner, own: quantized((*path, *inner), own))
+        if not _is_matrix(path, leaf) or not (where is None or where(path, leaf)):
+            return leaf
+        if id(leaf) not in made:
+            made[id(leaf)] = _quantized(leaf, codes, block)
+        return made[id(leaf)]
+
+    def is_leaf(node: Any) -> bool:
+        return is_quantized(node) or is_nnx_object(node)
+
+    result: Tree = jax.tree.map_with_path(quantized, params, is_leaf=is_leaf)
     return result
 
 
 def _is_matrix(path: KeyPath, leaf: Any) -> bool:
     if not isinstance(leaf, jax.Array | jax.core.Tracer | np.ndarray):
         return False
-    # An NNX variable adds the key "value".
-    name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
     has_rows = leaf.ndim > 1 and math.prod(leaf.shape[:-1]) >= _MIN_ROWS
     return has_rows and jnp.result_type(leaf).name in VALUE_TYPES and not _NO_MATRIX.search(name)
 
@@ -76,5 +94,7 @@ def _quantized(leaf: Any, codes: str, block: tuple[int, int]) -> QuantizedArray:
     rows = max(range(leaf.ndim - 1), key=lambda axis: (shape[axis], axis))
     if shape[rows] < _ROWS_PER_HEAD * shape[-2] or 0 in shape:
         return quantize(leaf, codes, block)
+    if (sharding := compat.explicit_sharding(jax.typeof(leaf))) and any(sharding.spec[rows + 2 :]):
+        return quantize(leaf, codes, block)  # One axis of columns could not be sharded so.
     matrices = quantize(leaf.reshape(*shape[: rows + 1], -1), codes, block)
     return viewed(matrices, View((), shape[rows + 2 :], tuple(range(leaf.ndim - rows))))
