@@ -57,6 +57,8 @@ def semiring(
     )
 
 
-def semiring_step(name: str, multiply: Callable[..., jax.Array], numerics: Numerics) -> Row:
+def semiring_step(
+    name: str, multiply: Callable[..., jax.Array], numerics: Numerics, floor: float | None = None
+) -> Row:
     """Returns a minimum with both its gradients, at a size whose terms plain JAX can store."""
-    return semiring(name, multiply, "min", (1024,) * 3, 1.0, gradients=True, numerics=numerics)
+    return semiring(name, multiply, "min", (1024,) * 3, floor, gradients=True, numerics=numerics)

@@ -197,7 +197,7 @@ TABLES = {
         plain(THREE_PASSES, "science-tf32x3", (4096, 4096, 4096), 1.1),
         semiring("science-l1", lambda x, y: abs(x - y), "sum", (2048, 2048, 2048)),
         semiring("science-bottleneck", jnp.minimum, "max", (2048, 2048, 2048)),
-        semiring_step("science-min-plus-step", jnp.add, FLOAT32),
+        semiring_step("science-min-plus-step", jnp.add, FLOAT32, 1.0),
         semiring_step("science-min-plus-bf16-step", jnp.add, BFLOAT16),
         semiring_step("science-logaddexp-step", jnp.logaddexp, FLOAT32),
         typed("science-bool", "bool", (2048, 2048, 2048)),

@@ -14,7 +14,8 @@ from jax_cutlass._src.api.policies import dots_saveable, dots_with_no_batch_dims
 from jax_cutlass._src.api.products import dot_general, matmul, ragged_dot, semiring_matmul
 from jax_cutlass._src.api.quantize_tree import quantize_tree
 from jax_cutlass._src.api.report import Report
-from jax_cutlass._src.quantized.array import QuantizedArray, quantize
+from jax_cutlass._src.quantized.array import QuantizedArray
+from jax_cutlass._src.quantized.quantize import quantize
 from jax_cutlass._src.runtime import handler as _handler
 
 __all__ = [

@@ -184,7 +184,8 @@ def test_the_gradients_that_a_gpu_fuses_are_the_same(as_on_a_gpu, multiply, redu
     def program(f, a, b):
         return jax.grad(lambda a, b: f(a, b, multiply, reduce).sum(), (0, 1))(a, b)
 
-    check(program, integers(20, 300), integers(300, 21, seed=1), same=assert_close)
+    for k in (256, 300):
+        check(program, integers(20, k), integers(k, 21, seed=1), same=assert_close)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "min"])

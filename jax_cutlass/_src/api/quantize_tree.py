@@ -14,12 +14,11 @@ from jax_cutlass._src import compat
 from jax_cutlass._src.api.stateful import is_nnx_object, with_nnx_params
 from jax_cutlass._src.quantized.array import (
     QuantizedArray,
-    checked_codes,
     is_quantized,
-    quantize,
     viewed,
 )
 from jax_cutlass._src.quantized.form import VALUE_TYPES, checked_block
+from jax_cutlass._src.quantized.quantize import checked_codes, quantize
 from jax_cutlass._src.quantized.view import View
 
 Tree = TypeVar("Tree")

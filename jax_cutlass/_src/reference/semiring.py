@@ -51,7 +51,7 @@ class Expression:
     dtype: Any  # The terms are reduced in this type. None leaves that to JAX.
     sharding: NamedSharding | None  # This is the result's, on an explicit mesh.
     rounds_once: bool = False  # Whether a term is one operation, which any fusion rounds alike.
-    is_elementwise: bool = False  # Whether XLA can fuse all of a term into a reduction.
+    operations: float = math.inf  # A term has so many, if they are all elementwise.
     in_derivative: bool = False
     is_fused: bool = False  # Whether it runs on the fusing platform.
 
@@ -68,12 +68,11 @@ class Expression:
 
         widens = jnp.issubdtype(gemm.dtype, jnp.floating) and gemm.dtype.itemsize < 4
         is_narrow = any(node.dtype in NARROW_TYPES for node in function.nodes)
-        rounds_once = not (gemm.semiring.obstacle or is_narrow) and len(function.operations()) <= 1
+        operations = math.inf if gemm.semiring.obstacle else len(function.operations())
+        rounds_once = operations <= 1 and not is_narrow
         dtype = np.dtype(np.float32) if widens else gemm.dtype
         reduce, sharding = gemm.semiring.reduce, gemm.out_sharding
-        return cls(
-            term, reduce, gemm.contraction, dtype, sharding, rounds_once, not gemm.semiring.obstacle
-        )
+        return cls(term, reduce, gemm.contraction, dtype, sharding, rounds_once, operations)
 
     def whole(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         return self._reduced(captured, *self._arranged(lhs, rhs))
@@ -123,7 +122,7 @@ class Expression:
             return dataclasses.replace(self, multiply=multiply)
 
         first, second, third = map(judge, range(3))
-        over_k = functools.partial(self._fold, least=_LONG_K if self.is_elementwise else 1)
+        over_k = functools.partial(self._fold, least=_LONG_K if self.operations < math.inf else 1)
         reduced = functools.partial(first._reduced, fixed)
         best = jnp.expand_dims(over_k(reduced, _COMBINATIONS[self.reduce], *matrices), axis)
 
@@ -255,6 +254,9 @@ class Expression:
             length = 2 ** (max(length, fused).bit_length() - 1)
         length = max(length, least)
         count = (sizes[k] - 1) // length
+        if count and self.is_fused and self.operations > 1 and combine is lax.add:
+            # XLA stores the costly terms of the slice before the loop, which a sum may leave empty.
+            count = sizes[k] // length
         first = sizes[k] - count * length
 
         def cut(array: jax.Array, own: Labels) -> tuple[jax.Array, jax.Array]:

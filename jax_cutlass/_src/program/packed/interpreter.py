@@ -48,9 +48,8 @@ def call_packed(fn: Callable[..., Any], options: Options, *arguments: Any) -> An
                 given = {i: _as_bfloat16(value) for i, value in given.items()}
         return run(given, _Interpreter(options))
     except AttributeError as error:
-        if not (
-            isinstance(error.obj, jax.core.Tracer) and hasattr(QuantizedArray, error.name or "")
-        ):
+        is_ours = hasattr(QuantizedArray, error.name or "")
+        if not (is_ours and isinstance(error.obj, jax.core.Tracer)):
             raise
     return fn(*arguments)  # It is written for `QuantizedArray`s, and calls their own methods.
 
@@ -74,35 +73,21 @@ class _Interpreter:
 
     def evaluate(self, jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-        uncast: dict[Any, Any] = {}  # These are the arrays from which some values were cast.
-        zeros: set[Any] = set()
+        origins = _Origins()
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             operands, names = list(map(read, equation.invars)), equation.source_info.name_stack
-            is_zero = [
-                _is_zero(x) if isinstance(x, Literal) else x in zeros for x in equation.invars
-            ]
-            name = equation.primitive.name
-            if (
-                name == "add"
-                and any(is_zero)
-                and _is_unchanged(kept := operands[is_zero[0]], equation)
-            ):
-                results = [kept]  # An optimiser adds zeros to the weights that it freezes.
-            elif any(map(is_packed, operands)):
-                atoms = (x for x in enumerate(equation.invars) if not isinstance(x[1], Literal))
-                narrow = {i: uncast[atom] for i, atom in atoms if atom in uncast}
-                with compat.context_of(equation, names):
-                    results = self._results(equation, operands, narrow)
-            else:
+            if not any(map(is_packed, operands)):
                 results = compat.bind_again(equation, names, operands)
-                if name == "convert_element_type":
-                    uncast[equation.outvars[0]] = operands[0]
-                if name in ("broadcast_in_dim", "convert_element_type") and is_zero[0]:
-                    zeros.add(equation.outvars[0])
+                origins.note(equation, operands)
+            elif (unchanged := origins.beside_zeros(equation, operands)) is not None:
+                results = [unchanged]  # An optimiser adds zeros to the weights that it freezes.
+            else:
+                with compat.context_of(equation, names):
+                    results = self._results(equation, operands, origins.before_casts(equation))
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -119,10 +104,33 @@ class _Interpreter:
         return compat.bind_here(equation, [expanded(value, reason) for value in inputs])
 
 
-def _is_zero(literal: Literal) -> bool:
-    return not np.any(literal.val)
+class _Origins:
+    """Knows which of a jaxpr's ordinary values are casts, and which are zeros."""
 
+    def __init__(self) -> None:
+        self._uncast: dict[Any, Any] = {}
+        self._zeros: set[Any] = set()
 
-def _is_unchanged(value: Any, equation: JaxprEqn) -> bool:
-    """Returns whether it is packed, and has the shape of the equation's result."""
-    return is_packed(value) and value.array.shape == cast(Any, equation.outvars[0].aval).shape
+    def note(self, equation: JaxprEqn, operands: Sequence[Any]) -> None:
+        is_cast = equation.primitive.name == "convert_element_type"
+        if is_cast:
+            self._uncast[equation.outvars[0]] = operands[0]
+        if (is_cast or equation.primitive.name == "broadcast_in_dim") and self._is_zero(
+            equation.invars[0]
+        ):
+            self._zeros.add(equation.outvars[0])
+
+    def before_casts(self, equation: JaxprEqn) -> dict[int, Any]:
+        """Returns the arrays from which some of its operands were cast, by their positions."""
+        atoms = ((i, x) for i, x in enumerate(equation.invars) if not isinstance(x, Literal))
+        return {i: self._uncast[atom] for i, atom in atoms if atom in self._uncast}
+
+    def beside_zeros(self, equation: JaxprEqn, operands: Sequence[Any]) -> Packed | None:
+        """Returns the packed operand, if the equation only adds zeros to it."""
+        if equation.primitive.name != "add" or not any(map(self._is_zero, equation.invars)):
+            return None
+        packed: Packed = next(filter(is_packed, operands))
+        return packed if packed.array.shape == cast(Any, equation.outvars[0].aval).shape else None
+
+    def _is_zero(self, atom: Any) -> bool:
+        return not np.any(atom.val) if isinstance(atom, Literal) else atom in self._zeros

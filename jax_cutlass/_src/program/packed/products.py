@@ -22,18 +22,13 @@ _NO_OPERAND = "kernels take it only as the weights of an ordinary or a ragged pr
 
 def mixes_16_bit_types(inputs: Sequence[Any], narrow: Mapping[int, Any]) -> bool:
     """Returns whether the product has packed float16 weights and bfloat16 activations."""
-    types = [
-        x.array.dtype
-        if is_packed(x)
-        else narrow.get(i, x).dtype
-        if x.dtype == np.float32
-        else x.dtype
-        for i, x in enumerate(inputs[:2])
-    ]
-    return any(
-        is_packed(inputs[i]) and types[i] == np.float16 and types[1 - i] == jnp.bfloat16
-        for i in (0, 1)
-    )
+
+    def mixes(side: int) -> bool:
+        weights, x = inputs[side], inputs[1 - side]
+        x = narrow.get(1 - side, x) if x.dtype == np.float32 else x
+        return is_packed(weights) and (weights.array.dtype, x.dtype) == (np.float16, jnp.bfloat16)
+
+    return mixes(0) or mixes(1)
 
 
 def multiplied(
