@@ -36,7 +36,9 @@ KINDS = (
         "lax.ragged_dot, which is weak",
         "JAX's Pallas kernel, the fair baseline",
     ),
-    Kind("quantized-(int8(-rows)?$|fp8-block$)", "Two 8-bit operands", "XLA, which dequantises fp8"),
+    Kind(
+        "quantized-(int8(-rows)?$|fp8-block$)", "Two 8-bit operands", "XLA, which dequantises fp8"
+    ),
     Kind("quantized", "Quantised weights", "bfloat16 weights", "XLA on the same codes"),
     Kind("science-(min-plus|l1|bottleneck|logaddexp)", "Semirings", "the broadcast expression"),
     Kind("science", "Integers, complex, float64, 3xTF32"),
