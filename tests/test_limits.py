@@ -248,9 +248,17 @@ def test_the_largest_epilogue_fits_every_kernels_parameters(no_compiler, x64, ki
     jax.jit(product).lower(a, b).compile()  # The handler refuses a record with longer ones.
 
 
+def test_a_plan_with_too_many_parameters_is_passed_over(monkeypatch):
+    monkeypatch.setattr("jax_cutlass._src.lowering.routing.MAX_PARAM_BYTES", 8)
+    report = jc.explain(jc.matmul, Array((72, 136), "bfloat16"), Array((136, 88), "bfloat16"))
+    assert "XLA, because its kernel's parameters take more than 8 bytes" in str(report)
+
+
 def test_the_kernel_with_the_most_parameters_is_right(x64):
     a = values("bfloat16", *ROWS, 128)
     (first, x), (second, y) = (quantized(128, 128, codes="uint4", seed=seed) for seed in (0, 1))
     epilogue, added = largest_epilogue(6)
-    result = jax.jit(functools.partial(jc.matmul, epilogue=epilogue))(a, (first, second))
+    product = functools.partial(jc.matmul, epilogue=epilogue)
+    assert "writes 6 arrays" in str(jc.explain(product, a, (first, second)))
+    result = jax.jit(product)(a, (first, second))
     assert_equal(result, (exact(a) @ (x - y) + added).astype("bfloat16"))

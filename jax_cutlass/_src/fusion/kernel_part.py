@@ -104,7 +104,7 @@ class KernelPart:
             (len(names), 256, "operations"),
             (len(costly), 48, "divisions, roots and transcendental functions"),
             (len(long), 8, f"calls of {', '.join(_LONG_OPERATIONS)}"),
-            # These keep every kernel's parameters within 4096 bytes.
+            # These leave room for the operands in a kernel's 4096 bytes of parameters.
             (rank if self.inputs else 0, 8, "axes"),
             (len(self.inputs), min(12, _MAX_RUNS // (rank + 1)), "arrays"),
             (len(self.builder.constants), 64, "constants"),

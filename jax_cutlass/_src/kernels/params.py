@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from jax_cutlass._src.kernels.buffers import Argument, Buffer, Partials, Result, Workspace
 
 BATCH_AXES = 4  # kBatchAxes in tile/tensor_ref.h
+MAX_PARAM_BYTES = 4096  # kMaxParamBytes in runtime/launch_record.h
 
 
 class Int64(NamedTuple):

@@ -13,6 +13,7 @@ from jax_cutlass._src.ir.gemm import Gemm, Operand
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.buffers import Argument
+from jax_cutlass._src.kernels.params import MAX_PARAM_BYTES
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.reference.product import member_of
 from jax_cutlass._src.runtime.backend import BACKENDS, Backend
@@ -91,9 +92,11 @@ def route(gemm: Gemm, setting: Setting) -> Plan | str:
 
 
 def _available_plan(call: Gemm, gpu: Gpu, backend: Backend) -> Plan | str:
-    """Without NVRTC, the wheel may still have the kernels of another plan than the best."""
+    """Where the best plan cannot run, as without NVRTC, another may."""
 
     def why_unavailable(plan: Plan) -> str | None:
+        if any(len(launch.packed.data) > MAX_PARAM_BYTES for launch in plan.launches):
+            return f"its kernel's parameters take more than {MAX_PARAM_BYTES} bytes"
         return backend.why_unavailable(plan.launches, gpu)
 
     plan = planner.choose(call, gpu)

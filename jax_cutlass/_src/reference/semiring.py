@@ -249,7 +249,7 @@ class Expression:
         length = _SLICE_GROWTH * (elements + lhs.size + rhs.size) // elements
         if self.in_derivative:
             length = min(length, max(_SHORT_K, sizes[k] // _LEAST_SLICES))
-        if self.is_fused:
+        if self.is_fused and self.operations < math.inf:  # XLA may store any other terms.
             fused = min(sizes[k] // _FUSED_SLICES, _MAX_FUSED_TERMS // elements)
             length = 2 ** (max(length, fused).bit_length() - 1)
         length = max(length, least)

@@ -6,7 +6,7 @@ therefore counts the weights' outputs, and its N the activations' rows.
 
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -111,6 +111,10 @@ class DequantizingPlan(WarpSpecializedPlan):
         runs = self.problem.accumulators if self.packing.bits == 8 and not self.b.k_major else 1
         return runs * self.tile.m * self.tile_k * self.packing.bits // 8
 
+    @property
+    def _codebook(self) -> Sequence[float]:
+        return CODEBOOKS.get(self.packing.codes, [0])  # An array in C++ cannot be empty.
+
     def mainloop_config(self) -> Config:
         weights = self.problem.gemm.rhs[0]
         return {
@@ -119,6 +123,7 @@ class DequantizingPlan(WarpSpecializedPlan):
             "CodeReader": f"jc::{'K' if self.b.k_major else 'M'}MajorCodes",
             "ScaleReader": self.scales.template,
             "kTileK": self.tile_k,
+            "kCodebookSize": len(self._codebook),
             "kZeroPoints": weights.zero_points is not None,
             "kTensorScale": weights.tensor_scale is not None,
             **self.scales.config(),
@@ -131,7 +136,6 @@ class DequantizingPlan(WarpSpecializedPlan):
         loaded = self._code_bytes + sum(self.scales.box_bytes)
         loaded += 0 if self.a.row_index else 2 * rows * self.tile_k
         factors: Any = tuple(x.tensor_scale or NULL for x in problem.gemm.rhs)
-        codebook = CODEBOOKS.get(self.packing.codes, [0] * 16)
         return {
             "activations": tma.operands(self.a, problem.batch, extent, rows // tile.cluster)[0],
             "codes": [*self._codes()],
@@ -140,7 +144,7 @@ class DequantizingPlan(WarpSpecializedPlan):
             "tensor_scales": [
                 *packed.beside_weights(problem, factors, "float32", 1, 1).tensor_refs()
             ],
-            "codebook": [struct.pack("<f", value) for value in codebook],
+            "codebook": [struct.pack("<f", value) for value in self._codebook],
             "row_index": problem.row_index._asdict(),
         }
 

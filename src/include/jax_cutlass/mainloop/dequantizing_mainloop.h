@@ -40,7 +40,7 @@ struct DequantizingMainloop {
     typename Scales::Params scales;
     int transaction_bytes;  // As in WarpgroupMainloop, the box may end where the activations do.
     TensorRef<const float> tensor_scales[kParts];
-    float codebook[16];
+    float codebook[Config::kCodebookSize];
     RowIndex row_index;  // With kGathersB, it picks the activations' rows.
 
     template <class Visit>
@@ -107,7 +107,7 @@ struct DequantizingMainloop {
     for (int part = 0; part < kParts; ++part) {
       const float* tensor_scale = operands.tensor_scales[part].matrix(work.operands);
       constants[part] = {Config::kTensorScale ? load_global<1>(tensor_scale)[0] : 1.0F,
-                         operands.codebook[lane % 16]};
+                         operands.codebook[lane % Config::kCodebookSize]};
     }
     // wgmma reads one set of fragments while the other is being made.
     Vector<unsigned, 4> fragments[2][kInstructions];
