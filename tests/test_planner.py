@@ -61,8 +61,9 @@ def test_the_wheel_has_a_batch_invariant_plan_for_any_rows(shape, kind):
     def why_not(plan):
         return None if {x.source for x in plan.launches} <= in_the_wheel() else "not in the wheel"
 
-    *_, a_k_major, b_k_major = shape
-    assume(min(shape[1:3]) > 1 and (a_k_major or not b_k_major or kind != "bfloat16"))
+    m, n, k, batch, a_k_major, b_k_major = shape
+    assume(batch * max(m, n) * k < 2**36)  # The operands fit a GPU.
+    assume(min(n, k) > 1 and (a_k_major or not b_k_major or kind != "bfloat16"))
     gemm = dataclasses.replace(Shape(*shape, kind).problem().gemm, batch_invariant=True)
     assert isinstance(choose(gemm, ANY_SIZES, why_not), Plan)
 
