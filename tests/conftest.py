@@ -63,7 +63,8 @@ def pytest_collection_modifyitems(config, items):
         return
     cases = collections.defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
-        cases[item.nodeid.partition("[")[0]].append(item)
+        if not item.get_closest_marker("every_case"):
+            cases[item.nodeid.partition("[")[0]].append(item)
     spare = {item for group in cases.values() for item in group[limit:]}
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]

@@ -23,6 +23,7 @@ from jax_cutlass._src.runtime import nvrtc
 from jax_cutlass._src.runtime.backend import BACKENDS, Backend
 from jax_cutlass._src.runtime.binary import Binary
 from tests.operations import FLOAT_GROUPS, INEXACT_GROUPS, INTEGER_GROUPS
+from tests.quantized import rounding
 from tests.support import matmul, only_plans, tiled
 
 # Each has a dtype, and says whether A and B are K-major.
@@ -105,6 +106,21 @@ def compiled_logs(monkeypatch, arch, fn, *args):
     return logs
 
 
+@pytest.mark.every_case
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("scales", ["float8_e8m0fnu", "float16", "float32"])
+def test_scales_of_each_size_compile(monkeypatch, scales, transposed):
+    """The emulator has its own twins of the instructions that read them."""
+    x = jax.ShapeDtypeStruct((16, 256), "bfloat16")
+    w = rounding(256, 256, codes="float4_e2m1fn", block=(32, 1), scales=scales)
+
+    def product(x, w):
+        return jc.matmul(x, w.T if transposed else w, implementation="cuda")
+
+    assert "warning" not in "".join(compiled_logs(monkeypatch, "sm_90a", product, x, w))
+
+
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     "row",
     [

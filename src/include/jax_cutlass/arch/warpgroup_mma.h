@@ -119,7 +119,8 @@ JC_DEVICE T load_from_stage(SharedAddress address) {
   } else {
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   }
-  return reinterpreted<Vector<T, 4 / sizeof(T)>>(word)[0];
+  constexpr int kWordBytes = sizeof(word);
+  return reinterpreted<Vector<T, kWordBytes / sizeof(T)>>(word)[0];
 }
 
 // Runs ldmatrix on such a stage. Lane l gives the address of row l % 8 of matrix l / 8, which has
