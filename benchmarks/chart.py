@@ -40,7 +40,7 @@ KINDS = (
         "quantized-(int8(-rows)?$|fp8-block$)", "Two 8-bit operands", "XLA, which dequantises fp8"
     ),
     Kind("quantized", "Quantised weights", "bfloat16 weights", "XLA on the same codes"),
-    Kind("science-(min-plus|l1|bottleneck|logaddexp)", "Semirings", "the broadcast expression"),
+    Kind("science-(min-plus|l1|bottleneck|logaddexp)", "Semirings", "plain JAX"),
     Kind("science", "Integers, complex, float64, 3xTF32"),
     Kind("invariant", "batch_invariant=True", "XLA without it"),
     Kind("", "Other work"),
