@@ -35,9 +35,8 @@ _OTHER_AXES = "kernels contract quantised weights over all their rows or all the
 
 class Layer(NamedTuple):
     gemm: Gemm
-    restore: Callable[
-        [jax.Array], jax.Array
-    ]  # It gives an accumulator the axes that were asked for.
+    # It gives an accumulator the axes that were asked for.
+    restore: Callable[[jax.Array], jax.Array]
 
 
 def packed_operand(array: QuantizedArray, labels: Labels) -> Operand:
@@ -87,12 +86,10 @@ def as_layer(gemm: Gemm) -> Layer | str:
     if order is not None:
         lhs = compat.sharded_like_first(_reordered)(lhs, order)
 
-    outer, sharding = without(gemm.out, axes.n), gemm.out_sharding
-    if sharding is not None:
-        splits = dict(zip(gemm.out, sharding.spec, strict=True))
-        if any(splits[label] for label in axes.n[1:]):
-            return "the result is sharded along an inner part of the weights' outputs"
-        sharding = sharding.update(spec=jax.P(*map(splits.__getitem__, (*outer, n))))
+    outer = without(gemm.out, axes.n)
+    sharding = _out_sharding(gemm, (*outer, n))
+    if sharding is not None and any(_out_sharding(gemm, axes.n[1:]).spec):
+        return "the result is sharded along an inner part of the weights' outputs"
     layer = replace(
         gemm, lhs=Operand(lhs, (*kept, k)), rhs=rhs, out=(*outer, n), out_sharding=sharding
     )
@@ -142,14 +139,18 @@ def _reordered(activations: jax.Array, order: jax.Array) -> jax.Array:
     return jnp.take(activations, order.ravel(), -1, unique_indices=True)
 
 
+def _out_sharding(gemm: Gemm, labels: Labels) -> Any:
+    """Returns the sharding of an array with these of the result's axes, on an explicit mesh."""
+    if (sharding := gemm.out_sharding) is None:
+        return None
+    splits = dict(zip(gemm.out, sharding.spec, strict=True))
+    return sharding.update(spec=jax.P(*map(splits.__getitem__, labels)))
+
+
 def _restored(gemm: Gemm, labels: Labels, accumulator: jax.Array) -> jax.Array:
-    sharding: Any = gemm.out_sharding
-    if sharding is not None:
-        splits = dict(zip(gemm.out, sharding.spec, strict=True))
-        sharding = sharding.update(spec=jax.P(*map(splits.__getitem__, labels)))
     if len(labels) > accumulator.ndim:
         shape = [gemm.sizes[label] for label in labels]
-        accumulator = lax.reshape(accumulator, shape, out_sharding=sharding)
+        accumulator = lax.reshape(accumulator, shape, out_sharding=_out_sharding(gemm, labels))
     return lax.transpose(accumulator, [*map(labels.index, gemm.out)])
 
 

@@ -99,9 +99,7 @@ def struct_source(name: str, members: Config) -> str:
 def _declaration(name: str, value: str | int) -> str:
     if name == "Schedule":  # The kernel gives it the size of a tile.
         return f"template <int kM, int kN> using Schedule = {value}<kM, kN>"
-    if name.endswith(
-        "Reader"
-    ):  # The mainloop gives it the configuration, and the number of weights.
+    if name.endswith("Reader"):  # The mainloop gives it Config and the number of weights.
         return f"template <class Own, int kParts> using {name} = {value}<Own, kParts>"
     if isinstance(value, str):
         return f"using {name} = {value}"
