@@ -21,7 +21,7 @@ sources: dict[tuple[str, ...], str] = {}
 
 def keep(source: Source, _: str) -> Binary:
     kind = re.findall(r"using (?:Kernel|Schedule|ScaleReader) = (.*);", source.text)
-    kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex)<", source.text)
+    kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex|TermOperand)<", source.text)
     kind += re.findall(r"(kGathers.|kClaimsItems) = true", source.text)
     kind += re.findall(r"(kSegmented) = true", source.text)
     sources.setdefault(tuple(kind), source.text)
@@ -100,7 +100,8 @@ lower(partial(jc.matmul, implementation="cuda"), "float16", (3, 999), (999, 2))
 lower(partial(jc.matmul, implementation="cuda"), "bfloat16", (1280, 14336), (14336, 4096))
 lower(partial(jc.matmul, batch_invariant=True), "bfloat16", (8192, 2048), square)
 lower(partial(jc.matmul, batch_invariant=True, precision="highest"), "float32", square, square)
-lower(partial(jc.semiring_matmul, multiply=jnp.add, reduce="max"), "float16", square, square)
+longest = partial(jc.semiring_matmul, multiply=jnp.add, reduce="max")
+lower(jax.grad(lambda a, b: longest(a, b).sum()), "float16", square, square)
 lower(jc.matmul, "complex128", square, square)
 
 directory = Path(sys.argv[1])

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
+from jax_cutlass._src.primitives.semiring_derivative import Derivative
 from jax_cutlass._src.runtime.handler import TARGET
 from tests.meshes import AUTO, EXPLICIT, make_mesh, put, received_bytes
 from tests.support import (
@@ -38,6 +39,18 @@ def check(program, *args, same=assert_same):
 
 
 A, B = integers(9, 100), integers(100, 11, seed=1)
+
+
+@pytest.fixture(params=["kernels", "xla"])
+def either_way(request, monkeypatch):
+    """Derivatives run on kernels alone, or as they do where one of their products has none."""
+    decide = Derivative.why_not_kernels
+
+    def why_not(derivative, setting):
+        assert decide(derivative, setting) is None
+        return None if request.param == "kernels" else "a test says so"
+
+    monkeypatch.setattr(Derivative, "why_not_kernels", why_not)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +97,7 @@ def test_an_epilogue_sees_unrounded_sums():
 
 
 @pytest.mark.parametrize("epilogue", [{}, {"epilogue": lambda acc: acc * acc}])
+@pytest.mark.usefixtures("either_way")
 def test_multiply_may_close_over_traced_scalars(epilogue):
     def program(f, a, b, weights):
         def total(weight):
@@ -110,6 +124,7 @@ def test_eager_calls_tell_functions_apart_and_compile_each_once(caplog):
     [(lopsided, "min"), (jnp.minimum, "max"), (lambda x, y: abs(x - y), "sum")],
     ids=["min-plus", "bottleneck", "l1"],
 )
+@pytest.mark.usefixtures("either_way")
 def test_gradients_share_ties_as_jax_does(multiply, reduce):
     """Small whole numbers tie everywhere, also between slices of K."""
     a, b = integers(30, 150), integers(150, 40, seed=1)
@@ -123,6 +138,7 @@ def test_gradients_share_ties_as_jax_does(multiply, reduce):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.usefixtures("either_way")
 def test_no_rounding_hides_the_term_that_wins(dtype):
     """XLA may fuse a multiply-add, or skip a rounding, in one place and not in another."""
     a, b = normal(16, 20, dtype=dtype), normal(20, 24, dtype=dtype, seed=1)
@@ -132,11 +148,13 @@ def test_no_rounding_hides_the_term_that_wins(dtype):
         np.testing.assert_allclose(np.float32(gradient).sum(1), 1.5 * 24, rtol=0.01)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_terms_tie_after_their_rounding():
     a, b = jnp.ones((1, 2), jnp.bfloat16), jnp.array([[0], [2**-10]], jnp.bfloat16)
     assert_same(jax.grad(lambda a: semiring(a, b, jnp.add, "min").sum())(a), a / 2)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_gradients_at_infinities_and_nan_are_jaxs():
     """On the CPU, XLA's own minimum may drop a NaN."""
     a, b = A.at[0].set(jnp.inf).at[1, :60].set(jnp.inf), B.at[3, 2].set(jnp.nan if ON_GPU else 0)
@@ -163,12 +181,6 @@ def test_second_derivatives_and_custom_rules():
     check(program, normal(9, 100), normal(100, 11, seed=1), same=assert_close)
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    platform = "cuda" if ON_GPU else "cpu"
-    monkeypatch.setattr("jax_cutlass._src.reference.semiring._FUSING_PLATFORM", platform)
-
-
 @pytest.mark.parametrize(
     ("multiply", "reduce"),
     [
@@ -180,7 +192,7 @@ def as_on_a_gpu(monkeypatch):
         (jnp.vectorize(lambda x, y: jnp.stack([x, y]).sum()), "min"),
     ],
 )
-def test_the_gradients_that_a_gpu_fuses_are_the_same(as_on_a_gpu, multiply, reduce):
+def test_gradients_of_any_function_are_jaxs(multiply, reduce):
     def program(f, a, b):
         return jax.grad(lambda a, b: f(a, b, multiply, reduce).sum(), (0, 1))(a, b)
 
@@ -189,6 +201,7 @@ def test_the_gradients_that_a_gpu_fuses_are_the_same(as_on_a_gpu, multiply, redu
 
 
 @pytest.mark.parametrize("reduce", ["sum", "min"])
+@pytest.mark.usefixtures("either_way")
 def test_gradients_of_16_bit_operands_are_summed_in_float32(reduce):
     a, b = jnp.ones((2, 1), "bfloat16"), jnp.ones((1, 1000), "bfloat16")
     gradient = jax.jit(jax.grad(lambda a: semiring(a, b, jnp.add, reduce).astype("f").sum()))
@@ -197,7 +210,8 @@ def test_gradients_of_16_bit_operands_are_summed_in_float32(reduce):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_terms_that_tie_only_after_rounding_share_the_gradient(as_on_a_gpu, dtype):
+@pytest.mark.usefixtures("either_way")
+def test_terms_that_tie_only_after_rounding_share_the_gradient(dtype):
     a, b = (x.astype(dtype) for x in (normal(16, 300) / 64 + 1, normal(300, 1, seed=1) / 4096))
     ours = jax.jit(jax.grad(lambda a: semiring(a, b, jnp.add, "min").astype("float32").sum()))(a)
     terms = (np.float32(a) + np.float32(b).T).astype(a.dtype)
@@ -216,6 +230,7 @@ def test_terms_that_tie_only_after_rounding_share_the_gradient(as_on_a_gpu, dtyp
     ],
 )
 @pytest.mark.gpu
+@pytest.mark.usefixtures("either_way")
 def test_repeated_terms_share_the_gradient_however_they_are_approximated(multiply):
     a, b = normal(64, 100), normal(100, 67, seed=1)
 
@@ -226,6 +241,7 @@ def test_repeated_terms_share_the_gradient_however_they_are_approximated(multipl
 
 
 @pytest.mark.parametrize("last", [jnp.tanh, jnp.exp, jnp.square])
+@pytest.mark.usefixtures("either_way")
 def test_a_winner_counts_although_two_fusions_approximate_its_term_differently(last):
     def multiply(x, y):
         return last(x - y)
@@ -291,10 +307,68 @@ def test_a_function_without_a_kernel_runs_in_xla_or_is_refused():
 
 def test_explain_names_the_kernel_and_the_derivative():
     step = jax.value_and_grad(lambda a: semiring(a, B, jnp.add, "max").sum())
-    forward, backward = str(jc.explain(step, A)).splitlines()
+    forward, *others, backward = str(jc.explain(step, A)).splitlines()
     assert forward.startswith("max semiring f32[9,100] x f32[100,11] -> f32[9,11]: kernel jc_semi")
-    assert backward.startswith("backward semiring product: XLA")
-    assert kernel_calls(step, A) == 1
+    assert backward.startswith(
+        "backward sum semiring f32[9,11] x f32[100,11] -> f32[9,100]: kernel"
+    )
+    assert len(others) == 2
+
+
+def test_a_derivative_runs_wholly_in_xla_if_one_of_its_products_has_no_kernel():
+    @jax.custom_jvp
+    def odd(x):
+        return x * x
+
+    odd.defjvp(lambda xs, dots: (odd(*xs), jax.scipy.special.i0(xs[0] / 9) * dots[0]))
+
+    def program(f, a, b):
+        return jax.grad(lambda a: f(a, b, lambda x, y: odd(x - y), "max").sum())(a)
+
+    check(program, A, B, same=assert_close)
+    step = functools.partial(program, semiring)
+    assert str(jc.explain(step, A, B)).startswith("backward semiring product: XLA, because multip")
+    assert kernel_calls(step, A, B) == 0
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.parametrize(
+    ("lhs", "rhs"),
+    [((2, 1, 9, 20), (3, 20, 11)), ((20,), (2, 20, 11)), ((9, 20), (20,)), ((20,), (20,))],
+)
+@pytest.mark.usefixtures("either_way")
+def test_derivatives_broadcast_as_for_matmul(lhs, rhs, reduce):
+    def derivatives(implementation, a, b):
+        def product(a, b):
+            options = {"reduce": reduce, "implementation": implementation}
+            return jc.semiring_matmul(a, b, multiply=lambda x, y: x * y + x, **options)
+
+        result, pull_back = jax.vjp(product, a, b)
+        return pull_back(result + 0.5), jax.jvp(product, (a, b), (a + 1, b * b))
+
+    a, b = integers(*lhs), integers(*rhs, seed=1)
+    assert_close(*(jax.jit(functools.partial(derivatives, x))(a, b) for x in ("cuda", "xla")))
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+@pytest.mark.usefixtures("either_way")
+def test_derivatives_under_vmap(jacobian, axes):
+    arrays = integers(2, 3, 7), integers(2, 7, 5, seed=1)
+
+    def program(f, a, b):
+        return jax.vmap(jacobian(lambda a, b: f(a, b, jnp.multiply, "min"), (0, 1)), axes)(a, b)
+
+    own = (x[0] if axis is None else x for x, axis in zip(arrays, axes, strict=True))
+    check(program, *own, same=assert_close)
+
+
+def test_a_mapped_tangent_can_be_transposed():
+    def program(f, a, b):
+        linear = jax.linearize(lambda a: f(a, b, jnp.multiply, "min"), a)[1]
+        return jax.linear_transpose(jax.vmap(linear), jnp.stack([a, a]))(integers(2, 9, 11))
+
+    check(program, A, B, same=assert_close)
 
 
 def test_empty_products():
@@ -327,6 +401,7 @@ def test_errors_name_their_cause(changes, error, message):
 @pytest.mark.parametrize(
     ("lhs", "rhs", "out"), [(P("x"), P(None, "y"), P("x", "y")), (P("x", "y"), P("y"), P("x"))]
 )
+@pytest.mark.usefixtures("either_way")
 def test_sharded_values_and_gradients(kind, lhs, rhs, out):
     mesh, a, b = make_mesh((2, 2), kind), integers(18, 100), integers(100, 22, seed=1)
 

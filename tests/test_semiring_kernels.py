@@ -118,3 +118,29 @@ def test_large_products(reduce):
         return abs(x - 2 * y)
 
     assert_equal(semiring(a, b, distance, reduce)[::50], expected(a[::50], b, distance, reduce))
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "tile"),
+    [
+        *(("float32", t) for t in simt.TILES[1] if t.thread_m == 4),
+        ("float64", next(iter(simt.TILES[2]))),
+    ],
+    ids=tile_name,
+)
+@pytest.mark.usefixtures("x64")
+def test_a_gradients_further_operands_reach_every_tile(dtype, tile, split):
+    a, b = values(dtype, 135, 137, limit=30), values(dtype, 137, 139, seed=1, limit=30)
+    terms = a[:, :, None] * b
+    wins = terms == terms.max(1, keepdims=True)
+    weights = values(dtype, 135, 139, seed=2)
+    shares = wins * weights[:, None]
+
+    def gradients(a, b, cotangent):
+        return jax.vjp(lambda a, b: semiring(a, b, jnp.multiply, "max"), a, b)[1](cotangent)
+
+    with only_plans(tiled(tile, split=split)):
+        actual = jax.jit(gradients)(a, b, (weights * wins.sum(1)).astype(dtype))
+    assert_equal(actual[0], (shares * b).sum(2))
+    assert_equal(actual[1], (shares * a[:, :, None]).sum(0))

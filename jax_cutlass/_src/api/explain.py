@@ -23,6 +23,7 @@ from jax_cutlass._src.lowering.fallback import read_mark
 from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route, with_arguments
 from jax_cutlass._src.primitives.gemm import gemm_p
+from jax_cutlass._src.primitives.semiring_derivative import derivative_p
 from jax_cutlass._src.program.packed.values import EXPANDED
 from jax_cutlass._src.program.products import PRODUCTS, flops
 from jax_cutlass._src.program.rewrite import Rewriter, options_of
@@ -122,6 +123,12 @@ def _rows_of(steps: Sequence[Step], graph: Graph, outer: _Scope) -> Iterator[Row
             reason = step.params["name"].removeprefix(EXPANDED)
             outcome = f"expanded in memory, because {reason}"
             yield _row(step, scope, f"dequantise {_short(avals[0])}", 0, outcome, reason=reason)
+        elif equation.primitive is derivative_p:
+            derivative = step.params["derivative"]
+            if why := derivative.why_not_kernels(scope.setting):
+                yield _row(step, scope, "semiring product", 0, f"XLA, because {why}", reason=why)
+            else:
+                yield from _rows(derivative.products.jaxpr, scope)
         elif step.params.get("name") == DERIVATIVE and scope.direction:
             reason = "kernels have no such derivative"
             yield _row(step, scope, "semiring product", 0, f"XLA, because {reason}", reason=reason)

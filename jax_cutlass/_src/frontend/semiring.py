@@ -12,10 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import ASKED, UNREDUCED, Call, matmul_labelled
-from jax_cutlass._src.fusion.kernel_part import Rules
-from jax_cutlass._src.fusion.region import Region
-from jax_cutlass._src.ir.dtypes import VALUE_TYPES
-from jax_cutlass._src.ir.gemm import Gemm, Operand, Semiring
+from jax_cutlass._src.fusion.terms import semiring_of
+from jax_cutlass._src.ir.gemm import Gemm, Operand
 from jax_cutlass._src.reference.semiring import REDUCTIONS, Expression
 from jax_cutlass._src.trees import filled
 
@@ -63,17 +61,15 @@ class SemiringCall(Call):
         if any(compat.is_reduced_or_unreduced(jax.typeof(x.data)) for x in operands):
             return UNREDUCED
         operands = filled(operands, compat.vary_together(*jax.tree.leaves(operands), like=result))
-        scalars = [compat.scalar_aval(jax.typeof(x.data)) for x in operands[:2]]
-        region = Region(lambda x, y: [self._term(x, y)], scalars, (), Rules(invariant=True))
-        if region.has_effects:
+        semiring = semiring_of(self._term, [x.data for x in operands[:2]], self.reduce)
+        if semiring is None:
             return "multiply has a side effect or a collective"
-        multiply = region.elementwise(region.graph.outputs, {})
         return Gemm(
             operands[0],
             tuple(operands[1:]),
             labels.out,
             result.dtype,
-            semiring=Semiring(multiply, self.reduce, _obstacle(region)),
+            semiring=semiring,
             precision=(lax.Precision.HIGHEST, lax.Precision.HIGHEST),
             weak_type=result.weak_type,
             out_sharding=_result_sharding(lhs, weights[0]),
@@ -90,16 +86,6 @@ class SemiringCall(Call):
                 f"{jnp.shape(term)}; arrays that vary by row or column belong in the epilogue"
             )
         return jnp.asarray(term)
-
-
-def _obstacle(region: Region) -> str | None:
-    """Returns what keeps a semiring's multiplication out of the kernels, if anything."""
-    for value in (*region.accumulators, *region.graph.outputs):
-        if (name := region.graph.avals[value].dtype.name) not in VALUE_TYPES:
-            return f"semiring kernels do not compute in {name}"
-    if region.obstacle:
-        return f"multiply uses {region.obstacle}"
-    return None if region.results else "multiply ignores both of its arguments"
 
 
 def _result_sharding(lhs: Any, rhs: Any) -> NamedSharding | None:

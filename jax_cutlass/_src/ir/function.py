@@ -1,6 +1,6 @@
 """An elementwise function as kernels see it: from one element's accumulators to its results.
 
-A semiring's multiplication is such a function too, whose two accumulators are the operands' values.
+A semiring's multiplication is such a function too, whose accumulators are the operands' values.
 """
 
 import functools
@@ -106,10 +106,10 @@ class Function:
         return replace(self, nodes=tuple(nodes))
 
     def swapped(self) -> "Function":
-        """Returns the function that takes its two accumulators the other way round."""
+        """Returns the function that takes its first two accumulators the other way round."""
         nodes = (
             node._replace(arguments=(1 - node.arguments[0],))
-            if node.operation == ACCUMULATOR
+            if node.operation == ACCUMULATOR and node.arguments[0] < 2
             else node
             for node in self.nodes
         )

@@ -186,6 +186,8 @@ class Semiring:
     reduce: str = _static()
     # If there is a reason that no kernel can run `multiply`, only its definition counts.
     obstacle: str | None = _static(None)
+    # In a derivative, `multiply` also takes a value of each of these. Only kernels can run that.
+    operands: tuple[Input, ...] = ()
 
 
 class ResultType(NamedTuple):

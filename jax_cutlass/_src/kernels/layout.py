@@ -176,6 +176,7 @@ def _problem(
         Matrices(tuple(map(Result, range(len(dtypes)))), dtype, m.out, tuple(x.out for x in batch)),
         order.out,
         coordinates,
+        k.labels,
         visitor,
         **options,
     )

@@ -64,13 +64,20 @@ static JC_DEVICE bool is_skipped(const Params& given) {
 # mainloop/semiring_warp_op.h calls it.
 _TERM = """\
 #include "jax_cutlass/epilogue/elementwise.h"
+template <class Tile>
 struct SemiringTerm {{
+  {aliases}
   struct Params {{ {params} }};
   const Params& params;
-  {scalars}
-  JC_DEVICE explicit SemiringTerm(const Params& given) : params(given) {{}}
+  {members}
+  JC_DEVICE SemiringTerm(const Params& given, [[maybe_unused]] const jc::Work& work,
+                         [[maybe_unused]] jc::ThreadPosition position)
+      : params(given){initializers} {{}}
+  JC_DEVICE void move_to([[maybe_unused]] int k) {{ {moves} }}
   template <class A, class B>
-  JC_DEVICE auto operator()(A value0, B value1) const {{
+  JC_DEVICE auto operator()(A value0, B value1, [[maybe_unused]] int i,
+                            [[maybe_unused]] int j) const {{
+    {values}
     {body}
     return v{result};
   }}
@@ -128,12 +135,21 @@ def visitor_source(
     )
 
 
-def term_source(function: Function) -> str:
-    """Returns the definition of `SemiringTerm`, whose inputs are scalars."""
+def term_source(function: Function, operand_types: Sequence[str]) -> str:
+    """Returns the definition of `SemiringTerm`, given its further operands' C++ types."""
     scalars = list(enumerate(CXX_TYPES[dtype] for dtype in function.dtypes(INPUT)))
+    operands = dict(enumerate(operand_types, 2))
+    params = [*(f"const {t}* in{i};" for i, t in scalars), *_constants(function)]
+    members = [f"{t} in{i} = jc::load_global<1>(params.in{i})[0];" for i, t in scalars]
     return _TERM.format(
-        params=" ".join([*(f"const {t}* in{i};" for i, t in scalars), *_constants(function)]),
-        scalars=" ".join(f"{t} in{i} = jc::load_global<1>(params.in{i})[0];" for i, t in scalars),
+        aliases=" ".join(f"using operand{i}_t = {t};" for i, t in operands.items()),
+        params=" ".join(params + [f"typename operand{i}_t::Params operand{i};" for i in operands]),
+        members=" ".join(members + [f"operand{i}_t operand{i};" for i in operands]),
+        initializers="".join(f", operand{i}(given.operand{i}, work, position)" for i in operands),
+        moves=" ".join(f"operand{i}.move_to(k);" for i in operands),
+        values=" ".join(
+            f"const auto value{i} = jc::op::widen(operand{i}(i, j));" for i in operands
+        ),
         body="\n    ".join(_statements(function, "value{}", "in{}")),
         result=function.results[0],
     )

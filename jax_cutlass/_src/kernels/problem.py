@@ -30,6 +30,7 @@ class Problem:
     out: Matrices  # Its dtype is the accumulators' unless the visitor only stores 16-bit values.
     out_order: Labels  # The kernel writes the results' axes in this order, from major to minor.
     coordinates: Coordinates
+    contracting: Labels  # These lie along K, with the innermost first.
     visitor: Visitor
     tensor_cores: bool  # Whether its types and its precision allow them.
     swapped: bool = False  # Whether A is the right operand.

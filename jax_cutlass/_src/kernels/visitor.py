@@ -1,7 +1,7 @@
 """The epilogue visitor, which turns finished accumulators into results (epilogue/visitor.h)."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -54,10 +54,13 @@ class VisitorInput(NamedTuple):
 
     @property
     def cxx(self) -> str:
-        element_map = f"jc::ElementMap<{self.batch.cxx}, {self.rows.cxx}, {self.columns.cxx}>"
         if self.buffer is None:
-            return f"jc::{'FlipIndex' if self.is_flip_index else 'AxisIndex'}<{element_map}>"
-        return f"jc::CapturedArray<{CXX_TYPES[self.dtype]}, {element_map}>"
+            return f"jc::{'FlipIndex' if self.is_flip_index else 'AxisIndex'}<{self.map_cxx}>"
+        return f"jc::CapturedArray<{CXX_TYPES[self.dtype]}, {self.map_cxx}>"
+
+    @property
+    def map_cxx(self) -> str:
+        return f"jc::ElementMap<{self.batch.cxx}, {self.rows.cxx}, {self.columns.cxx}>"
 
     def params(self) -> Struct:
         axes = {"batch": self.batch, "rows": self.rows, "columns": self.columns}
@@ -178,8 +181,7 @@ def visitor_of(gemm: Gemm, coordinates: Coordinates) -> Visitor | None:
         function = relaxed(function, epilogue.constants)
 
     def visitor_input(read: Input, dtype: str) -> VisitorInput:
-        strides = _strides(read, gemm.sizes)
-        batch, rows, columns = (_axis_map(labels, gemm.sizes, strides) for labels in coordinates)
+        batch, rows, columns = axis_maps(read, gemm.sizes, coordinates)
         if read.row_index:
             lines, line = read.data.shape
             rows = AxisMap(((line, lines),), read.row_index.data)
@@ -202,6 +204,11 @@ def visitor_of(gemm: Gemm, coordinates: Coordinates) -> Visitor | None:
         return None
     distance = gemm.size(columns[: columns.index(epilogue.flipped)])
     return replace(visitor, flip=flip_of(distance, [x.columns.runs for x in visitor.matrix_inputs]))
+
+
+def axis_maps(read: Input, sizes: Mapping[int, int], indices: Iterable[Labels]) -> list[AxisMap]:
+    """Returns the input's map for each index of a kernel, given the labels along those."""
+    return [_axis_map(labels, sizes, _strides(read, sizes)) for labels in indices]
 
 
 def _strides(read: Input, label_sizes: Mapping[Any, int]) -> dict[int | None, int]:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.interpreters import batching
 
 from jax_cutlass._src import compat
-from jax_cutlass._src.ir.gemm import Gemm, Operand
+from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.primitives.gemm import (
     bind,
     definition_of,
@@ -41,12 +41,12 @@ def _mapped(gemm: Gemm, dims: Gemm, leaves: Sequence[Any], axes: Sequence[int | 
     def is_mapped(tree: Any) -> bool:
         return bool(jax.tree.leaves(tree))
 
-    if is_mapped(dims.semiring):
+    if dims.semiring and is_mapped(dims.semiring.multiply):
         return _in_turn(lambda *own: bind(filled(gemm, own)), leaves, axes)
     if gemm.epilogue and gemm.groups:
         return apart("a ragged product")
     is_shared = not is_mapped((dims.lhs, dims.rhs, dims.groups))
-    if is_shared and not gemm.batch_invariant:
+    if is_shared and not (gemm.batch_invariant or is_mapped(dims.semiring)):
         return apart("captured arrays alone, so that the product runs only once")
     if not gemm.quantization and len({x.data for x in dims.rhs}) > 1:
         return vmap(_with_second_apart)
@@ -54,7 +54,7 @@ def _mapped(gemm: Gemm, dims: Gemm, leaves: Sequence[Any], axes: Sequence[int | 
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     label = max((*gemm.lhs.labels, *gemm.rhs[0].labels, *gemm.out), default=0) + 1
 
-    def labelled(operand: Operand, own: Operand, needs_axis: bool) -> Operand:
+    def labelled(operand: Any, own: Any, needs_axis: bool = False) -> Any:
         axis = own.data
         if needs_axis and (operand.quantization or gemm.quantization or axis is None):
             arrays = zip(*((x.data, *x.scaling) for x in (operand, own)), strict=True)
@@ -83,6 +83,9 @@ def _mapped(gemm: Gemm, dims: Gemm, leaves: Sequence[Any], axes: Sequence[int | 
     mapped = replace(
         gemm, lhs=lhs, rhs=rhs, out=(label, *gemm.out), out_sharding=sharding, groups=groups
     )
+    if gemm.semiring and dims.semiring:
+        operands = tuple(map(labelled, gemm.semiring.operands, dims.semiring.operands))
+        mapped = replace(mapped, semiring=replace(gemm.semiring, operands=operands))
     if gemm.epilogue is None:
         return [multiply(mapped)]
     epilogue, arguments = definition_of(gemm)

@@ -15,6 +15,7 @@ from jax.interpreters import ad
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.ir.gemm import Gemm, Operand
+from jax_cutlass._src.primitives import semiring_derivative
 from jax_cutlass._src.primitives.gemm import bind, definition_of, fuse, gemm_p, multiply, unfused
 from jax_cutlass._src.primitives.residuals import linearized
 from jax_cutlass._src.primitives.scaled_sum import (
@@ -26,7 +27,7 @@ from jax_cutlass._src.primitives.scaled_sum import (
     summed_to,
 )
 from jax_cutlass._src.reference.product import dequantized
-from jax_cutlass._src.reference.semiring import Expression
+from jax_cutlass._src.reference.semiring import isolated
 from jax_cutlass._src.trees import filled
 
 
@@ -34,6 +35,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, gemm: Gemm) -> tupl
     # A zero tangent becomes None, which no pytree counts as a leaf.
     dots = filled(gemm, (None if isinstance(dot, ad.Zero) else dot for dot in tangents))
     gemm = filled(gemm, primals)
+    if gemm.semiring:
+        # What made the operands must not fuse into one reader of several, and round differently.
+        gemm = replace(
+            gemm, lhs=isolated(gemm.lhs), rhs=isolated(gemm.rhs), semiring=isolated(gemm.semiring)
+        )
     if gemm.epilogue is None:
         results, result_dots = bind(gemm), [_tangent(gemm, dots)]
     else:
@@ -53,8 +59,10 @@ def _tangent(gemm: Gemm, dots: Gemm) -> Any:
     """Returns the tangent of a product without an epilogue, or None if no operand has one."""
     gemm, (rhs_dot,) = replace(gemm, remarks=()), dots.rhs
     if gemm.semiring:
-        tangent = Expression.of(gemm).tangent(*map(_semiring_arrays, (gemm, dots)))
-        return None if tangent is None else tangent.astype(gemm.dtype)
+        moving = {i: dot for i, dot in enumerate(_semiring_arrays(dots)) if dot is not None}
+        if not moving or not jnp.issubdtype(gemm.dtype, jnp.inexact):
+            return None
+        return semiring_derivative.tangent(gemm, _semiring_arrays(gemm), moving).astype(gemm.dtype)
 
     def dequantized_tangent(operand: Operand, dot: Operand) -> Operand:
         moving = {path[0].name: x for path, x in jax.tree.leaves_with_path(dot)}

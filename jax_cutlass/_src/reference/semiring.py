@@ -17,7 +17,6 @@ from jax_cutlass._src.ir.contraction import Contraction, Labels
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.reference.elementwise import evaluate
-from jax_cutlass._src.reference.fixed_rounding import with_fixed_rounding
 from jax_cutlass._src.reference.reduction import extreme
 from jax_cutlass._src.trees import filled
 
@@ -30,12 +29,6 @@ _SLICE_GROWTH = 4
 # A derivative cannot see a `vmap` around it, so it makes at least so many slices of a long K.
 _LEAST_SLICES = 16
 _SHORT_K = 32
-# Here XLA fuses terms into their reductions, and has one implementation of each operation. Those
-# reductions are fast only if they are long, and if their length is a power of two.
-_FUSING_PLATFORM = "cuda"
-_FUSED_SLICES, _MAX_FUSED_TERMS = 4, 2**29
-# For a reduction over a shorter K, XLA tries Triton's largest tiles, which take minutes to compile.
-_LONG_K = 1024
 
 # The best term, the least index that has it, and how many do. For a NaN, none does.
 _Winners = tuple[jax.Array, jax.Array, jax.Array]
@@ -51,9 +44,7 @@ class Expression:
     dtype: Any  # The terms are reduced in this type. None leaves that to JAX.
     sharding: NamedSharding | None  # This is the result's, on an explicit mesh.
     rounds_once: bool = False  # Whether a term is one operation, which any fusion rounds alike.
-    operations: float = math.inf  # A term has so many, if they are all elementwise.
     in_derivative: bool = False
-    is_fused: bool = False  # Whether it runs on the fusing platform.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -68,11 +59,10 @@ class Expression:
 
         widens = jnp.issubdtype(gemm.dtype, jnp.floating) and gemm.dtype.itemsize < 4
         is_narrow = any(node.dtype in NARROW_TYPES for node in function.nodes)
-        operations = math.inf if gemm.semiring.obstacle else len(function.operations())
-        rounds_once = operations <= 1 and not is_narrow
+        rounds_once = len(function.operations()) <= 1 and not (is_narrow or gemm.semiring.obstacle)
         dtype = np.dtype(np.float32) if widens else gemm.dtype
         reduce, sharding = gemm.semiring.reduce, gemm.out_sharding
-        return cls(term, reduce, gemm.contraction, dtype, sharding, rounds_once, operations)
+        return cls(term, reduce, gemm.contraction, dtype, sharding, rounds_once)
 
     def whole(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         return self._reduced(captured, *self._arranged(lhs, rhs))
@@ -85,62 +75,18 @@ class Expression:
         )
         return total
 
-    def tangent(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        """Returns the tangent that JAX's own rules give, or None if no operand has one."""
-        moving = {i: dot for i, dot in enumerate(tangents) if dot is not None}
-        if not moving or not jnp.issubdtype(self.dtype, jnp.inexact):
-            return None
+    def tangent(self, primals: Sequence[Any], moving: dict[int, Any]) -> Any:
+        """Returns the tangent that JAX's own rules give, from those of some of the primals."""
 
         def derivative(primals: Sequence[Any], moving: dict[int, Any]) -> Any:
-            # What made the operands must not fuse into a term, and round it differently.
-            primals = _isolated(primals)
-            general = dataclasses.replace(self, in_derivative=True)
-            fused = {_FUSING_PLATFORM: dataclasses.replace(general, is_fused=True)._fused_tangent}
-            return lax.platform_dependent(
-                primals, moving, default=general._general_tangent, **fused
-            )
+            def of_moving(own: dict[int, Any]) -> Any:
+                arguments = (own.get(i, x) for i, x in enumerate(primals))
+                return dataclasses.replace(self, in_derivative=True)._with_same_tangent(*arguments)
+
+            return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
 
         derivative.__name__ = DERIVATIVE
         return jax.jit(derivative)(primals, moving)
-
-    def _general_tangent(self, primals: Sequence[Any], moving: dict[int, Any]) -> Any:
-        return _tangent_of(self._with_same_tangent, primals, moving)
-
-    def _fused_tangent(self, primals: Sequence[Any], moving: dict[int, Any]) -> Any:
-        """Each gradient gets a loop of its own, since XLA would store the terms that two share."""
-        function = self.sliced if self.reduce == "sum" else self._mean_of_winners(*primals)
-        parts = (_tangent_of(function, primals, {i: dot}) for i, dot in moving.items())
-        return functools.reduce(lax.add, parts)
-
-    def _mean_of_winners(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> Any:
-        """Returns a function for the mean of the terms that equal the best at these arguments."""
-        fixed, matrices = lax.stop_gradient((captured, self._arranged(lhs, rhs)))
-        axis = self._axis
-
-        def judge(copy: int) -> "Expression":
-            multiply = with_fixed_rounding(self.multiply, copy)
-            return dataclasses.replace(self, multiply=multiply)
-
-        first, second, third = map(judge, range(3))
-        over_k = functools.partial(self._fold, least=_LONG_K if self.operations < math.inf else 1)
-        reduced = functools.partial(first._reduced, fixed)
-        best = jnp.expand_dims(over_k(reduced, _COMBINATIONS[self.reduce], *matrices), axis)
-
-        def wins(own: Expression, *slices: jax.Array) -> jax.Array:
-            return own._terms(fixed, *lax.stop_gradient(slices)) == best
-
-        # XLA always hands a sum in int32 to Triton, even where that is slower.
-        ties = over_k(lambda *xs: wins(second, *xs).sum(axis, np.uint32), lax.add, *matrices)
-
-        def mean(lhs: jax.Array, rhs: jax.Array, *scalars: Any) -> jax.Array:
-            def attained(*slices: jax.Array) -> jax.Array:
-                shares = wins(third, *slices).astype(self.dtype)
-                return (self._terms(scalars, *slices) * shares).sum(axis)
-
-            total = self._fold(attained, lax.add, *self._arranged(lhs, rhs))
-            return lax.div(total, ties.astype(self.dtype))
-
-        return mean
 
     def _with_same_tangent(self, lhs: jax.Array, rhs: jax.Array, *captured: Any) -> jax.Array:
         """Returns the sum, or the mean of the terms that attain the minimum or the maximum.
@@ -157,8 +103,8 @@ class Expression:
         def judged(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
             """Returns the terms with their indices. Ties need the same bits in both passes."""
             exact = dataclasses.replace(self, dtype=None)._terms
-            isolated: Any = (lambda x: x) if self.rounds_once else _isolated
-            terms = isolated(exact(*isolated(lax.stop_gradient((captured, lhs, rhs)))))
+            apart: Any = (lambda x: x) if self.rounds_once else isolated
+            terms = apart(exact(*apart(lax.stop_gradient((captured, lhs, rhs)))))
             places = jnp.expand_dims(own, [i for i in range(terms.ndim) if i != axis])
             return terms.astype(self.dtype), jnp.zeros_like(terms, np.int32) + places
 
@@ -232,12 +178,10 @@ class Expression:
         result = REDUCTIONS[self.reduce](self._terms(captured, lhs, rhs), self._axis)
         return result if self.dtype is None else result.astype(self.dtype)
 
-    def _fold(
-        self, of_slices: Callable[..., Any], combine: Any, *arrays: jax.Array, least: int = 1
-    ) -> Any:
+    def _fold(self, of_slices: Callable[..., Any], combine: Any, *arrays: jax.Array) -> Any:
         """Combines what `of_slices` makes of each slice of K. Its derivative recomputes that.
 
-        A vector along K may follow the two matrices. A slice has at least `least` values of K.
+        A vector along K may follow the two matrices.
         """
         (lhs, rhs, *_), owns = arrays, (self._own(0), self._own(1), self.labels.contracting)
         sizes = dict(zip(owns[0] + owns[1], lhs.shape + rhs.shape, strict=True))
@@ -249,14 +193,7 @@ class Expression:
         length = _SLICE_GROWTH * (elements + lhs.size + rhs.size) // elements
         if self.in_derivative:
             length = min(length, max(_SHORT_K, sizes[k] // _LEAST_SLICES))
-        if self.is_fused and self.operations < math.inf:  # XLA may store any other terms.
-            fused = min(sizes[k] // _FUSED_SLICES, _MAX_FUSED_TERMS // elements)
-            length = 2 ** (max(length, fused).bit_length() - 1)
-        length = max(length, least)
         count = (sizes[k] - 1) // length
-        if count and self.is_fused and self.operations > 1 and combine is lax.add:
-            # XLA stores the costly terms of the slice before the loop, which a sum may leave empty.
-            count = sizes[k] // length
         first = sizes[k] - count * length
 
         def cut(array: jax.Array, own: Labels) -> tuple[jax.Array, jax.Array]:
@@ -290,18 +227,7 @@ def _broadcast_in_float32(
     return [y.astype(x.dtype) for x, y in zip(arrays, jnp.broadcast_arrays(*wide), strict=True)]
 
 
-def _tangent_of(
-    function: Callable[..., Any], primals: Sequence[Any], moving: dict[int, Any]
-) -> Any:
-    """Returns the function's tangent, given those of the arguments at some positions."""
-
-    def of_moving(own: dict[int, Any]) -> Any:
-        return function(*(own.get(i, x) for i, x in enumerate(primals)))
-
-    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
-
-
-def _isolated(tree: Any) -> Any:
+def isolated(tree: Any) -> Any:
     """Puts each array behind a barrier of its own.
 
     In `shard_map`, one barrier for all would make each vary over the mesh axes of all the others.

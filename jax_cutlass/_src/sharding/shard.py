@@ -54,8 +54,11 @@ class Shard:
                 yield Role.MAINLOOP, tuple(label if size > 1 else None for label, size in pairs)
         if gemm.groups:
             yield Role.MAINLOOP, (*gemm.groups.batch, None)
-        for scalar in jax.tree.leaves(gemm.semiring):
-            yield Role.MAINLOOP, (None,) * scalar.ndim
+        if semiring := gemm.semiring:
+            yield from (
+                (Role.MAINLOOP, (None,) * x.ndim) for x in jax.tree.leaves(semiring.multiply)
+            )
+            yield from ((Role.MAINLOOP, x.labels) for x in semiring.operands)
         for read in gemm.epilogue.inputs if gemm.epilogue else ():
             yield from ((Role.EPILOGUE, x.labels) for x in (read, read.row_index) if x)
         for pick in gemm.epilogue.picks if gemm.epilogue else ():

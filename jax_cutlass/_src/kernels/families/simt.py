@@ -13,11 +13,10 @@ from typing import ClassVar, NamedTuple
 from jax_cutlass._src.ir.dtypes import accumulator_dtype, registers
 from jax_cutlass._src.ir.function import Function
 from jax_cutlass._src.ir.gpu import Gpu
-from jax_cutlass._src.kernels.params import Struct
 from jax_cutlass._src.kernels.pipelined import PipelineCosts, PipelinedPlan
-from jax_cutlass._src.kernels.printing import term_source
 from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import CXX_TYPES, Launch
+from jax_cutlass._src.kernels.term import term_of
 
 
 class SimtTile(NamedTuple):
@@ -92,13 +91,19 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 def plans(problem: Problem, gpu: Gpu) -> Iterator["SimtPlan"]:
     semiring = problem.gemm.semiring
     instructions = semiring.multiply.function.instructions + 1 if semiring else 1
+    # A further operand may take a register beside each accumulator.
+    most = 0 if _has_more_operands(problem) else _MAX_LOOP_INSTRUCTIONS // instructions
     for tile in _speeds(problem):
         if (
-            tile.thread_m * tile.thread_n <= max(16, _MAX_LOOP_INSTRUCTIONS // instructions)
+            tile.thread_m * tile.thread_n <= max(16, most)
             and not (problem.gemm.batch_invariant and tile.slices > 1)
             and not (problem.accumulators == 2 and tile.n < _MIN_PAIR_N)
         ):
             yield from SimtPlan(problem, gpu, tile, problem.k).variants(may_split=True)
+
+
+def _has_more_operands(problem: Problem) -> bool:
+    return bool(problem.gemm.semiring and problem.gemm.semiring.operands)
 
 
 def _speeds(problem: Problem) -> dict[SimtTile, float]:
@@ -131,10 +136,10 @@ class SimtPlan(PipelinedPlan):
 
     @property
     def min_blocks(self) -> int:
-        """Loading through registers needs more of them. So do segments and two K-major operands."""
+        """Some kernels need more registers, for loads, segments, or their operands' values."""
         blocks, a, b = self.tile.min_blocks, self.problem.a, self.problem.b
         halved = (self.tile.k_major and a.k_major and b.k_major) or not self.uses_cp_async
-        halved |= self.segment_k > 0
+        halved |= self.segment_k > 0 or _has_more_operands(self.problem)
         return min(self.gpu.max_blocks, (blocks + 1) // 2 if halved else blocks)
 
     @property
@@ -190,16 +195,14 @@ class SimtPlan(PipelinedPlan):
         }
         if problem.gemm.semiring is None:
             return self.pipelined_launch("SimtGemm<Config, jc::SimtWarpOp>", header, config, {}, [])
-        multiply = problem.gemm.semiring.multiply
-        term = multiply.function.swapped() if problem.swapped else multiply.function
-        params: Struct = {f"in{i}": scalar.data for i, scalar in enumerate(multiply.inputs)}
-        params |= {f"constant{i}": value for i, value in enumerate(multiply.constants)}
-        config |= {"Term": "SemiringTerm", "kUnroll": self._unroll(term)}
+        term = term_of(problem)
+        config |= {"Term": "SemiringTerm<Config>", "kUnroll": self._unroll(term.function)}
         template = "SimtGemm<Config, jc::SemiringWarpOp>"
-        return self.pipelined_launch(template, header, config, params, [term_source(term)])
+        return self.pipelined_launch(template, header, config, term.params, [term.source])
 
     def _unroll(self, term: Function) -> int:
         tile = self.tile
         step = tile.thread_m * tile.thread_n * (term.instructions + 1)
         most = min(_MAX_LOOP_INSTRUCTIONS // step, tile.k // tile.slices // 2)
-        return next((count for count in (8, 4, 2) if count <= most), 1)
+        counts = (4, 2) if _has_more_operands(self.problem) else (8, 4, 2)
+        return next((count for count in counts if count <= most), 1)

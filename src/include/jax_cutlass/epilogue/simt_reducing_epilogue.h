@@ -63,7 +63,7 @@ class SimtReducingEpilogue {
           if constexpr (!decltype(reducer)::kKeepsRows) {
             JC_UNROLL
             for (int j = 0; j < kColumns; ++j)
-              put<false>(table, position_.row, position_.column + column_offset(j), own[j]);
+              put<false>(table, position_.row, position_.column + Layout::column_offset(j), own[j]);
           }
         },
         states);
@@ -72,10 +72,9 @@ class SimtReducingEpilogue {
   }
 
  private:
-  static JC_DEVICE int column_offset(int j) {
-    return j / kMicrotile * Layout::kDeltaN + j % kMicrotile;
+  JC_DEVICE int column(int j) const {
+    return window_.column + position_.column + Layout::column_offset(j);
   }
-  JC_DEVICE int column(int j) const { return window_.column + position_.column + column_offset(j); }
 
   template <bool kKeepsRows>
   JC_DEVICE int slot() const {
@@ -107,7 +106,7 @@ class SimtReducingEpilogue {
     const auto common = load<false, kAtEdge>(0, typename Visitor::template Inputs<kColumns>{});
     JC_UNROLL_BY(kRowCopies)
     for (int i = 0; i < Tile::kThreadM; ++i) {
-      const int line = position_.row + i / kMicrotile * Layout::kDeltaM + i % kMicrotile;
+      const int line = position_.row + Layout::row_offset(i);
       Vector<Accumulator, kColumns> picked[kParts];
       dispatch<Tile::kThreadM>(i, [&](auto own) {
         JC_UNROLL
@@ -158,7 +157,7 @@ class SimtReducingEpilogue {
                         States& states) const {
     const int row = window_.row + line;
     if constexpr (Reducer::kKeepsRows) {
-      const auto offset = [](int j) { return column_offset(j); };
+      const auto offset = [](int j) { return Layout::column_offset(j); };
       if constexpr (kAtEdge) values = padded<Reducer>(values, column(0), offset, window_.columns);
       const State state = reducer.reduce(reducer.begin(slot<true>(), row, window_.rows), row,
                                          values, column(0), offset);

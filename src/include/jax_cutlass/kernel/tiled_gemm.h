@@ -103,9 +103,11 @@ struct TiledGemm {
         return {b(0), thread};
       }
     };
-    const auto accum = multiply(
-        {{a, thread}, weights(), WarpOp(Layout::position(thread), params.warp), shared_memory()},
-        work.k_extent, params.segment_k);
+    const auto accum = multiply({{a, thread},
+                                 weights(),
+                                 WarpOp(Layout::position(thread), params.warp, work),
+                                 shared_memory()},
+                                work.k_extent, params.segment_k);
 
     work.result.index[kBatchAxes - 1] += block_index_y() * params.split_batch_step;
     Epilogue(Visitor(params.visitor, work.result), window, shared_memory(), thread).write(accum);

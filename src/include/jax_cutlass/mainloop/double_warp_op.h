@@ -4,6 +4,7 @@
 #include "jax_cutlass/arch/memory.h"
 #include "jax_cutlass/arch/thread.h"
 #include "jax_cutlass/arch/warp_mma.h"
+#include "jax_cutlass/tile/schedule.h"
 #include "jax_cutlass/tile/warp_layout.h"
 
 namespace jc {
@@ -21,7 +22,7 @@ class DoubleWarpOp {
   static constexpr int kSteps = kSliceK / kMmaK;
   static_assert(kSteps % 2 == 0, "a stage must end in the second buffer");
 
-  JC_DEVICE DoubleWarpOp(ThreadPosition warp, const Params& /*params*/)
+  JC_DEVICE DoubleWarpOp(ThreadPosition warp, const Params& /*params*/, const Work& /*work*/)
       : first_a_(first<TileA>(warp.row, warp.slice)),
         first_b_(first<TileB>(warp.column, warp.slice)) {}
 

@@ -4,6 +4,7 @@
 #include "jax_cutlass/arch/thread.h"
 #include "jax_cutlass/arch/warp_collectives.h"
 #include "jax_cutlass/arch/warp_mma.h"
+#include "jax_cutlass/tile/schedule.h"
 #include "jax_cutlass/tile/warp_layout.h"
 
 namespace jc {
@@ -44,7 +45,7 @@ class MmaWarpOp {
   static constexpr int kSteps = kSliceK / Layout::kFragmentSize;
   static_assert(kSteps % 2 == 0, "a stage must end in the second buffer");
 
-  JC_DEVICE MmaWarpOp(ThreadPosition warp, const Params& /*params*/)
+  JC_DEVICE MmaWarpOp(ThreadPosition warp, const Params& /*params*/, const Work& /*work*/)
       : a_(warp.row, warp.slice * kSliceK, thread_index() % kWarpSize),
         b_(warp.column, warp.slice * kSliceK, thread_index() % kWarpSize) {}
 

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "jax_cutlass/arch/memory.h"
+#include "jax_cutlass/mainloop/term_operand.h"
 #include "jax_cutlass/tile/arithmetic.h"
 #include "jax_cutlass/tile/thread_layout.h"
 
 namespace jc {
 
 // Config gives the tile, Reduction, kUnroll and Term. Python generates that: it has Params, is
-// constructed from them, and is called with the two values.
+// constructed from them, and is called with the two values and the accumulator's coordinates. It
+// holds any further operands, which `move_to` takes to a value of K.
 //
 // No padding is neutral for every function, so it takes a stage at a time, in a loop that stops
 // where K does. That also keeps the code of a long function small.
@@ -24,8 +26,8 @@ class SemiringWarpOp {
   using Result = Accumulators<Config, Accumulator>;
   static constexpr int kSteps = 0;
 
-  JC_DEVICE SemiringWarpOp(ThreadPosition position, const Params& params)
-      : position_(position), term_(params) {}
+  JC_DEVICE SemiringWarpOp(ThreadPosition position, const Params& params, const Work& work)
+      : position_(position), term_(params, work, position), k_end_(work.k + work.k_extent) {}
 
   static JC_DEVICE Result identity() {
     Result accum;
@@ -38,14 +40,16 @@ class SemiringWarpOp {
   }
 
   // K has `k_extent` more values, from the start of these stages.
-  JC_DEVICE void multiply(const float* stage_a, const float* stage_b, int k_extent,
-                          Result& accum) const {
+  JC_DEVICE void multiply(const float* stage_a, const float* stage_b, int k_extent, Result& accum) {
     const int first = position_.slice * kSliceK;
     const int count = min_of(k_extent - first, kSliceK);
     const float* line_a = stage_a + TileA::offset(position_.row, first);
     const float* line_b = stage_b + TileB::offset(position_.column, first);
     JC_UNROLL_BY(kUnroll)
-    for (int k = 0; k < count; ++k) step(line_a, line_b, k, accum);
+    for (int k = 0; k < count; ++k) {
+      term_.move_to(k_end_ - k_extent + first + k);
+      step(line_a, line_b, k, accum);
+    }
   }
 
  private:
@@ -59,7 +63,7 @@ class SemiringWarpOp {
       JC_UNROLL
       for (int j = 0; j < Config::kThreadN; ++j) {
         Accumulator& sum = accum.values[i][j];
-        sum = Reduction::combine(sum, static_cast<Accumulator>(term_(a[i], b[j])));
+        sum = Reduction::combine(sum, static_cast<Accumulator>(term_(a[i], b[j], i, j)));
       }
     }
   }
@@ -80,6 +84,7 @@ class SemiringWarpOp {
 
   ThreadPosition position_;
   typename Config::Term term_;
+  int k_end_;
 };
 
 }  // namespace jc

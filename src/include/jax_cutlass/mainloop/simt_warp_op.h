@@ -3,6 +3,7 @@
 
 #include "jax_cutlass/arch/memory.h"
 #include "jax_cutlass/tile/arithmetic.h"
+#include "jax_cutlass/tile/schedule.h"
 #include "jax_cutlass/tile/thread_layout.h"
 
 namespace jc {
@@ -60,7 +61,7 @@ class SimtWarpOp {
   static constexpr int kSteps = Tile::kTileK / Tile::kSlices;
   static_assert(kSteps % FragmentsA::kPeriod == 0 && kSteps % FragmentsB::kPeriod == 0);
 
-  JC_DEVICE SimtWarpOp(ThreadPosition position, const Params& /*params*/)
+  JC_DEVICE SimtWarpOp(ThreadPosition position, const Params& /*params*/, const Work& /*work*/)
       : a_(position.row, position.slice * kSteps), b_(position.column, position.slice * kSteps) {}
 
   static JC_DEVICE Result identity() { return {}; }

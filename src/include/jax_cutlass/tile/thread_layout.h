@@ -36,6 +36,10 @@ struct SimtThreadLayout {
   static_assert(kWarpsN * kLanesN * Tile::kThreadN == Tile::kTileN);
   static_assert(kLanesN >= 4, "the staged tile's skew assumes four lanes along a row");
 
+  // These say how far from a thread's position its accumulator (i, j) lies.
+  static JC_CONSTEXPR int row_offset(int i) { return i / kMicrotile * kDeltaM + i % kMicrotile; }
+  static JC_CONSTEXPR int column_offset(int j) { return j / kMicrotile * kDeltaN + j % kMicrotile; }
+
   // Four neighbouring lanes form a 2 x 2 square. Shared memory serves a 16-byte read in half the
   // cycles when lanes ask for it in pairs, and in a square both operands' reads are paired.
   static JC_CONSTEXPR ThreadPosition position(int thread) {
@@ -52,8 +56,7 @@ struct SimtThreadLayout {
   }
 };
 
-// These are one thread's accumulators. Value (i, j) lies at row (i / 4) * kDeltaM + i % 4 from the
-// thread's position, and likewise for its column.
+// These are one thread's accumulators.
 template <class Tile, class T = float>
 struct Accumulators {
   T values[Tile::kThreadM][Tile::kThreadN];
