@@ -16,12 +16,11 @@ import jax_cutlass as jc
 from benchmarks import command
 from benchmarks.programs import bf16, experts, f32
 from benchmarks.timeline import busy_seconds, record
-from benchmarks.timing import WORKING_BYTES
+from benchmarks.timing import PROFILE_SECONDS, WORKING_BYTES
 from benchmarks.whole import Runner, difference
 
 _TOLERANCE = 0.02
 _SAMPLES = 5
-_SHORT_MICROSECONDS = 32  # The host takes longer to start so short a layer than the GPU to run it.
 HEADER = """\
 | Layer | Tokens, width, expert width | Ours, µs | TFLOP/s | Speedup | Temporaries, MB |
 |---|---|--:|--:|--:|--:|"""
@@ -147,7 +146,7 @@ def measure(
     memories: list[Any] = [program.memory_analysis() for program in programs]
     return {
         "name": name,
-        "microseconds": device if device[0] < _SHORT_MICROSECONDS else wall,
+        "microseconds": device if device[0] < 1e6 * PROFILE_SECONDS else wall,
         "wall_microseconds": wall,
         "temporary_bytes": [memory.temp_size_in_bytes for memory in memories],
         "kernels": list(map(runner.kernel_milliseconds, calls)) if profiles else [],

@@ -20,7 +20,7 @@ WORKING_BYTES = 400e6  # Several times any GPU's L2.
 SAMPLES = 5
 _SAMPLE_SECONDS = 0.06
 # Under this, the host cannot keep the GPU busy, and its clock would measure the host.
-_PROFILE_SECONDS = 30e-6
+PROFILE_SECONDS = 32e-6
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Com
         return [statistics.median(column) / count for column in zip(*samples, strict=True)]
 
     clock, times = "wall", medians(_wall_seconds)
-    if min(times) < _PROFILE_SECONDS:
+    if min(times) < PROFILE_SECONDS:
         clock, times = "device", medians(_device_seconds)
 
     def figures(program: Compiled, seconds: float) -> Figures:

@@ -29,7 +29,6 @@ from jax_cutlass._src.kernels.warp_specialized import (
 # Other tiles, such as 256 x 128, gained nothing.
 TILES = tuple(HopperTile(128, n, cluster=2 if n > 128 else 1) for n in (16, 32, 64, 128, 192, 256))
 
-_NIBBLE_RUN_BYTES = 16
 _MAX_GATHERED_ROWS = 128  # Each of the producer's threads holds the index of one.
 _BOX_K = 128  # MMajorCodes::kBoxK
 
@@ -156,9 +155,10 @@ class DequantizingPlan(WarpSpecializedPlan):
         down, across = (self.tile_k, self._width) if self.b.k_major else (self._width, _BOX_K)
         if self.packing.bits == 8:
             return packed.byte_codes(problem, across)
-        runs, line = ceil_div(rows, run), _NIBBLE_RUN_BYTES * columns
+        run_bytes = run * self.packing.bits // 8
+        runs, line = ceil_div(rows, run), run_bytes * columns
         matrices = packed.beside_weights(problem, problem.b.buffers, "int8", line, runs)
-        box = (_NIBBLE_RUN_BYTES * across, down // run)
+        box = (run_bytes * across, down // run)
         return tma.unswizzled(matrices, problem.batch, runs, box)
 
     def step_cycles(self, waves: int) -> float:

@@ -43,9 +43,8 @@ JC_DEVICE Peers match_sync(int value) {
 
 // Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane l gives the address of row l
 // % 8 of matrix l / 8, and receives word l % 4 of row l / 4 of each matrix, or of its transpose.
-template <bool kTransposed = false>
-JC_DEVICE Vector<unsigned, 4> ldmatrix(const float* row) {
-  const auto address = static_cast<SharedAddress>(__cvta_generic_to_shared(row));
+template <bool kTransposed>
+JC_DEVICE Vector<unsigned, 4> ldmatrix_at(SharedAddress address) {
   Vector<unsigned, 4> words;
   if constexpr (kTransposed) {
     JC_LDMATRIX(".trans", address);
@@ -53,6 +52,11 @@ JC_DEVICE Vector<unsigned, 4> ldmatrix(const float* row) {
     JC_LDMATRIX("", address);
   }
   return words;
+}
+
+template <bool kTransposed = false>
+JC_DEVICE Vector<unsigned, 4> ldmatrix(const float* row) {
+  return ldmatrix_at<kTransposed>(static_cast<SharedAddress>(__cvta_generic_to_shared(row)));
 }
 
 JC_DEVICE void stmatrix(float* row, const Vector<unsigned, 4>& words) {

@@ -123,17 +123,10 @@ JC_DEVICE T load_from_stage(SharedAddress address) {
   return reinterpreted<Vector<T, kWordBytes / sizeof(T)>>(word)[0];
 }
 
-// Runs ldmatrix on such a stage. Lane l gives the address of row l % 8 of matrix l / 8, which has
-// 16 bytes, and receives word l % 4 of row l / 4 of each matrix, or of its transpose.
+// Runs ldmatrix on such a stage.
 template <bool kTransposed = false>
 JC_DEVICE Vector<unsigned, 4> ldmatrix_from_stage(SharedAddress row) {
-  Vector<unsigned, 4> words;
-  if constexpr (kTransposed) {
-    JC_LDMATRIX(".trans", row);
-  } else {
-    JC_LDMATRIX("", row);
-  }
-  return words;
+  return ldmatrix_at<kTransposed>(row);
 }
 
 // Keeps the compiler from computing a register of A only after wgmma_fence.
