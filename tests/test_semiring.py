@@ -491,3 +491,71 @@ def test_gradients_in_shard_map_with_a_captured_scalar(reduce, varying):
 
     actual = gradients(lambda a, b, p: semiring(a, b, lambda x, y: x + p * y, reduce))
     assert_close(actual, gradients(lambda a, b, p: getattr(jnp, reduce)(a[:, :, None] + p * b, 1)))
+
+
+def loss_of(f, multiply=jnp.multiply):
+    return lambda a, b: jnp.sin(f(a, b, multiply, "min") / 9).sum()
+
+
+def in_a_scan(loss):
+    def total(a, b):
+        return jax.lax.scan(lambda sum_, own: (sum_ + loss(own, b), None), 0.0, a.reshape(3, 3, -1))
+
+    return lambda a, b: total(a, b)[0]
+
+
+@pytest.mark.parametrize("around", [jax.checkpoint, in_a_scan, jc.accelerate])
+def test_gradients_run_on_kernels_inside_other_calls(around):
+    def program(f, a, b):
+        return jax.grad(around(loss_of(f)), (0, 1))(a, b)
+
+    check(program, A, B, same=assert_close)
+    assert "XLA" not in str(jc.explain(functools.partial(program, semiring), A, B))
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("float16", "float32"), ("float32", "int8"), ("float64", "bfloat16")], ids="-".join
+)
+@pytest.mark.usefixtures("x64", "either_way")
+def test_gradients_of_operands_of_two_types(dtypes):
+    def program(f, a, b):
+        multiply = lambda x, y: x.astype(wide) * y.astype(wide)  # noqa: E731
+        return jax.grad(lambda a: f(a, b, multiply, "max").sum())(a)
+
+    wide = jnp.promote_types(dtypes[0], "float32")
+    a, b = (x.astype(dtype) for x, dtype in zip((A, B), dtypes, strict=True))
+    check(program, a, b, same=functools.partial(np.testing.assert_allclose, rtol=2e-3, atol=1e-4))
+
+
+def test_a_custom_rule_with_a_side_effect_keeps_it():
+    calls = []
+
+    @jax.custom_jvp
+    def noisy(x):
+        return x * x
+
+    @noisy.defjvp
+    def rule(primals, dots):
+        jax.debug.callback(lambda: calls.append(None))
+        return noisy(*primals), 3 * primals[0] * dots[0]
+
+    def program(f, a, b):
+        return jax.jvp(lambda a: f(a, b, lambda x, y: noisy(x - y), "sum"), [a], [a])
+
+    actual = jax.block_until_ready(program(semiring, A, B))
+    jax.effects_barrier()
+    assert calls
+    assert_close(actual, program(plain, A, B))
+
+
+def test_a_custom_vjp_gives_the_gradient():
+    @jax.custom_vjp
+    def clipped(x):
+        return x * x
+
+    clipped.defvjp(lambda x: (x * x, x), lambda x, cotangent: (cotangent * jnp.clip(x, -1, 1),))
+
+    def program(f, a, b):
+        return jax.grad(loss_of(f, lambda x, y: clipped(x - y)), (0, 1))(a, b)
+
+    check(program, A, B, same=assert_close)
