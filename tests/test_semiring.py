@@ -263,10 +263,8 @@ def test_integer_terms_have_no_gradient():
 @pytest.mark.parametrize("reduce", ["sum", "min"])
 @pytest.mark.parametrize("multiply", [jnp.hypot, lambda x, y: jnp.stack([x, y]).std()])
 @pytest.mark.parametrize(("size", "saving"), [(512, 3), (4096, 8)])
-def test_no_array_has_all_terms(request, size, saving, reduce, multiply):
+def test_no_array_has_all_terms(size, saving, reduce, multiply):
     """The second function has no kernel."""
-    if size == 512 and multiply is jnp.hypot and jax.__version_info__ < (0, 11) and not ON_GPU:
-        request.applymarker(pytest.mark.xfail(reason="it takes half the terms' bytes", strict=True))
     a = jax.ShapeDtypeStruct((size, size), "float32")
 
     def loss(a, b):

@@ -29,5 +29,5 @@ def term_of(problem: Problem) -> Term:
         array = VisitorInput(operand.data, operand.data.dtype.name, batch, rows, columns)
         element = CXX_TYPES[array.dtype]
         types.append(f"jc::TermOperand<Tile, {element}, {array.map_cxx}, {along_k.cxx}>")
-        params[f"operand{i}"] = {"array": array.params(), "along_k": along_k.params()}
+        params[f"operand{i}"] = array.params() | {"along_k": along_k.params()}
     return Term(function, term_source(function, types), params)

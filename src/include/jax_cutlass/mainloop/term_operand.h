@@ -1,7 +1,7 @@
 // This is a further array of which a semiring's term takes a value, beside those of A and B.
 #pragma once
 
-#include "jax_cutlass/epilogue/visitor_inputs.h"
+#include "jax_cutlass/tile/element_map.h"
 #include "jax_cutlass/tile/schedule.h"
 #include "jax_cutlass/tile/thread_layout.h"
 
@@ -11,21 +11,21 @@ namespace jc {
 // array does not vary along K. Map is an ElementMap, and AlongK an AxisMap.
 template <class Tile, class T, class Map, class AlongK>
 class TermOperand {
-  using Array = CapturedArray<T, Map>;
   using Layout = SimtThreadLayout<Tile>;
   static constexpr int kRows = Map::kByRow ? Tile::kThreadM : 1;
   static constexpr int kColumns = Map::kByColumn ? Tile::kThreadN : 1;
 
  public:
   struct Params {
-    typename Array::Params array;
+    const T* data;
+    Map map;
     AlongK along_k;
   };
 
   // Past the matrix's edge a thread repeats the last row or column, whose results are not stored.
   JC_DEVICE TermOperand(const Params& params, const Work& work, ThreadPosition position)
       : along_k_(params.along_k) {
-    const Array array(params.array, work.operands);
+    const T* matrix = params.data + params.map.batch(work.operands.linear);
     const OutputWindow& window = work.window;
     JC_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -34,8 +34,8 @@ class TermOperand {
         const int row = position.row + Layout::row_offset(i);
         const int column = position.column + Layout::column_offset(j);
         origins_[i][j] =
-            array.at(window.row + min_of(row, window.rows - 1 - window.row),
-                     window.column + min_of(column, window.columns - 1 - window.column));
+            matrix + params.map.rows(window.row + min_of(row, window.rows - 1 - window.row)) +
+            params.map.columns(window.column + min_of(column, window.columns - 1 - window.column));
       }
     }
     if constexpr (!AlongK::kVaries) load(0);
