@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
-from jax_cutlass._src.primitives.semiring_derivative import Derivative
+from jax_cutlass._src.primitives.semiring.derivative import Derivative
 from jax_cutlass._src.runtime.handler import TARGET
 from tests.meshes import AUTO, EXPLICIT, make_mesh, put, received_bytes
 from tests.support import (
@@ -557,3 +558,94 @@ def test_a_custom_vjp_gives_the_gradient():
         return jax.grad(loss_of(f, lambda x, y: clipped(x - y)), (0, 1))(a, b)
 
     check(program, A, B, same=assert_close)
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -1, 1),))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "min"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+@pytest.mark.usefixtures("either_way")
+def test_a_custom_rule_on_one_argument_sees_its_whole_cotangent(reduce, dtype, around):
+    def program(f, a, b, p):
+        def multiply(x, y):
+            return clip_gradient(x) * y + x * clip_gradient(p) - clip_gradient(y * p)
+
+        return f(a, b, around(multiply), reduce).astype("float32").sum()
+
+    a, b, p = (jnp.asarray(x, dtype) for x in (A[:5, :7], B[:7, :6], 2))
+    ours, theirs = (jax.grad(program, (1, 2, 3))(f, a, b, p) for f in (semiring, plain))
+    jax.tree.map(
+        lambda x, y: np.testing.assert_allclose(*map(np.float32, (x, y)), atol=0.2), ours, theirs
+    )
+
+
+@pytest.mark.parametrize(
+    ("multiply", "reduce", "a", "b", "scale", "expected"),
+    [
+        (lambda x, y: x.astype("float16") + y, "sum", [[1]], [[1] * 1024], 2**-27, [[2**-17]]),
+        (lambda x, y: x.astype("float16") * y, "sum", [[1]], [[1e5, -1e5]], 1, [[0]]),
+        (lambda x, y: jnp.sqrt(x) + y, "min", [[0, 1]], [[0, 5], [5, 0]], 1, [[np.inf, 0.5]]),
+    ],
+    ids=["underflow", "overflow", "singularity"],
+)
+@pytest.mark.usefixtures("either_way")
+def test_steps_on_one_operand_are_differentiated_after_the_sum(
+    multiply, reduce, a, b, scale, expected
+):
+    a, b, expected = map(np.float32, (a, b, expected))
+    assert_same(jax.grad(lambda a: scale * semiring(a, b, multiply, reduce).sum())(a), expected)
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        lambda x, y: jnp.where(y > 0, x, 9.0),
+        lambda x, y: jax.lax.stop_gradient(x * y),
+        lambda x, y: jnp.where(x > y, 1.0, 2.0),
+        lambda x, y: x / jax.lax.stop_gradient(y * 0),
+    ],
+)
+def test_a_derivative_may_be_zero(multiply):
+    def product(b):
+        return semiring(A, b, multiply, "min")
+
+    assert_same(jax.jit(jax.grad(lambda b: product(b).sum()))(B), jnp.zeros_like(B))
+    assert_same(jax.jvp(product, [B], [B])[1], np.zeros((9, 11), np.float32))
+
+
+def test_a_custom_rule_may_take_a_vector_and_close_over_a_tracer():
+    def program(f, weights, slope):
+        @jax.custom_jvp
+        def mixed(x, y, w):
+            return x * w[0] + y * w[1]
+
+        mixed.defjvp(lambda xs, dots: (xs[0] * xs[2][0] + xs[1] * xs[2][1], xs[0] * dots[2].sum()))
+        steep = jax.custom_jvp(lambda x: x * x)
+        steep.defjvp(lambda xs, dots: (xs[0] * xs[0], slope * dots[0]))
+        return (
+            jax.grad(lambda w: f(A, B, lambda x, y: mixed(x, y, w), "sum").sum())(weights),
+            jax.grad(lambda a: f(a, B[:7], lambda x, y: steep(x - y), "min").sum())(A[:, :7]),
+        )
+
+    check(program, jnp.array([2.0, 3.0]), 2.0, same=assert_close)
+
+
+def test_the_gradient_of_16_bit_terms_and_an_epilogue_needs_no_promotion():
+    a, b = A.astype("bfloat16"), B.astype("bfloat16")
+    with jax.numpy_dtype_promotion("strict"):
+        doubled = jax.grad(
+            lambda a: semiring(a, b, jnp.add, "min", epilogue=lambda x: x * 2).sum()
+        )(a)
+    assert_same(doubled, 2 * jax.grad(lambda a: semiring(a, b, jnp.add, "min").sum())(a))
+
+
+def test_checkify_sees_errors_in_a_derivative():
+    gradient = jax.grad(lambda a: semiring(a, B, lambda x, y: jnp.sqrt(abs(x - y)), "sum").sum())
+    assert "division by zero" in checkify.checkify(gradient, checkify.div_checks)(A)[0].get()

@@ -23,7 +23,7 @@ from jax_cutlass._src.lowering.fallback import read_mark
 from jax_cutlass._src.lowering.one_device import local_p
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route, with_arguments
 from jax_cutlass._src.primitives.gemm import gemm_p
-from jax_cutlass._src.primitives.semiring_derivative import derivative_p
+from jax_cutlass._src.primitives.semiring.derivative import derivative_p
 from jax_cutlass._src.program.packed.values import EXPANDED
 from jax_cutlass._src.program.products import PRODUCTS, flops
 from jax_cutlass._src.program.rewrite import Rewriter, options_of

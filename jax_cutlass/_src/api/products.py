@@ -132,7 +132,7 @@ def semiring_matmul(
         a, b: As for `matmul`. Their dtypes reach `multiply` unchanged.
         multiply: An elementwise JAX function of two scalars. It may close over further scalars.
         reduce: The result has the dtype that `jax.numpy`'s function of this name gives.
-        epilogue, implementation: As for `matmul`. Derivatives always run in XLA.
+        epilogue, implementation: As for `matmul`. XLA takes a derivative that has no kernel.
     """
     if has_quantized(a, b):
         raise TypeError("semiring_matmul takes no QuantizedArray; pass its dequantize()")

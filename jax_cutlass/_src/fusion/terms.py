@@ -15,7 +15,7 @@ from jax_cutlass._src.ir.gemm import Semiring
 def semiring_of(
     term: Callable[..., Any], arrays: Sequence[jax.Array], reduce: str
 ) -> Semiring | None:
-    """Returns the semiring whose term takes a value of each array, unless that has a side effect.
+    """Returns the semiring whose term takes a value of each array, or None if that has an effect.
 
     Each operation rounds alone, so a term has the same bits in every kernel that computes it.
     """
@@ -33,4 +33,4 @@ def _obstacle(region: Region) -> str | None:
             return f"semiring kernels do not compute in {name}"
     if region.obstacle:
         return f"multiply uses {region.obstacle}"
-    return None if region.results else "multiply ignores both of its arguments"
+    return None if region.results else "its terms depend on neither operand"

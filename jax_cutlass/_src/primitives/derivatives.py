@@ -15,7 +15,6 @@ from jax.interpreters import ad
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.ir.gemm import Gemm, Operand
-from jax_cutlass._src.primitives import semiring_derivative
 from jax_cutlass._src.primitives.gemm import bind, definition_of, fuse, gemm_p, multiply, unfused
 from jax_cutlass._src.primitives.residuals import linearized
 from jax_cutlass._src.primitives.scaled_sum import (
@@ -26,6 +25,7 @@ from jax_cutlass._src.primitives.scaled_sum import (
     scaled_sum_p,
     summed_to,
 )
+from jax_cutlass._src.primitives.semiring import derivative as semiring_derivative
 from jax_cutlass._src.reference.product import dequantized
 from jax_cutlass._src.reference.semiring import isolated
 from jax_cutlass._src.trees import filled
@@ -36,7 +36,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, gemm: Gemm) -> tupl
     dots = filled(gemm, (None if isinstance(dot, ad.Zero) else dot for dot in tangents))
     gemm = filled(gemm, primals)
     if gemm.semiring:
-        # What made the operands must not fuse into one reader of several, and round differently.
+        # If XLA recomputed an operand for each reader, the copies could round differently.
         gemm = replace(
             gemm, lhs=isolated(gemm.lhs), rhs=isolated(gemm.rhs), semiring=isolated(gemm.semiring)
         )
@@ -62,7 +62,8 @@ def _tangent(gemm: Gemm, dots: Gemm) -> Any:
         moving = {i: dot for i, dot in enumerate(_semiring_arrays(dots)) if dot is not None}
         if not moving or not jnp.issubdtype(gemm.dtype, jnp.inexact):
             return None
-        return semiring_derivative.tangent(gemm, _semiring_arrays(gemm), moving).astype(gemm.dtype)
+        tangent = semiring_derivative.tangent(gemm, _semiring_arrays(gemm), moving)
+        return None if tangent is None else tangent.astype(gemm.dtype)
 
     def dequantized_tangent(operand: Operand, dot: Operand) -> Operand:
         moving = {path[0].name: x for path, x in jax.tree.leaves_with_path(dot)}

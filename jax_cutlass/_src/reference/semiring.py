@@ -36,7 +36,10 @@ _Winners = tuple[jax.Array, jax.Array, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Expression:
-    """The plain JAX expression of a product over one contracting label."""
+    """The plain JAX expression of a product over one contracting label.
+
+    An operand may also be a list of arrays of one shape, of which `multiply` takes a value each.
+    """
 
     multiply: Callable[..., Any]  # It takes two scalars and the captured arrays.
     reduce: str
@@ -76,14 +79,15 @@ class Expression:
         return total
 
     def tangent(self, primals: Sequence[Any], moving: dict[int, Any]) -> Any:
-        """Returns the tangent that JAX's own rules give, from those of some of the primals."""
+        """Returns the tangent that JAX's own rules give, from those of some of the leaves."""
 
         def derivative(primals: Sequence[Any], moving: dict[int, Any]) -> Any:
             def of_moving(own: dict[int, Any]) -> Any:
-                arguments = (own.get(i, x) for i, x in enumerate(primals))
+                arguments = filled(primals, (own.get(i, x) for i, x in enumerate(leaves)))
                 return dataclasses.replace(self, in_derivative=True)._with_same_tangent(*arguments)
 
-            return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
+            leaves = jax.tree.leaves(primals)
+            return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])[1]
 
         derivative.__name__ = DERIVATIVE
         return jax.jit(derivative)(primals, moving)
@@ -97,7 +101,7 @@ class Expression:
         if self.reduce == "sum":
             return self.sliced(lhs, rhs, *captured)
         matrices, axis = self._arranged(lhs, rhs), self._axis
-        indices = lax.iota(np.int32, lhs.shape[self.labels.lhs.index(*self.labels.contracting)])
+        indices = lax.iota(np.int32, _shape(lhs)[self.labels.lhs.index(*self.labels.contracting)])
         nowhere = np.int32(np.iinfo(np.int32).max)
 
         def judged(lhs: jax.Array, rhs: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -112,10 +116,8 @@ class Expression:
             (best, first, ties), (other, other_first, other_ties) = both
             winner = _COMBINATIONS[self.reduce](best, other)
             stays, joins = best == winner, other == winner
-            first = jnp.minimum(
-                jnp.where(stays, first, nowhere), jnp.where(joins, other_first, nowhere)
-            )
-            return winner, first, jnp.where(stays, ties, 0) + jnp.where(joins, other_ties, 0)
+            first = lax.min(_where(stays, first, nowhere), _where(joins, other_first, nowhere))
+            return winner, first, lax.add(_where(stays, ties, 0), _where(joins, other_ties, 0))
 
         def winners(*slices: jax.Array) -> Any:
             terms, places = judged(*slices)
@@ -150,22 +152,24 @@ class Expression:
     def _arranged(self, *matrices: jax.Array) -> list[jax.Array]:
         """Returns the matrices with their axes in the terms' order, sharded like the result."""
 
-        def arranged(side: int, labels: Labels) -> Any:
-            matrix = lax.transpose(matrices[side], list(map(labels.index, self._own(side))))
+        def arranged(side: int, matrix: jax.Array) -> Any:
+            labels = self.labels.rhs if side else self.labels.lhs
+            matrix = lax.transpose(matrix, list(map(labels.index, self._own(side))))
             if self.sharding is None:
                 return matrix
             splits = dict(zip(self.labels.out, self.sharding.spec, strict=True))
             spec = PartitionSpec(*map(splits.get, self._own(side)))
             return jax.sharding.reshard(matrix, self.sharding.update(spec=spec))
 
-        return [arranged(0, self.labels.lhs), arranged(1, self.labels.rhs)]
+        return [jax.tree.map(functools.partial(arranged, i), x) for i, x in enumerate(matrices)]
 
     def _terms(self, captured: Sequence[Any], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         def term(x: jax.Array, y: jax.Array) -> jax.Array:
             return jnp.asarray(self.multiply(x, y, *captured))
 
         owns = self._own(0), self._own(1)
-        if self.in_derivative and {lhs.dtype.name, rhs.dtype.name} & {*NARROW_TYPES}:
+        dtypes = {x.dtype.name for x in jax.tree.leaves((lhs, rhs))}
+        if self.in_derivative and dtypes & {*NARROW_TYPES}:
             # The gradient sums over the broadcast axes, which must not happen in 16 bits.
             lhs, rhs = _broadcast_in_float32((lhs, rhs), owns, self._order)
             owns = self._order, self._order
@@ -184,13 +188,14 @@ class Expression:
         A vector along K may follow the two matrices.
         """
         (lhs, rhs, *_), owns = arrays, (self._own(0), self._own(1), self.labels.contracting)
-        sizes = dict(zip(owns[0] + owns[1], lhs.shape + rhs.shape, strict=True))
+        sizes = dict(zip(owns[0] + owns[1], _shape(lhs) + _shape(rhs), strict=True))
         if not all(isinstance(size, int) and size for size in sizes.values()):
             return of_slices(*arrays)
         if compat.can_transpose_checkpoints():
             of_slices = jax.checkpoint(of_slices, prevent_cse=False)
         (k,), elements = self.labels.contracting, math.prod(map(sizes.__getitem__, self.labels.out))
-        length = _SLICE_GROWTH * (elements + lhs.size + rhs.size) // elements
+        stored = elements + math.prod(_shape(lhs)) + math.prod(_shape(rhs))
+        length = _SLICE_GROWTH * stored // elements
         if self.in_derivative:
             length = min(length, max(_SHORT_K, sizes[k] // _LEAST_SLICES))
         count = (sizes[k] - 1) // length
@@ -204,7 +209,12 @@ class Expression:
 
         if count == 0:
             return of_slices(*arrays)
-        heads, rests = zip(*map(cut, arrays, owns), strict=True)
+        pairs = [
+            cut(x, own)
+            for tree, own in zip(arrays, owns, strict=False)
+            for x in jax.tree.leaves(tree)
+        ]
+        heads, rests = (filled(arrays, parts) for parts in zip(*pairs, strict=True))
         total, _ = lax.scan(
             lambda total, slices: (combine(total, of_slices(*slices)), None),
             of_slices(*heads),
@@ -213,18 +223,27 @@ class Expression:
         return total
 
 
-def _broadcast_in_float32(
-    arrays: Sequence[jax.Array], owns: Sequence[Labels], order: Labels
-) -> list[jax.Array]:
-    """Returns the arrays in their own types, each with all the axes of `order`."""
+def _where(condition: jax.Array, value: jax.Array, otherwise: Any) -> jax.Array:
+    """`jnp.where` is a call, and XLA's compiler crashes on one inside an unused reduction."""
+    return lax.select(condition, value, lax.full_like(value, otherwise))
+
+
+def _shape(operand: Any) -> tuple[int, ...]:
+    return tuple(jax.tree.leaves(operand)[0].shape)
+
+
+def _broadcast_in_float32(operands: Any, owns: Sequence[Labels], order: Labels) -> Any:
+    """Returns the operands' arrays in their own types, each with all the axes of `order`."""
     wide = [
         jnp.expand_dims(
             x.astype(np.float32) if x.dtype.name in NARROW_TYPES else x,
             [axis for axis, label in enumerate(order) if label not in own],
         )
-        for x, own in zip(arrays, owns, strict=True)
+        for operand, own in zip(operands, owns, strict=True)
+        for x in jax.tree.leaves(operand)
     ]
-    return [y.astype(x.dtype) for x, y in zip(arrays, jnp.broadcast_arrays(*wide), strict=True)]
+    whole = filled(operands, jnp.broadcast_arrays(*wide))
+    return jax.tree.map(lambda x, y: y.astype(x.dtype), operands, whole)
 
 
 def isolated(tree: Any) -> Any:

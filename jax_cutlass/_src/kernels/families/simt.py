@@ -70,6 +70,7 @@ TILES = {
 _INVARIANT_TILES = {SimtTile(32, 128, 16, 8, 8, 4, 1, 2, 8): 1.05}
 
 _VECTOR = 4
+_SMALL_THREAD_TILE = 16
 _MIN_PAIR_N = 64  # Half of a narrower row does not cover the banks of shared memory.
 # A thread's unrolled copies of a semiring's function must fit the instruction cache.
 _MAX_LOOP_INSTRUCTIONS = 1024
@@ -91,11 +92,12 @@ def is_exclusive(problem: Problem, gpu: Gpu) -> bool:
 def plans(problem: Problem, gpu: Gpu) -> Iterator["SimtPlan"]:
     semiring = problem.gemm.semiring
     instructions = semiring.multiply.function.instructions + 1 if semiring else 1
-    # A further operand may take a register beside each accumulator.
-    most = 0 if _has_more_operands(problem) else _MAX_LOOP_INSTRUCTIONS // instructions
+    most = max(_SMALL_THREAD_TILE, _MAX_LOOP_INSTRUCTIONS // instructions)
+    if _has_more_operands(problem):  # Each may take a register beside each accumulator.
+        most = _SMALL_THREAD_TILE
     for tile in _speeds(problem):
         if (
-            tile.thread_m * tile.thread_n <= max(16, most)
+            tile.thread_m * tile.thread_n <= most
             and not (problem.gemm.batch_invariant and tile.slices > 1)
             and not (problem.accumulators == 2 and tile.n < _MIN_PAIR_N)
         ):
@@ -204,5 +206,6 @@ class SimtPlan(PipelinedPlan):
         tile = self.tile
         step = tile.thread_m * tile.thread_n * (term.instructions + 1)
         most = min(_MAX_LOOP_INSTRUCTIONS // step, tile.k // tile.slices // 2)
+        # With eight steps, the loads of further operands would spill registers.
         counts = (4, 2) if _has_more_operands(self.problem) else (8, 4, 2)
         return next((count for count in counts if count <= most), 1)

@@ -7,19 +7,20 @@ products has no kernel, and it gives the higher derivatives.
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.lowering.custom_call import emit
 from jax_cutlass._src.lowering.routing import Setting, route
 from jax_cutlass._src.primitives.gemm import gemm_p
-from jax_cutlass._src.primitives.semiring_products import Products, SideEffectError
+from jax_cutlass._src.primitives.semiring.products import NoProductError, Products
+from jax_cutlass._src.primitives.semiring.separation import SeparatedTerm
 from jax_cutlass._src.reference.semiring import Expression
 from jax_cutlass._src.trees import filled, template_of
 
@@ -32,9 +33,9 @@ class Derivative:
 
     definition: ClosedJaxpr
     products: ClosedJaxpr
-    # A tangent that is not mapped has its product's template, and the positions of what moves.
-    gemm: Gemm | None = None
-    moving: tuple[int, ...] = ()
+    # Only an unbatched tangent has this. Given the positions of some linear operands, it returns
+    # the products for their cotangents. Without it, the transpose runs in XLA.
+    transposed: Callable[[Sequence[int]], Function] | None = None
 
     def why_not_kernels(self, setting: Setting) -> str | None:
         for equation in compat.all_equations(self.products.jaxpr):
@@ -50,31 +51,72 @@ derivative_p.multiple_results = True
 
 
 def tangent(gemm: Gemm, primals: Sequence[Any], moving: Mapping[int, Any]) -> Any:
-    """Returns the result's tangent, given those of the primals at some positions."""
-    template, count = template_of(gemm), len(primals)
+    """Returns the result's tangent, or None, given those of the primals at some positions."""
+    semiring: Any = gemm.semiring
+    template, term = template_of(gemm), SeparatedTerm(semiring.multiply.definition.jaxpr)
+    expression = replace(Expression.of(template), multiply=term.joint)
+    parts, dots = _jvp_without_zeros(_partial(term.parts, primals), primals, moving)
+    leaves, tree = jax.tree.leaves(parts), jax.tree.map(lambda _: ..., parts)
+    count, positions = len(leaves), list(dots)
+
+    def split(arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
+        return filled(tree, arrays[:count]), dict(zip(positions, arrays[count:], strict=True))
 
     def defined(*arrays: Any) -> list[Any]:
-        dots = dict(zip(moving, arrays[count:], strict=True))
-        return [Expression.of(template).tangent(arrays[:count], dots)]
+        return [expression.tangent(*split(arrays))]
 
     def products(*arrays: Any) -> list[Any]:
-        dots = dict(zip(moving, arrays[count:], strict=True))
-        return [Products(template, arrays[:count]).tangent(dots)]
+        own, own_dots = split(arrays)
+        return [Products(template, expression, own).tangent(own_dots)]
 
-    has_kernels = gemm.semiring and not gemm.semiring.obstacle
-    operands = (*primals, *moving.values())
-    return _bind(defined, products if has_kernels else None, operands, template, (*moving,))[0]
+    def transposed(linear: Sequence[int]) -> Function:
+        return lambda *arrays: Products(
+            template, expression, filled(tree, arrays[:count])
+        ).cotangents(arrays[-1], [positions[i - count] for i in linear])
+
+    if not dots:
+        return None
+    operands = (*leaves, *dots.values())
+    return _bind(defined, None if semiring.obstacle else products, operands, transposed)[0]
+
+
+def _jvp_without_zeros(
+    function: Function, primals: Sequence[Any], moving: Mapping[int, Any]
+) -> tuple[Any, dict[int, Any]]:
+    """Returns the results, and by their leaves' positions the tangents that depend on `moving`."""
+    at = {i: primals[i] for i in moving}
+    traced, (results, _) = jax.make_jaxpr(
+        lambda dots: jax.jvp(function, [at], [dots]), return_shape=True
+    )(moving)
+    values, count = jaxpr_as_fun(traced)(*jax.tree.leaves(moving)), len(traced.out_avals) // 2
+
+    def depends(position: int) -> bool:
+        wanted = [i == count + position for i in range(2 * count)]
+        return any(partial_eval.dce_jaxpr(traced.jaxpr, wanted)[1])
+
+    dots = {i: dot for i, dot in enumerate(values[count:]) if depends(i)}
+    return filled(results, values[:count]), dots
 
 
 def _bind(
-    defined: Function, products: Function | None, operands: Sequence[Any], *more: Any
+    defined: Function,
+    products: Function | None,
+    operands: Sequence[Any],
+    transposed: Callable[[Sequence[int]], Function] | None = None,
 ) -> Sequence[Any]:
+    """Binds the primitive, or else evaluates the definition. A custom rule may call for that."""
     definition = jax.make_jaxpr(defined)(*operands)
-    if products and not definition.effects:
-        with contextlib.suppress(SideEffectError):
-            derivative = Derivative(definition, jax.make_jaxpr(products)(*operands), *more)
+    has_tracers = any(isinstance(x, jax.core.Tracer) for x in definition.consts)
+    if products and not (definition.effects or has_tracers):
+        with contextlib.suppress(NoProductError):
+            derivative = Derivative(definition, jax.make_jaxpr(products)(*operands), transposed)
             return list(derivative_p.bind(*operands, derivative=derivative))
     return list(jaxpr_as_fun(definition)(*operands))
+
+
+def _partial(function: Function, arguments: Sequence[Any]) -> Function:
+    """Returns it as a function of a dict, which replaces some arguments by their positions."""
+    return lambda own: function(*(own.get(i, x) for i, x in enumerate(arguments)))
 
 
 @derivative_p.def_abstract_eval
@@ -90,7 +132,7 @@ def _run_eagerly(*operands: Any, derivative: Derivative) -> Any:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, derivative: Derivative) -> Any:
     moving = {i: dot for i, dot in enumerate(tangents) if not isinstance(dot, ad.Zero)}
-    function = _of_some(derivative, primals)
+    function = _partial(jaxpr_as_fun(derivative.definition), primals)
     return jax.jvp(function, [{i: primals[i] for i in moving}], [moving])
 
 
@@ -100,26 +142,17 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, derivative: Derivative
 
     def defined(*arrays: Any) -> list[Any]:
         given = dict(zip(known, arrays, strict=False))
-        function = _of_some(derivative, list(map(given.get, range(len(operands)))))
+        function = _partial(
+            jaxpr_as_fun(derivative.definition), [*map(given.get, range(len(operands)))]
+        )
         return jax.tree.leaves(jax.linear_transpose(function, linear)([*arrays[len(known) :]]))
-
-    def products(*arrays: Any) -> list[Any]:
-        assert derivative.gemm is not None
-        count = len(operands) - len(derivative.moving)
-        positions = [derivative.moving[i - count] for i in linear]
-        return Products(derivative.gemm, arrays[:count]).cotangents(arrays[-1], positions)
 
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(operands)
     arrays = (*(operands[i] for i in known), *map(ad.instantiate_zeros, cotangents))
-    results = _bind(defined, products if derivative.gemm else None, arrays)
+    products = derivative.transposed([*linear]) if derivative.transposed else None
+    results = _bind(defined, products, arrays)
     return list(map(dict(zip(linear, results, strict=True)).get, range(len(operands))))
-
-
-def _of_some(derivative: Derivative, operands: Sequence[Any]) -> Function:
-    """Returns its definition as a function of a dict, which replaces operands by their position."""
-    defined = jaxpr_as_fun(derivative.definition)
-    return lambda own: defined(*(own.get(i, x) for i, x in enumerate(operands)))
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, derivative: Derivative) -> Any:
@@ -131,11 +164,13 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, derivative: D
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, derivative: Derivative) -> list[Any]:
     reason = derivative.why_not_kernels(Setting.of(ctx))
-    jaxpr = derivative.definition if reason else derivative.products
-    return emit(ctx, jaxpr_as_fun(jaxpr), values, ctx.avals_in)
+    closed = derivative.definition if reason else derivative.products
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), True)
+    return emit(ctx, jaxpr_as_fun(ClosedJaxpr(live, closed.consts)), values, ctx.avals_in)
 
 
 ad.primitive_jvps[derivative_p] = _jvp
 ad.primitive_transposes[derivative_p] = _transpose
 batching.primitive_batchers[derivative_p] = _batch
+compat.set_checkify_rule(derivative_p, lambda derivative: jaxpr_as_fun(derivative.definition))
 mlir.register_lowering(derivative_p, _lower, cacheable=False)
