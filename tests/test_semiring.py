@@ -626,7 +626,9 @@ def test_a_custom_rule_may_take_a_vector_and_close_over_a_tracer():
         def mixed(x, y, w):
             return x * w[0] + y * w[1]
 
-        mixed.defjvp(lambda xs, dots: (xs[0] * xs[2][0] + xs[1] * xs[2][1], xs[0] * dots[2].sum()))
+        mixed.defjvp(
+            lambda xs, dots: (xs[0] * xs[2][0] + xs[1] * xs[2][1], (xs[0] - xs[1]) * dots[2].sum())
+        )
         steep = jax.custom_jvp(lambda x: x * x)
         steep.defjvp(lambda xs, dots: (xs[0] * xs[0], slope * dots[0]))
         return (

@@ -17,54 +17,60 @@ Counts = Mapping[str, float]  # Each name is that of a cost below.
 
 
 class ThinCosts:
-    latency = 1840.0
+    latency = 1720.0
     # These add to it, for a pass through shared memory, a loop over K, mma.sync, a tile with
     # partial vectors, each doubling of the grid, and each resident warp of an SM.
-    staged_latency = 92.5
-    summed_latency = 343.0
-    loop_latency = 10.4
-    mma_latency = 297.0
-    odd_latency = 1.54
-    grid_latency = 67.6
-    warp_latency = 0.148
-    load_latency = 690.0
-    turnover = 1070.0  # A later block waits so much longer, for its place and for busy memory.
-    exposed = 0.545  # This share of the first block's time passes before memory is busy.
-    lone_warp = 4.73  # This is a warp's time alone, over its issue cycles.
-    overlap = 3.07  # These two are exponents for `overlapped`, over the GPU and within an SM.
-    unit_overlap = 3.69
+    staged_latency = 112.0
+    summed_latency = 249.0
+    loop_latency = 10.0
+    mma_latency = 182.0
+    odd_latency = 1.56
+    grid_latency = 45.6
+    warp_latency = 0.142
+    # These add to it for each block that reads an element from L2, and for storing half sectors.
+    reader_latency = 4.22
+    half_sector_latency = 260.0
+    load_latency = 808.0
+    turnover = 1700.0  # A later block waits so much longer, for its place and for busy memory.
+    exposed = 0.702  # This share of the first block's time passes before memory is busy.
+    lone_block = (
+        0.21  # A block that has an SM to itself overlaps no other, and costs this share more.
+    )
+    lone_warp = 5.32  # This is a warp's time alone, over its issue cycles.
+    overlap = 4.07  # These two are exponents for `overlapped`, over the GPU and within an SM.
+    unit_overlap = 3.28
     # All of a block's warps move data. These are for one warp.
-    block = 1.11
-    warp = 13.2
-    stage = 9.69
-    loaded_vector = 8.89
-    stored_vector = 4.74
-    odd_vector = 7.16  # This is added if runs do not consist of whole vectors.
-    edge = 13.3
-    partial = 2.17
+    block = 1.1
+    warp = 18.8
+    stage = 5.37
+    loaded_vector = 8.68
+    stored_vector = 2.84
+    odd_vector = 8.08  # This is added if runs do not consist of whole vectors.
+    edge = 6.32
+    partial = 1.57
     # These are for an instruction of a warp that has subtiles.
-    subtile = 3.03
-    shared_load = 0.156
-    mma = 2.6
-    multiply_add = 0.342
-    direct_store = 3.89
+    subtile = 3.13
+    shared_load = 0.174
+    mma = 1.97
+    multiply_add = 0.334
+    direct_store = 1.64
     # Shared memory and L2 work beside those.
     wavefront = 1.09
-    l2_byte = 0.0313
-    l2_run = 1.02
-    reader = 0.978  # Blocks that read the same bytes take turns.
+    l2_byte = 0.0254
+    l2_run = 1.75
+    reader = 1.0  # Blocks that read the same bytes take turns.
     # These count as so many bytes of memory's bandwidth. A run is contiguous, and a part is less
     # than a sector. Writes cost more as they spread beyond L2.
-    read_byte = 0.992
-    read_run = 4.26
-    written_byte = 0.859
-    written_run = 6.51
-    spread_byte = 0.321
-    spread_part = 38.8
+    read_byte = 0.948
+    read_run = 3.34
+    written_byte = 0.86
+    written_run = 5.0
+    spread_byte = 0.141
+    spread_part = 41.0
     # These are for the kernel that adds the partial results of split-K.
-    reduce_launch = 2910.0
-    reduce_split = 3.98
-    partial_byte = 0.0947
+    reduce_launch = 3170.0
+    reduce_split = 3.77
+    partial_byte = 0.0599
 
 
 class Grid(NamedTuple):
@@ -72,6 +78,7 @@ class Grid(NamedTuple):
     splits: int
     split_k: int
     shared_floats: int
+    min_blocks: int  # This launch bound caps the registers.
 
 
 class Read(NamedTuple):
@@ -109,11 +116,12 @@ def cycles(work: Work, gpu: Gpu) -> float:
     lone = costs.lone_warp * (moving / work.warps + computing / work.busy_warps)
     busy = cost.overlapped(costs.unit_overlap, lone, issue)
     first = costs.exposed * (costs.load_latency + busy / work.waits)
-    alone, later = costs.load_latency * work.waits + busy, max(0, work.blocks / work.occupancy - 1)
-    waves = alone + later * (alone + costs.turnover)
+    alone = costs.load_latency * work.waits + busy
+    waves = alone + (ceil_div(work.blocks, work.occupancy) - 1) * (alone + costs.turnover)
     memory = total(work.memory) / gpu.memory_bytes_per_cycle
     limits = work.blocks * issue, memory, total(work.queue), max(waves - first, 1)
-    return costs.latency + total(work.delays) + first + cost.overlapped(costs.overlap, *limits)
+    rest = cost.overlapped(costs.overlap, *limits) * (1 + costs.lone_block / work.occupancy)
+    return costs.latency + total(work.delays) + first + rest
 
 
 def work_of(
@@ -148,8 +156,7 @@ def work_of(
     sums = (tile.slices + 8 + 4 * problem.visitor.instructions) * summed
     fetched = [x.shared for x in reads if not x.is_cached]
 
-    registers = round_up(28 + tile.accumulators + 20 * (stages > 1) + 8 * (not tile.uses_mma), 8)
-    fitting = max(1, 2**16 // (registers * tile.threads))
+    fitting = max(grid.min_blocks, 2**16 // (_registers(tile, step) * tile.threads))
     occupancy = gpu.occupancy(tile.threads, fitting, grid.shared_floats)
     spread = min(1, min(blocks, occupancy * gpu.sms) * _bytes(out) / _SPREAD_BYTES)
     *operands, result = problem.array_bytes
@@ -200,11 +207,20 @@ def work_of(
             "mma_latency": tile.uses_mma,
             "odd_latency": sum(x.alignment < x.vector for x in (a, b)),
             "grid_latency": math.log2(min(blocks, occupancy * gpu.sms)),
+            "reader_latency": max(x.readers * (not x.is_cached) for x in reads),
+            "half_sector_latency": direct and tile.uses_mma and out.element_bytes == 2,
             "warp_latency": warps * min(occupancy, ceil_div(blocks, gpu.sms)),
         },
         blocks=ceil_div(blocks, gpu.sms),
         occupancy=occupancy,
     )
+
+
+def _registers(tile: ThinTile, step: int) -> int:
+    """Returns about how many a thread gets. The compiler loads up to two steps of K ahead."""
+    ahead = min(2, ceil_div(ceil_div(tile.k, step), tile.slices) - 1)
+    others = 60 if tile.stages > 1 else 16 + ahead * (15 if tile.accumulators >= 16 else 10)
+    return round_up(tile.accumulators + others, 8)
 
 
 def _step_loads(

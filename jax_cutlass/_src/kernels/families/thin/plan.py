@@ -141,7 +141,9 @@ class ThinPlan(TiledPlan):
     def work(self) -> estimate.Work:
         readers, cached, (a, b, out) = self._readers, self._cached, self.shared_tiles
         reads = [estimate.Read(*x) for x in zip((a, b), readers, cached, strict=True)]
-        grid = estimate.Grid(self.tiles, self.splits, self.split_k, self.shared_floats)
+        grid = estimate.Grid(
+            self.tiles, self.splits, self.split_k, self.shared_floats, self.min_blocks
+        )
         return estimate.work_of(self.problem, self.gpu, self.tile, grid, reads, out)
 
     @property
