@@ -70,9 +70,11 @@ def tangent(gemm: Gemm, primals: Sequence[Any], moving: Mapping[int, Any]) -> An
         return [Products(template, expression, own).tangent(own_dots)]
 
     def transposed(linear: Sequence[int]) -> Function:
-        return lambda *arrays: Products(
-            template, expression, filled(tree, arrays[:count])
-        ).cotangents(arrays[-1], [positions[i - count] for i in linear])
+        def cotangents(*arrays: Any) -> list[Any]:
+            own = Products(template, expression, filled(tree, arrays[:count]))
+            return own.cotangents(arrays[-1], [positions[i - count] for i in linear])
+
+        return cotangents
 
     if not dots:
         return None
@@ -92,7 +94,8 @@ def _jvp_without_zeros(
 
     def depends(position: int) -> bool:
         wanted = [i == count + position for i in range(2 * count)]
-        return any(partial_eval.dce_jaxpr(traced.jaxpr, wanted)[1])
+        is_float = values[count + position].dtype != jax.dtypes.float0
+        return is_float and any(partial_eval.dce_jaxpr(traced.jaxpr, wanted)[1])
 
     dots = {i: dot for i, dot in enumerate(values[count:]) if depends(i)}
     return filled(results, values[:count]), dots

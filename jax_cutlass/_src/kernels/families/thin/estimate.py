@@ -33,9 +33,7 @@ class ThinCosts:
     load_latency = 808.0
     turnover = 1700.0  # A later block waits so much longer, for its place and for busy memory.
     exposed = 0.702  # This share of the first block's time passes before memory is busy.
-    lone_block = (
-        0.21  # A block that has an SM to itself overlaps no other, and costs this share more.
-    )
+    lone_block = 0.21  # A block that no other on its SM overlaps takes this share longer.
     lone_warp = 5.32  # This is a warp's time alone, over its issue cycles.
     overlap = 4.07  # These two are exponents for `overlapped`, over the GPU and within an SM.
     unit_overlap = 3.28
