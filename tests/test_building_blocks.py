@@ -124,7 +124,7 @@ def test_the_mainloop_adds_to_given_accumulators_and_transforms_operands(loaders
       for (int i = 0; i < 16; ++i) accum.values[i / 4][i % 4] = 1000;
       const ThreadPosition at = SimtThreadLayout<Tile>::position(thread);
       const Panel<float> a{params.in, 50, 16, 50, false}, b{params.in + 800, 32, 32, 50, false};
-      PipelinedMainloop<Pipeline>({a, thread}, {b, thread}, {at, {}}, shared_memory())
+      PipelinedMainloop<Pipeline>({a, thread}, {b, thread}, {at, {}, {}}, shared_memory())
           .accumulate(50, accum, [](int) {});
       for (int i = 0; i < 16; ++i) {
         put((at.row + i / 4) * 32 + at.column + i % 4, accum.values[i / 4][i % 4]);
