@@ -40,35 +40,12 @@ struct ScaleBoxes {
   }
 };
 
-// A lane holds a stage's scales for both halves of its warp's rows, one for each kScaleK values of
-// K.
-template <class Config, int kParts>
-class HeldScales {
- public:
-  JC_DEVICE Dequantizer<Config> dequantizer(int chunk, int i) const {
-    return blocks_[(chunk * kChunkK + i / 2 * 8) / Config::kScaleK][i % 2];
-  }
-
- protected:
-  static constexpr int kBlocks = Config::kTileK / Config::kScaleK;
-
-  // Entry i belongs to half i % 2 and to block i / 2.
-  JC_DEVICE void hold(int i, typename Config::Scale scale, Int8 zero,
-                      const DequantizerConstants (&constants)[kParts]) {
-    blocks_[i / 2][i % 2] = {
-        {{scale, scale}}, {{zero, zero}}, constants[WarpOutputs<kParts>::part(i % 2)]};
-  }
-
- private:
-  Dequantizer<Config> blocks_[kBlocks][2];
-};
-
 // Each output has a scale for each kScaleK values of K, which comes with the stage.
 template <class Config, int kParts>
-class StagedScales : public HeldScales<Config, kParts> {
-  using HeldScales<Config, kParts>::kBlocks;
+class StagedScales {
   using Scale = typename Config::Scale;
   static constexpr int kWidth = Config::kTileM / kParts;
+  static constexpr int kBlocks = Config::kTileK / Config::kScaleK;
 
  public:
   using Params = ScaleBoxes<Config, kParts, kBlocks, kWidth>;
@@ -93,12 +70,17 @@ class StagedScales : public HeldScales<Config, kParts> {
       const auto scale = load_from_stage<Scale>(box + entry * sizeof(Scale));
       const Int8 zero =
           Config::kZeroPoints ? load_from_stage<Int8>(box + Params::kZerosStart + entry) : Int8{0};
-      this->hold(i, scale, zero, constants);
+      blocks_[i / 2][i % 2] = {{{scale, scale}}, {{zero, zero}}, constants[outputs_.part(i % 2)]};
     }
+  }
+
+  JC_DEVICE Dequantizer<Config> dequantizer(int chunk, int i) const {
+    return blocks_[(chunk * kChunkK + i / 2 * 8) / Config::kScaleK][i % 2];
   }
 
  private:
   WarpOutputs<kParts> outputs_;
+  Dequantizer<Config> blocks_[kBlocks][2];
 };
 
 // Each value of K has a scale for each block of outputs, which comes with the stage. A tile reaches
@@ -160,9 +142,9 @@ class ScalesAlongK {
 // Each block of outputs has a scale for each kScaleK values of K, or for a multiple of that. TMA
 // cannot fetch those of a tile, so each lane loads its own from global memory, one stage ahead.
 template <class Config, int kParts>
-class GlobalScales : public HeldScales<Config, kParts> {
-  using HeldScales<Config, kParts>::kBlocks;
+class GlobalScales {
   using Scale = typename Config::Scale;
+  static constexpr int kBlocks = Config::kTileK / Config::kScaleK;
 
  public:
   static constexpr int kBytes = 0;
@@ -205,8 +187,16 @@ class GlobalScales : public HeldScales<Config, kParts> {
   JC_DEVICE void begin(SharedAddress /*stage*/, int step,
                        const DequantizerConstants (&constants)[kParts]) {
     JC_UNROLL
-    for (int i = 0; i < 2 * kBlocks; ++i) this->hold(i, scales_[i], zeros_[i], constants);
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      blocks_[i / 2][i % 2] = {{{scales_[i], scales_[i]}},
+                               {{zeros_[i], zeros_[i]}},
+                               constants[WarpOutputs<kParts>::part(i % 2)]};
+    }
     prefetch(step + 1);
+  }
+
+  JC_DEVICE Dequantizer<Config> dequantizer(int chunk, int i) const {
+    return blocks_[(chunk * kChunkK + i / 2 * 8) / Config::kScaleK][i % 2];
   }
 
  private:
@@ -232,6 +222,7 @@ class GlobalScales : public HeldScales<Config, kParts> {
   Offset offsets_[2];
   Scale scales_[2 * kBlocks];
   Int8 zeros_[2 * kBlocks] = {};
+  Dequantizer<Config> blocks_[kBlocks][2];
 };
 
 }  // namespace jc
