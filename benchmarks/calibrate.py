@@ -29,6 +29,7 @@ from benchmarks.sweep import SHAPES_AT_ONCE, cold_microseconds, random_operands
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import cost
 from jax_cutlass._src.kernels.families import direct, mma, simt, tiny
+from jax_cutlass._src.kernels.families.direct.estimate import DirectCosts
 from jax_cutlass._src.kernels.families.thin import ThinPlan
 from jax_cutlass._src.kernels.families.thin.estimate import ThinCosts
 from jax_cutlass._src.kernels.pipelined import PipelineCosts
@@ -61,7 +62,7 @@ _MODELS: dict[str, tuple[list[type], Callable[[Any], bool]]] = {
         lambda plan: issubclass(plan.costs, cost.TensorCoreCosts),
     ),
     "thin": ([ThinCosts], lambda plan: isinstance(plan, ThinPlan)),
-    "direct": ([direct.DirectCosts], lambda plan: isinstance(plan, direct.DirectPlan)),
+    "direct": ([DirectCosts], lambda plan: isinstance(plan, direct.DirectPlan)),
     "xla": ([XlaCosts], lambda plan: False),
 }
 

@@ -7,6 +7,7 @@ import pytest
 
 import jax_cutlass as jc
 from jax_cutlass._src.kernels.families.direct import DirectPlan
+from jax_cutlass._src.kernels.families.direct.tiles import fragments
 from tests.support import ON_GPU, assert_product, gpu, integers, matmul, one_plan, run_stored
 
 pytestmark = [
@@ -32,11 +33,43 @@ def test_any_plan_is_exact_at_any_size(group):
         assert_product(result, a, b)
 
 
+def loads_vectors(plan):
+    return is_direct(plan) and any(x.vector > 1 for x in fragments(plan.problem, plan.tile))
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_any_plan_that_loads_vectors_is_exact(layout):
+    for seed in range(24 if ON_GPU else 6):
+        rng = np.random.default_rng([seed, *layout.encode()])
+        dtype, units = ["bfloat16", "float16", "float32"][seed % 3], rng.choice([2, 4, 8], 3)
+        m, n, k = units * np.ceil(rng.permutation([2, 5, 40]) ** rng.random(3)).astype(int)
+        batch = (3,) * (seed % 2)
+        a = integers(*batch, m, k, dtype=dtype, limit=2)
+        b = integers(*batch, k, n, dtype=dtype, seed=1, limit=2)
+        with one_plan(loads_vectors, pick=int(rng.integers(10**6))):
+            assert_product(run_stored(bool, a, b, layout, precision=None), a, b)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_operands_that_start_inside_a_vector_give_the_same_bits(instruments, layout):
+    rng = np.random.default_rng(0)
+    a, b = (jnp.asarray(rng.standard_normal(x), "float32") for x in [(3, 12, 44), (3, 44, 8)])
+    results = []
+    for instruments.misalignment in (0, 4):
+        with one_plan(lambda x: loads_vectors(x) and x.tile[:3] == (4, 2, 4)):
+            results.append(np.asarray(run_stored(bool, a, b, layout)))
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0], np.float64(a) @ np.float64(b), atol=1e-4)
+
+
 @pytest.mark.parametrize("slices", [1, 4, 64])
-def test_a_nan_reaches_no_other_matrix_and_no_other_row(slices):
-    a, b = integers(3, 7, 2 * slices + 1), integers(3, 2 * slices + 1, 5, seed=1)
+@pytest.mark.parametrize("run", [1, 4])
+def test_a_nan_reaches_no_other_matrix_and_no_other_row(slices, run):
+    k = run * (2 * slices + 1)
+    a, b = integers(3, 7, k), integers(3, k, 5, seed=1)
     a, b = a.at[1].set(jnp.nan).at[2, 6].set(jnp.inf), b.at[1].set(jnp.nan)
-    wanted = one_plan(lambda x: is_direct(x) and x.tile[:3] == (4, 1, slices))
+    wanted = one_plan(lambda x: is_direct(x) and x.tile[:4] == (4, 1, slices, run))
     with wanted, np.errstate(invalid="ignore"):
         assert_product(jax.jit(lambda a, b: matmul(a, b))(a, b), a, b)
 

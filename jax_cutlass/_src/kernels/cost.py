@@ -4,6 +4,8 @@ Costs are cycles of one SM, unless they are said to be relative. benchmarks/cali
 float in a class of costs to timings on an H100.
 """
 
+from collections.abc import Mapping
+
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.ir.sizes import ceil_div
@@ -13,6 +15,8 @@ from jax_cutlass._src.kernels.problem import Problem
 TENSOR_CORE_BYTES = 4096
 # A plan's estimate includes this pause before each kernel, which a profile does not show.
 LAUNCH_GAP = 1000
+
+Counts = Mapping[str, float]  # Each name is that of a member of a class of costs.
 
 
 class CudaCoreCosts:
@@ -33,6 +37,11 @@ class TensorCoreCosts:
     reduce_launch = 2970.0
     reduce_split = 26.1
     partial_byte = 0.0977
+
+
+def weighed(costs: type, counts: Counts) -> float:
+    """Returns the sum of the counts, each times its cost."""
+    return sum(count * float(getattr(costs, name)) for name, count in counts.items())
 
 
 def overlapped(exponent: float, *limits: float) -> float:

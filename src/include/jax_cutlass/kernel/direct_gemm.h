@@ -1,5 +1,5 @@
-// This product is compiled for its exact sizes. It is for those so small that only latency counts.
-// So each thread loads all its terms at once, straight from global memory into registers.
+// This product is compiled for its exact sizes. It is for those that only wait for latency or for
+// memory. So each thread loads all its terms at once, straight from global memory into registers.
 #pragma once
 
 #include "jax_cutlass/arch/thread.h"
@@ -10,25 +10,31 @@ namespace jc {
 
 // Config gives the following.
 //
-//   A, B, Out              each array's Element, kMatrixStride, kRowStride and kColumnStride
+//   A, B, Out              each array's Element, kMatrixStride, kRowStride and kColumnStride.
+//                          K runs along both operands' rows. An operand's loads take kVector
+//                          elements, along K if it is kKMajor
 //   kMatrices, kM, kN, kK  the product's sizes
 //   kRows, kWidth          a thread's rows, and its neighbouring columns, whose number divides kN
 //   kSlices                how many threads share those results, and take turns along K
+//   kRun                   how many neighbouring terms a turn has, which divides kK
 //   kLanes                 how many neighbouring threads belong to one slice
 //   kThreads
 template <class Config>
 struct DirectGemm {
-  using Element = typename Config::A::Element;
+  using A = typename Config::A;
+  using B = typename Config::B;
+  using Element = typename A::Element;
   using Result = typename Config::Out::Element;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = 1;
   static constexpr unsigned kRows = Config::kRows;
   static constexpr int kWidth = Config::kWidth;
   static constexpr unsigned kSlices = Config::kSlices;
+  static constexpr unsigned kRun = Config::kRun;
   static constexpr unsigned kLanes = Config::kLanes;
   static constexpr unsigned kGroup = kLanes * kSlices;
   static constexpr int kSharedFloats = kGroup > kWarpSize ? kRows * kWidth * kThreads : 0;
-  static_assert(kThreads % kGroup == 0 && kLanes <= kWarpSize);
+  static_assert(kThreads % kGroup == 0 && kLanes <= kWarpSize && kRun * kSlices <= Config::kK);
 
   struct Params {
     const Element* a;
@@ -52,9 +58,17 @@ struct DirectGemm {
     const unsigned row = kDown > 1 ? (tile / kAcross - matrix * kDown) * kRows : 0;
     const unsigned column = (kTiles > kAcross ? tile % kAcross : tile) * kWidth;
 
+    const unsigned k = slice * kRun;
+    const Element* a = at<A>(params.a, matrix, row, k);
+    const Element* b = at<B>(params.b, matrix, column, k);
     Accumulators accum = {};
-    multiply(at<typename Config::A>(params.a, matrix, row, slice),
-             at<typename Config::B>(params.b, matrix, slice, column), row, slice, accum);
+    if (__builtin_expect(
+            (A::kVector == 1 || is_aligned(params.a)) && (B::kVector == 1 || is_aligned(params.b)),
+            1)) {
+      multiply(a, b, row, k, accum);
+    } else {
+      multiply_elements(a, b, row, k, accum);
+    }
     add_slices(thread, slice, accum);
     if (!is_inside || slice > 0) return;
     Result* out = at<typename Config::Out>(params.out, matrix, row, column);
@@ -66,7 +80,7 @@ struct DirectGemm {
   }
 
  private:
-  static constexpr unsigned kTerms = (Config::kK - 1) / kSlices + 1;
+  static constexpr unsigned kTerms = ((Config::kK - 1) / (kRun * kSlices) + 1) * kRun;
   using Accumulators = Vector<float, kWidth>[kRows];
 
   // The planner sends only arrays whose offsets fit 32 bits.
@@ -81,26 +95,67 @@ struct DirectGemm {
     return i <= (Config::kM - 1) % kRows || first + i < Config::kM;
   }
 
-  static JC_DEVICE void multiply(const Element* a, const Element* b, unsigned row, unsigned slice,
+  // Returns how far along K a thread's term lies from its first.
+  static JC_CONSTEXPR unsigned k_of(unsigned term) {
+    return term / kRun * (kRun * kSlices) + term % kRun;
+  }
+
+  static JC_DEVICE bool has_term(unsigned first, unsigned term) {
+    return k_of(term) + (kSlices - 1) * kRun < Config::kK || first + k_of(term) < Config::kK;
+  }
+
+  // A thread's terms for kOuter rows of A or columns of B. They stay in their vectors, and the
+  // loads have no branches, so that no load waits for another.
+  template <class Array, unsigned kOuter>
+  struct Fragment {
+    static constexpr unsigned kAlong = Array::kKMajor ? Array::kVector : 1;
+    static constexpr unsigned kAcross = Array::kVector / kAlong;
+    Vector<Element, Array::kVector> vectors[kTerms / kAlong][kOuter / kAcross];
+
+    // In place of what lies outside the matrix, it loads what its first row or its first term has.
+    template <class Has>
+    JC_DEVICE void load(const Element* first, unsigned k, unsigned term, Has has) {
+      if (term % kAlong != 0) return;
+      const unsigned offset = has_term(k, term) ? k_of(term) : 0;
+      JC_UNROLL
+      for (unsigned i = 0; i < kOuter; i += kAcross) {
+        vectors[term / kAlong][i / kAcross] =
+            load_global<Array::kVector>(at<Array>(first, 0, has(i) ? i : 0, offset));
+      }
+    }
+
+    JC_DEVICE float value(unsigned term, unsigned i) const {
+      return to_float(vectors[term / kAlong][i / kAcross][term % kAlong + i % kAcross]);
+    }
+  };
+
+  static JC_DEVICE void multiply(const Element* a, const Element* b, unsigned row, unsigned k,
                                  Accumulators& accum) {
-    Element left[kTerms][kRows] = {};
-    Element right[kTerms][kWidth] = {};
+    Fragment<A, kRows> left;
+    Fragment<B, kWidth> right;
     JC_UNROLL
     for (unsigned term = 0; term < kTerms; ++term) {
-      const unsigned k = term * kSlices;
-      if (k + kSlices > Config::kK && k + slice >= Config::kK) continue;
-      JC_UNROLL
-      for (int j = 0; j < kWidth; ++j)
-        right[term][j] = load_global<1>(at<typename Config::B>(b, 0, k, j))[0];
-      JC_UNROLL
-      for (unsigned i = 0; i < kRows; ++i) {
-        if (has_row(row, i)) left[term][i] = load_global<1>(at<typename Config::A>(a, 0, i, k))[0];
-      }
+      right.load(b, k, term, [](unsigned /*j*/) { return true; });
+      left.load(a, k, term, [&](unsigned i) { return has_row(row, i); });
     }
     JC_UNROLL
     for (unsigned term = 0; term < kTerms; ++term) {
       for_each(accum, [&](float& sum, unsigned i, unsigned j) {
-        sum = multiply_add(to_float(left[term][i]), to_float(right[term][j]), sum);
+        const float next = multiply_add(left.value(term, i), right.value(term, j), sum);
+        sum = has_term(k, term) ? next : sum;
+      });
+    }
+  }
+
+  // This adds the same terms in the same order, for operands that start inside a vector.
+  static JC_DEVICE void multiply_elements(const Element* a, const Element* b, unsigned row,
+                                          unsigned k, Accumulators& accum) {
+    JC_UNROLL_BY(1)
+    for (unsigned term = 0; k + k_of(term) < Config::kK; ++term) {
+      for_each(accum, [&](float& sum, unsigned i, unsigned j) {
+        const Element left = load_global<1>(at<A>(a, 0, has_row(row, i) ? i : 0, k_of(term)))[0];
+        const Element right = load_global<1>(at<B>(b, 0, j, k_of(term)))[0];
+        sum = multiply_add(to_float(left), to_float(right), sum);
       });
     }
   }

@@ -1,19 +1,19 @@
 """The thin kernel's cost model. It counts a plan's work, and weighs each kind by a fitted cost."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels import cost
+from jax_cutlass._src.kernels.cost import Counts
 from jax_cutlass._src.kernels.families.thin.shared_tile import SharedTile
 from jax_cutlass._src.kernels.families.thin.tiles import ThinTile, step_bytes
 from jax_cutlass._src.kernels.problem import Problem
 
 _SPREAD_BYTES = 2**26  # L2 no longer gathers the writes of resident blocks that have so many.
-
-Counts = Mapping[str, float]  # Each name is that of a cost below.
 
 
 class ThinCosts:
@@ -103,11 +103,7 @@ class Work(NamedTuple):
 
 
 def cycles(work: Work, gpu: Gpu) -> float:
-    costs = ThinCosts
-
-    def total(counts: Counts) -> float:
-        return sum(count * float(getattr(costs, name)) for name, count in counts.items())
-
+    costs, total = ThinCosts, functools.partial(cost.weighed, ThinCosts)
     moving, computing = total(work.moving), total(work.computing)
     units = moving + computing, total(work.shared), total(work.l2)
     issue = costs.block + cost.overlapped(costs.unit_overlap, *units)
