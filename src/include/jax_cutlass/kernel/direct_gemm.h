@@ -1,5 +1,5 @@
-// This product is compiled for its exact sizes. It is for those that only wait for latency or for
-// memory. So each thread loads all its terms at once, straight from global memory into registers.
+// This kernel is compiled for one shape. It suits products that are bound by latency or by memory,
+// so each thread loads all its terms at once, straight from global memory into registers.
 #pragma once
 
 #include "jax_cutlass/arch/thread.h"
@@ -12,11 +12,12 @@ namespace jc {
 //
 //   A, B, Out              each array's Element, kMatrixStride, kRowStride and kColumnStride.
 //                          K runs along both operands' rows. An operand's loads take kVector
-//                          elements, along K if it is kKMajor
+//                          elements, along K if it is kKMajor. kVector divides the thread's run,
+//                          rows or columns, that axis of the operand, and its other strides
 //   kMatrices, kM, kN, kK  the product's sizes
 //   kRows, kWidth          a thread's rows, and its neighbouring columns, whose number divides kN
-//   kSlices                how many threads share those results, and take turns along K
-//   kRun                   how many neighbouring terms a turn has, which divides kK
+//   kSlices                how many threads share those results, in interleaved runs of K
+//   kRun                   how many neighbouring terms a run has, which divides kK
 //   kLanes                 how many neighbouring threads belong to one slice
 //   kThreads
 template <class Config>
@@ -35,6 +36,8 @@ struct DirectGemm {
   static constexpr unsigned kGroup = kLanes * kSlices;
   static constexpr int kSharedFloats = kGroup > kWarpSize ? kRows * kWidth * kThreads : 0;
   static_assert(kThreads % kGroup == 0 && kLanes <= kWarpSize && kRun * kSlices <= Config::kK);
+  static_assert(Config::kK % kRun == 0 && Config::kN % kWidth == 0);
+  static_assert(A::kKMajor || Config::kM % A::kVector == 0);
 
   struct Params {
     const Element* a;
@@ -108,24 +111,26 @@ struct DirectGemm {
   // loads have no branches, so that no load waits for another.
   template <class Array, unsigned kOuter>
   struct Fragment {
-    static constexpr unsigned kAlong = Array::kKMajor ? Array::kVector : 1;
-    static constexpr unsigned kAcross = Array::kVector / kAlong;
-    Vector<Element, Array::kVector> vectors[kTerms / kAlong][kOuter / kAcross];
+    static constexpr unsigned kVectorK = Array::kKMajor ? Array::kVector : 1;
+    static constexpr unsigned kVectorOuter = Array::kVector / kVectorK;
+    static_assert(kRun % kVectorK == 0 && kOuter % kVectorOuter == 0);
+    Vector<Element, Array::kVector> vectors[kTerms / kVectorK][kOuter / kVectorOuter];
 
-    // In place of what lies outside the matrix, it loads what its first row or its first term has.
+    // A load that would be out of range reads the thread's first row or first term instead.
     template <class Has>
     JC_DEVICE void load(const Element* first, unsigned k, unsigned term, Has has) {
-      if (term % kAlong != 0) return;
+      if (term % kVectorK != 0) return;
       const unsigned offset = has_term(k, term) ? k_of(term) : 0;
       JC_UNROLL
-      for (unsigned i = 0; i < kOuter; i += kAcross) {
-        vectors[term / kAlong][i / kAcross] =
+      for (unsigned i = 0; i < kOuter; i += kVectorOuter) {
+        vectors[term / kVectorK][i / kVectorOuter] =
             load_global<Array::kVector>(at<Array>(first, 0, has(i) ? i : 0, offset));
       }
     }
 
     JC_DEVICE float value(unsigned term, unsigned i) const {
-      return to_float(vectors[term / kAlong][i / kAcross][term % kAlong + i % kAcross]);
+      return to_float(
+          vectors[term / kVectorK][i / kVectorOuter][term % kVectorK + i % kVectorOuter]);
     }
   };
 
@@ -147,7 +152,7 @@ struct DirectGemm {
     }
   }
 
-  // This adds the same terms in the same order, for operands that start inside a vector.
+  // This adds the same terms in the same order, for operands that are not 16-byte aligned.
   static JC_DEVICE void multiply_elements(const Element* a, const Element* b, unsigned row,
                                           unsigned k, Accumulators& accum) {
     JC_UNROLL_BY(1)

@@ -1,4 +1,4 @@
-"""The family for products that only wait for latency or for memory (kernel/direct_gemm.h).
+"""The family for products that are bound by latency or by memory (kernel/direct_gemm.h).
 
 Each of its kernels is compiled for one shape, and loads its operands straight into registers.
 """

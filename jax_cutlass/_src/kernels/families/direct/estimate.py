@@ -40,10 +40,10 @@ class DirectCosts:
     l2_byte = 0.005
     stored_line = 2.45
     reader = 4.43  # Blocks that read the same bytes take turns.
-    # These count as so many bytes of memory's bandwidth. A run is contiguous, and a part is less
-    # than a sector.
+    # These count as so many bytes of memory's bandwidth. A piece is contiguous, and a part is
+    # less than a sector.
     read_byte = 0.911
-    read_run = 7.37
+    read_piece = 7.37
     written_byte = 0.895
     written_part = 5.95
     unabsorbed_byte = 0.0709
@@ -60,13 +60,13 @@ class Work(NamedTuple):
     queue: Counts
     delays: Counts
     blocks: int  # The busiest SM has so many,
-    waves: int  # which take so many turns.
+    waves: int  # which run in so many waves.
 
 
 class Read(NamedTuple):
     """What a block reads of an operand."""
 
-    runs: int
+    pieces: int
     nbytes: int
 
 
@@ -93,10 +93,10 @@ def work_of(problem: Problem, gpu: Gpu, tile: DirectTile) -> Work:
     )
     stores = tile.rows * warps * shuffled / tile.slices
     sectors = _units(places, result_size, SECTOR_BYTES)
-    is_cut = (tile.rows > 1 and n * result_size % SECTOR_BYTES > 0) or (
+    has_partial_sectors = (tile.rows > 1 and n * result_size % SECTOR_BYTES > 0) or (
         storing * tile.width * result_size < sectors * SECTOR_BYTES
     )
-    parts = stores * is_cut * min(sectors, 2 * ceil_div(storing * tile.width, n))
+    parts = stores * has_partial_sectors * min(sectors, 2 * ceil_div(storing * tile.width, n))
 
     count, down = tile.threads // tile.slices * tile.width, ceil_div(m, tile.rows)
     rows, columns = min(m, tile.rows * ceil_div(count, n)), min(count, n)
@@ -104,23 +104,23 @@ def work_of(problem: Problem, gpu: Gpu, tile: DirectTile) -> Work:
     a_read, b_read = _read(a.operand, rows, m, k, size), _read(b.operand, columns, n, k, size)
     a_readers, b_readers = n / columns, m / rows
 
-    registers = round_up(a.registers + b.registers + tile.sums + _OTHER_REGISTERS, 8)
+    registers = round_up(a.registers + b.registers + tile.accumulators + _OTHER_REGISTERS, 8)
     occupancy = gpu.occupancy(tile.threads, 2**16 // (tile.threads * registers), 0)
     *operands, result = problem.array_bytes
     return Work(
         thread={
             "load": a.loads + b.loads,
             "conversion": values * (size == 2),
-            "product": terms * tile.sums,
-            "shuffle": tile.sums * math.log2(shuffled),
+            "product": terms * tile.accumulators,
+            "shuffle": tile.accumulators * math.log2(shuffled),
             "barrier": has_barrier,
-            "partial_sum": has_barrier * tile.sums * tile.slices / shuffled,
+            "partial_sum": has_barrier * tile.accumulators * tile.slices / shuffled,
         },
-        issue={"block": 1, "warp_product": warps * terms * tile.sums},
+        issue={"block": 1, "warp_product": warps * terms * tile.accumulators},
         l1={
             "loaded_line": warps * lines,
             "lane_byte": warps * values * size,
-            "exchange": warps * tile.sums * (math.log2(shuffled) + 2 * has_barrier),
+            "exchange": warps * tile.accumulators * (math.log2(shuffled) + 2 * has_barrier),
         },
         l2={
             "l2_byte": matrices * (a_read.nbytes + b_read.nbytes),
@@ -128,7 +128,7 @@ def work_of(problem: Problem, gpu: Gpu, tile: DirectTile) -> Work:
         },
         memory={
             "read_byte": sum(operands),
-            "read_run": blocks * (a_read.runs / a_readers + b_read.runs / b_readers),
+            "read_piece": blocks * (a_read.pieces / a_readers + b_read.pieces / b_readers),
             "written_byte": result,
             "written_part": blocks * parts,
             "unabsorbed_byte": max(0, sum(operands) + result - _ABSORBED_BYTES),
@@ -143,14 +143,14 @@ def work_of(problem: Problem, gpu: Gpu, tile: DirectTile) -> Work:
 def _first_warp(
     problem: Problem, tile: DirectTile, a: Operand, b: Operand
 ) -> list[tuple[int, ...]]:
-    """Returns the offsets of its lanes' first elements in A, in B and in the result."""
+    """Returns the offsets of the first warp's first elements in A, in B and in the result."""
     down, across, out = ceil_div(problem.m, tile.rows), problem.n // tile.width, problem.out
     places = []
     for lane in range(WARP):
-        group, turn = divmod(lane // tile.lanes, tile.slices)
+        group, slice_index = divmod(lane // tile.lanes, tile.slices)
         band, column = divmod(group * tile.lanes + lane % tile.lanes, across)
         matrix, row = divmod(band % (problem.matrices * down), down)
-        row, column, k = row * tile.rows, column * tile.width, turn * tile.run
+        row, column, k = row * tile.rows, column * tile.width, slice_index * tile.run
         result = matrix * sum(out.batch_strides) + row * out.stride + column
         places.append((a.offset(matrix, row, k), b.offset(matrix, column, k), result))
     return list(zip(*places, strict=True))
@@ -164,5 +164,5 @@ def _units(offsets: tuple[int, ...], element_bytes: int, unit_bytes: int) -> int
 def _read(operand: Operand, rows: int, all_rows: int, k: int, size: int) -> Read:
     if operand.k_major or rows == all_rows:
         return Read(1, rows * k * size)
-    is_cut = math.gcd(rows, all_rows) * size % SECTOR_BYTES > 0
-    return Read(k, k * (round_up(rows * size, SECTOR_BYTES) + SECTOR_BYTES * is_cut))
+    has_partial_sectors = math.gcd(rows, all_rows) * size % SECTOR_BYTES > 0
+    return Read(k, k * (round_up(rows * size, SECTOR_BYTES) + SECTOR_BYTES * has_partial_sectors))

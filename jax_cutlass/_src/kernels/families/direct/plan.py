@@ -46,7 +46,7 @@ class DirectPlan(Plan):
             headers=["kernel/direct_gemm.h"],
             definitions=[
                 *(
-                    array(name, problem.a.dtype, x[:3], kKMajor=x.k_major, kVector=vector)
+                    array(name, problem.a.dtype, x.strides, kKMajor=x.k_major, kVector=vector)
                     for name, (x, vector, _, _) in operands
                 ),
                 array("Out", out.dtype, (sum(out.batch_strides), out.stride, 1)),
@@ -67,7 +67,7 @@ class DirectPlan(Plan):
             params={"a": problem.a.buffers[0], "b": problem.b.buffers[0], "out": out.buffers[0]},
             grid=(tile.blocks(problem), 1, 1),
             threads=tile.threads,
-            shared_floats=tile.sums * tile.threads * (tile.lanes * tile.slices > WARP),
+            shared_floats=tile.accumulators * tile.threads * (tile.lanes * tile.slices > WARP),
         )
         return [launch]
 

@@ -21,17 +21,17 @@ class DirectTile(NamedTuple):
 
     rows: int
     width: int
-    slices: int  # So many threads share a tile, and take turns along K.
-    run: int  # A turn has so many terms.
+    slices: int  # So many threads share a tile, in interleaved runs of K.
+    run: int  # A run has so many neighbouring terms.
     lanes: int  # So many neighbouring threads belong to one slice.
     threads: int
 
     @property
-    def sums(self) -> int:
+    def accumulators(self) -> int:
         return self.rows * self.width
 
     def terms(self, k: int) -> int:
-        """Returns those of each of a thread's sums."""
+        """Returns how many terms a thread adds to each accumulator."""
         return ceil_div(k, self.run * self.slices) * self.run
 
     def blocks(self, problem: Problem) -> int:
@@ -56,6 +56,10 @@ class Operand(NamedTuple):
         most = VECTOR_BYTES // ELEMENT_BYTES[matrices.dtype] if k_major or row == 1 else 1
         return cls(batch, row, column, k_major, math.gcd(most, line, other, batch))
 
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.matrix_stride, self.row_stride, self.column_stride
+
     def offset(self, matrix: int, row: int, k: int) -> int:
         return matrix * self.matrix_stride + row * self.row_stride + k * self.column_stride
 
@@ -74,7 +78,7 @@ def operands(problem: Problem) -> tuple[Operand, Operand]:
 
 
 def fragments(problem: Problem, tile: DirectTile) -> list[Fragment]:
-    """Returns those of A and of B."""
+    """Returns a thread's fragment of A and its fragment of B."""
     found, size = [], ELEMENT_BYTES[problem.a.dtype]
     for operand, rows in zip(operands(problem), (tile.rows, tile.width), strict=True):
         vector = math.gcd(operand.alignment, tile.run if operand.k_major else rows)
@@ -95,8 +99,8 @@ def tiles(problem: Problem) -> Iterator[DirectTile]:
     for rows, width, slices in itertools.product(sorted(heights), widths, counts):
         run = min(longest, 2 ** ((k // slices).bit_length() - 1))
         own = DirectTile(rows, width, slices, run, 1, slices)
-        registers = own.sums + sum(x.registers for x in fragments(problem, own))
-        if registers > _MAX_REGISTERS or own.sums * own.terms(k) > _MAX_PRODUCTS:
+        registers = own.accumulators + sum(x.registers for x in fragments(problem, own))
+        if registers > _MAX_REGISTERS or own.accumulators * own.terms(k) > _MAX_PRODUCTS:
             continue
         sides = (8, WARP) if is_across and slices > 1 else (1,)
         for lanes, threads in itertools.product(sides, (64, 128, 256, 512)):
