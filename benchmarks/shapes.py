@@ -12,6 +12,7 @@ import jax
 from benchmarks.rows import BFLOAT16, FLOAT32, TF32, Numerics, Row, fused, plain
 from benchmarks.tables import EPILOGUES
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
+from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.ir.sizes import round_up
 from jax_cutlass._src.kernels import layout
 from jax_cutlass._src.kernels.prebuilt import plain_problem
@@ -76,9 +77,15 @@ def large_problem(shape: Shape, number: int) -> Problem:
     if number % 2 == 0:
         return shape.problem()
     row = fused(BFLOAT16, "large", EPILOGUES[number // 2 % len(EPILOGUES)], shape[:3])
-    (call,) = (e for e in jax.make_jaxpr(row.ours)(*row.operands).eqns if e.primitive is gemm_p)
-    gemm = filled(call.params["gemm"], (var.aval for var in call.invars)).without_definitions()
-    return next(layout.problems(with_arguments(gemm), tensor_cores=True))
+    return next(layout.problems(traced_gemm(row), tensor_cores=True))
+
+
+def traced_gemm(row: Row) -> Gemm:
+    """Returns the row's one product as the planner receives it."""
+    jaxpr = jax.make_jaxpr(row.ours)(*jax.eval_shape(row.store, *row.operands))
+    (call,) = (eqn for eqn in jaxpr.eqns if eqn.primitive is gemm_p)
+    gemm = filled(call.params["gemm"], (var.aval for var in call.invars))
+    return with_arguments(gemm.without_definitions())
 
 
 def large_shapes(seed: int) -> Iterator[Shape]:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import timing
+from benchmarks import invariance, timing
 from benchmarks.alternatives import PADDED, TRANSPOSED
 from benchmarks.report import write_report
 from benchmarks.rows import FLOAT32, Alternative, plain
 from benchmarks.tables import TABLES, select
+from jax_cutlass._src.ir.gpu import GPUS
 from jax_cutlass._src.runtime.backend import BACKENDS
 from jax_cutlass._src.runtime.binary import Binary
 from tests.support import ON_GPU, kernel_calls
@@ -91,3 +92,11 @@ def test_a_scan_keeps_its_values_near_one(row):
     operands = timing.random_set(dataclasses.replace(row, shapes=shapes), 0)
     result = jax.tree.leaves(jax.jit(row.baseline)(*operands))[0]
     assert 0.7 < result.astype(jnp.float32).std() < 1.5
+
+
+@pytest.mark.parametrize("kind", invariance.ROWS)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_the_cost_of_invariance_compares_plans_with_and_without_it(kind, batch_invariant):
+    plan = invariance.plan_for(invariance.ROWS[kind][-1], GPUS[90], batch_invariant=batch_invariant)
+    assert plan.problem.gemm.batch_invariant == batch_invariant
+    assert bool(plan.problem.gemm.quantization) == (kind == "int4")
