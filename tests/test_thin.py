@@ -143,12 +143,33 @@ def test_a_batch_invariant_product_applies_its_function():
 @pytest.mark.parametrize("layout", ["nn", "tt"])
 def test_batch_invariant_rows_have_the_bits_of_the_other_kernels(dtype, precision, layout):
     """On a GPU, this shows that mma.sync and wgmma round alike, at any exponent."""
-    (m, n, k), rng = (
-        (64, 1000, 4099 if layout == "nn" else 699)
-        if ON_GPU
-        else (9, 12, 1099 if precision else 75),
-        np.random.default_rng(0),
-    )
+    if ON_GPU:
+        sizes, picks = (64, 1000, 4099 if layout == "nn" else 699), range(0, 70, 7)
+    else:
+        sizes, picks = (9, 12, 1099 if precision else 75), (0, 35)
+    assert_invariant(dtype, precision, layout, sizes, [thin_plan(pick=pick) for pick in picks])
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("dtype", "precision", "layout", "k"),
+    [
+        ("float32", "highest", "nn", 512),
+        ("float32", "highest", "nt", 770),
+        ("float32", "highest", "tn", 1099),
+        ("float32", None, "nn", 2048),
+        ("bfloat16", None, "nt", 2053),
+        ("float16", None, "tt", 3101),
+    ],
+)
+def test_slices_sum_segments_in_the_order_of_the_other_kernels(dtype, precision, layout, k):
+    picks = range(6 if ON_GPU else 2)
+    plans = [thin_plan(lambda plan: plan.tile.slices > 1, pick) for pick in picks]
+    assert_invariant(dtype, precision, layout, (3, 24, k), plans)
+
+
+def assert_invariant(dtype, precision, layout, sizes, plans):
+    (m, n, k), rng = sizes, np.random.default_rng(0)
     low, high = (-24, 12) if dtype == "float16" else (-80, 20)
 
     def spread(*shape):
@@ -159,8 +180,8 @@ def test_batch_invariant_rows_have_the_bits_of_the_other_kernels(dtype, precisio
     options = {"batch_invariant": True, "preferred_element_type": "float32"}
     with only_plans(lambda plan: not isinstance(plan, ThinPlan)):
         theirs = np.asarray(run(a, b, layout, precision, **options))
-    for pick in range(0, 70, 7 if ON_GPU else 35):
-        with thin_plan(pick=pick):
+    for plan in plans:
+        with plan:
             ours = np.asarray(run(a, b, layout, precision, **options))
         np.testing.assert_array_equal(ours.view(np.uint32), theirs.view(np.uint32))
 

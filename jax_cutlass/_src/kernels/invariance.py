@@ -1,8 +1,9 @@
 """The order in which every kernel adds a row's terms under `batch_invariant=True`.
 
 A long K is cut into segments. Each is summed from zero in the order of K, and those sums are then
-added in order. For a few rows, each segment is a split of K. For many rows the partial results
-would take too much memory, so one block sums all segments, with a second set of accumulators.
+added in order. For a few rows, each segment is a split of K, or a slice of one block if all of K
+fits its shared memory. For many rows the partial results would take too much memory, so one block
+sums all segments, with a second set of accumulators.
 
 The segments depend only on K, the types and the precision. They cannot depend on N, because a
 library may put the weights on the left, and a mesh may shard them differently for another batch.

@@ -19,6 +19,7 @@ namespace jc {
 //   kTileK, kSplitK, kStages  a stage's and a block's part of K, and the stages in shared memory
 //   kSubtileM, kSubtileN      a subtile's accumulators
 //   kSlices                   how many subtiles share those accumulators
+//   kSegmentK                 0 if slices take interleaved steps, or else each one's length of K
 //   kUnroll                   how many of the operator's steps along K are unrolled
 //   kRowsFirst                whether neighbouring blocks take tiles that lie one below the other
 //   kStagesResult             whether results pass through shared memory on their way out
@@ -47,6 +48,9 @@ class ThinGemm {
 
   static constexpr bool kLoops = Config::kSplitK > kTileK;
   static constexpr int kGroups = Config::kThreads / Op::kLanes;
+  static constexpr int kSegmentK = Config::kSegmentK;
+  static_assert(kSegmentK == 0 || (kTileK == Config::kK && kSegmentK % kStep == 0 &&
+                                   kSlices == count(kTileK, kSegmentK)));
   static_assert(!kLoops || (kSubtiles <= kGroups && kTileK % kStep == 0 && kStages > 1));
 
   static constexpr int kStageFloats = A::kFloats + B::kFloats;
@@ -175,10 +179,30 @@ class ThinGemm {
   }
 
   JC_DEVICE void multiply(Subtile& subtile, int stage, int slot) const {
-    constexpr int kRest = Config::kK % kStep;
     const Element* a = first_element<A>(buffer(slot), rows_, subtile.matrix);
     const Element* b = first_element<B>(buffer(slot) + A::kFloats, columns_, subtile.matrix);
-    const int length = k_of(stage).size;
+    if constexpr (kSegmentK > 0) {
+      multiply_segment(subtile, a, b);
+    } else {
+      multiply_interleaved(subtile, a, b, k_of(stage).size);
+    }
+  }
+
+  static JC_DEVICE void multiply_segment(Subtile& subtile, const Element* a, const Element* b) {
+    constexpr int kRest = Config::kK % kStep;
+    const Range segment = range<Config::kK, kSegmentK>(subtile.slice);
+    JC_UNROLL_BY(Config::kUnroll)
+    for (int step = 0; step < segment.size / kStep; ++step)
+      subtile.op.template multiply<kStep>(a, b, segment.first + step * kStep);
+    if constexpr (kRest > 0) {
+      if (subtile.slice == kSlices - 1)
+        subtile.op.template multiply<kRest>(a, b, Config::kK - kRest);
+    }
+  }
+
+  static JC_DEVICE void multiply_interleaved(Subtile& subtile, const Element* a, const Element* b,
+                                             int length) {
+    constexpr int kRest = Config::kK % kStep;
     const int steps = static_cast<int>(static_cast<unsigned>(length) / kStep);
     if (length == kTileK) {
       JC_UNROLL_BY(Config::kUnroll)

@@ -117,6 +117,7 @@ class ThinPlan(TiledPlan):
                 "kSubtileM": tile.subtile_m,
                 "kSubtileN": tile.subtile_n,
                 "kSlices": tile.slices,
+                "kSegmentK": self.segment_k,
                 "kUnroll": self._unroll,
                 # Blocks that run together then share the larger operand, unless K is very short.
                 "kRowsFirst": problem.m < min(problem.n, 4 * problem.k),
@@ -148,7 +149,7 @@ class ThinPlan(TiledPlan):
 
     @property
     def _unroll(self) -> int:
-        """Without slices of K, a few warps must hide the latency of their loads alone."""
+        """With few slices of K, a few warps must hide the latency of their loads alone."""
         tile = self.tile
         if self.problem.gemm.batch_invariant and tile.accumulators <= 8:
             return 16 if tile.uses_mma else 8
@@ -181,7 +182,8 @@ class ThinPlan(TiledPlan):
         lines, line = (sides[axis] for axis in axes)
         if not tile.uses_mma:
             parts = (tile.matrices, tile.down, tile.across, tile.slices)
-            access = _simt_access(*parts, VECTOR_BYTES // ELEMENT_BYTES[problem.a.dtype], axes)
+            step = VECTOR_BYTES // ELEMENT_BYTES[problem.a.dtype]
+            access = _simt_access(*parts, self.segment_k or step, step, axes)
         elif _K not in axes:
             access = _mma_access(min(8, lines), 2, 2, is_transposed=False)
         else:  # ldmatrix reads aligned 16-bit lines alike, along whichever axis they run.
@@ -199,12 +201,15 @@ class ThinPlan(TiledPlan):
 
 @cached_while_planning
 def _simt_access(
-    matrices: int, down: int, across: int, slices: int, step: int, axes: tuple[int, int]
+    matrices: int, down: int, across: int, slices: int, apart: int, step: int, axes: tuple[int, int]
 ) -> Access:
-    """Lanes count through a tile's columns, its rows, its matrices, and then the slices of K."""
+    """Lanes count through a tile's columns, its rows, its matrices, and then the slices of K.
+
+    Neighbouring slices start so many values of K `apart`.
+    """
     parts, lanes = matrices * down * across, set()
     for lane in range(min(WARP, parts * slices)):
-        place = lane // across % down, lane % across, lane // parts * step
+        place = lane // across % down, lane % across, lane // parts * apart
         lanes.add((lane % parts // (down * across), place[axes[0]], place[axes[1]]))
     return Access(frozenset(lanes), step if axes[1] == _K else 1)
 

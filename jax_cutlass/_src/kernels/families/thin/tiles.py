@@ -73,14 +73,13 @@ def step_bytes(uses_mma: bool) -> int:
 
 def tiles_and_splits(problem: Problem, gpu: Gpu) -> Iterator[tuple[ThinTile, int]]:
     """Yields each tile with a block's part of K."""
-    size, may_slice = ELEMENT_BYTES[problem.a.dtype], not problem.gemm.batch_invariant
+    size, segment = ELEMENT_BYTES[problem.a.dtype], segment_k(problem) or problem.k
     for uses_mma in _operators(problem):
         for block in _blocks(problem, uses_mma):
             for split_k, tile_k, stages in _pipelines(problem, gpu, block):
+                fixed = ceil_div(split_k, segment) if problem.gemm.batch_invariant else None
                 for threads in (64, 128, 256):
-                    subtile = _subtile(
-                        block, tile_k, size, threads, uses_mma, stages > 1, may_slice
-                    )
+                    subtile = _subtile(block, tile_k, size, threads, uses_mma, stages > 1, fixed)
                     if subtile is not None:
                         tile = ThinTile(*block, tile_k, *subtile, stages, threads, uses_mma, False)
                         yield from ((x, split_k) for x in _ways_to_store(problem, tile))
@@ -128,8 +127,10 @@ def _pipelines(problem: Problem, gpu: Gpu, block: Block) -> Iterator[tuple[int, 
     is_cut = any(side < min(size, 16) for side, size in zip(block[1:], whole, strict=True))
     shares = () if is_cut else (1, 2, 4, 8, 16)
     lengths = split_lengths(problem, (gpu.sms * x // 4 // tiles for x in shares), 4 * step)
-    if not segment_k(problem):  # A block here cannot sum segments apart.
+    if not segment_k(problem):
         lengths = [k, *(x for x in lengths if each * x >= _MIN_SPLIT_BYTES)]
+    elif each * k <= _MAX_SINGLE_STAGE_BYTES:  # Slices sum the segments apart, within one stage.
+        yield k, k, 1
     for length in lengths:
         if each * length <= _MAX_SINGLE_STAGE_BYTES:
             yield length, length, 1
@@ -144,11 +145,12 @@ def _pipelines(problem: Problem, gpu: Gpu, block: Block) -> Iterator[tuple[int, 
 
 @cached_while_planning
 def _subtile(
-    block: Block, k: int, size: int, threads: int, uses_mma: bool, loops: bool, may_slice: bool
+    block: Block, k: int, size: int, threads: int, uses_mma: bool, loops: bool, fixed: int | None
 ) -> tuple[int, int, int] | None:
     """Returns the subtile's sides and the slices that take a thread fewest instructions.
 
-    In a loop over K, each group of threads keeps one subtile. There may then be none that fits.
+    Under `batch_invariant`, the number of slices is `fixed`. In a loop over K, each group of
+    threads keeps one subtile. There may then be none that fits.
     """
     groups, (unit_m, unit_n) = (threads // WARP, (16, 8)) if uses_mma else (threads, (1, 1))
     steps, found = ceil_div(k * size, step_bytes(uses_mma)), []
@@ -166,8 +168,8 @@ def _subtile(
         else:
             step, ends = min(k, VECTOR_BYTES // size) * (2 * (m + n) + m * n), 20 + 2 * m * n
         step *= 8 if loops else 1  # A typical loop has so many stages.
-        most = min(steps, groups // parts, _MAX_SLICES if may_slice else 1)
-        for slices in {1, 2 ** max(0, most.bit_length() - 1)}:
+        most = min(steps, groups // parts, _MAX_SLICES)
+        for slices in {fixed} if fixed else {1, 2 ** max(0, most.bit_length() - 1)}:
             work = ceil_div(parts * slices, groups) * (ends + ceil_div(steps, slices) * step)
             adding = 30 + 2 * slices * ceil_div(block.matrices * block.m * block.n, threads)
             found.append((work + adding * (slices > 1), (m, n, slices)))
