@@ -101,6 +101,14 @@ def test_slices_of_a_stack_may_start_inside_a_vector(dtype):
     assert_product(products, a, b)
 
 
+@pytest.mark.every_case
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", "highest"), ("bfloat16", None)])
+def test_a_partial_result_may_start_inside_a_vector(dtype, precision):
+    a, b = operands(dtype, 35, 41, 600)
+    with thin_plan(lambda plan: plan.splits > 1 and plan.tile.stages_result):
+        assert_product(run(a, b, "nn", precision), a, b)
+
+
 def test_a_batch_may_lie_between_the_rows_and_k():
     a, b = integers(9, 5, 7, dtype="bfloat16"), integers(7, 5, 11, dtype="bfloat16")
     numbers, options = (((2,), (0,)), ((1,), (1,))), {"implementation": "cuda"}

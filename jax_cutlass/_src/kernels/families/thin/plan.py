@@ -182,8 +182,8 @@ class ThinPlan(TiledPlan):
         lines, line = (sides[axis] for axis in axes)
         if not tile.uses_mma:
             parts = (tile.matrices, tile.down, tile.across, tile.slices)
-            step = VECTOR_BYTES // ELEMENT_BYTES[problem.a.dtype]
-            access = _simt_access(*parts, self.segment_k or step, step, axes)
+            vector = VECTOR_BYTES // ELEMENT_BYTES[problem.a.dtype]
+            access = _simt_access(*parts, self.segment_k or vector, vector, axes)
         elif _K not in axes:
             access = _mma_access(min(8, lines), 2, 2, is_transposed=False)
         else:  # ldmatrix reads aligned 16-bit lines alike, along whichever axis they run.
