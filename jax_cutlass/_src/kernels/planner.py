@@ -59,7 +59,7 @@ _COMPILE_MARGIN = 1.03  # So must a kernel that is compiled for one shape.
 # Up to this K, float32 multiply-adds err no more than three passes in TF32 do.
 _SHORT_K = 32
 # Both estimates err by about a tenth. We take a product up to this ratio of ours to XLA's.
-XLA_MARGIN = 1.03
+XLA_MARGIN = 1.04
 _FEW_RESULTS = 64
 
 

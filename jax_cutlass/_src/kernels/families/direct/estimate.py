@@ -18,35 +18,35 @@ _ABSORBED_BYTES = 3e7  # Up to about this size, L2 takes writes without making r
 
 
 class DirectCosts:
-    latency = 2410.0
-    size_latency = 45.1  # This is added for each doubling of the operands.
+    latency = 2550.0
+    size_latency = 44.6  # This is added for each doubling of the operands.
     # These are a thread's own time. A partial sum is one that another warp has made.
-    load = 6.36
-    conversion = 4.03
-    product = 1.74
-    shuffle = 7.86
-    barrier = 163.0
-    partial_sum = 3.91
+    load = 6.0
+    conversion = 3.31
+    product = 1.43
+    shuffle = 6.29
+    barrier = 176.0
+    partial_sum = 4.42
     # Each further wave of blocks takes this long, and so many times a thread's own time.
-    wave = 1790.0
-    wave_share = 2.02
-    overlap = 3.87  # This is the exponent for `overlapped`.
+    wave = 2040.0
+    wave_share = 2.31
+    overlap = 4.69  # This is the exponent for `overlapped`.
     # A block keeps its SM's schedulers, its L1 and its path to L2 busy side by side.
-    block = 144.0
-    warp_product = 0.2
-    loaded_line = 0.755
-    lane_byte = 0.301
-    exchange = 0.918
-    l2_byte = 0.005
-    stored_line = 2.45
-    reader = 4.43  # Blocks that read the same bytes take turns.
+    block = 128.0
+    warp_product = 0.207
+    loaded_line = 0.948
+    lane_byte = 0.245
+    exchange = 0.981
+    l2_byte = 0.00171
+    stored_line = 2.95
+    reader = 4.4  # Blocks that read the same bytes take turns.
     # These count as so many bytes of memory's bandwidth. A piece is contiguous, and a part is
     # less than a sector.
-    read_byte = 0.911
-    read_piece = 7.37
-    written_byte = 0.895
-    written_part = 5.95
-    unabsorbed_byte = 0.0709
+    read_byte = 0.928
+    read_piece = 8.9
+    written_byte = 0.913
+    written_part = 5.72
+    unabsorbed_byte = 0.0626
 
 
 class Work(NamedTuple):

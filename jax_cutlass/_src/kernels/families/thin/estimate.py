@@ -14,61 +14,63 @@ from jax_cutlass._src.kernels.families.thin.tiles import ThinTile, step_bytes
 from jax_cutlass._src.kernels.problem import Problem
 
 _SPREAD_BYTES = 2**26  # L2 no longer gathers the writes of resident blocks that have so many.
+_BANKS_BYTES = 4 * WARP
 
 
 class ThinCosts:
-    latency = 1720.0
+    latency = 1600.0
     # These add to it, for a pass through shared memory, a loop over K, mma.sync, a tile with
     # partial vectors, each doubling of the grid, and each resident warp of an SM.
-    staged_latency = 112.0
-    summed_latency = 249.0
-    loop_latency = 10.0
-    mma_latency = 182.0
+    staged_latency = 104.0
+    summed_latency = 352.0
+    loop_latency = 9.91
+    mma_latency = 190.0
     odd_latency = 1.56
-    grid_latency = 45.6
+    grid_latency = 58.4
     warp_latency = 0.142
     # These add to it for each block that reads an element from L2, and for storing half sectors.
-    reader_latency = 4.22
-    half_sector_latency = 260.0
-    load_latency = 808.0
-    turnover = 1700.0  # A later block waits so much longer, for its place and for busy memory.
-    exposed = 0.702  # This share of the first block's time passes before memory is busy.
-    lone_block = 0.21  # A block that no other on its SM overlaps takes this share longer.
-    lone_warp = 5.32  # This is a warp's time alone, over its issue cycles.
-    overlap = 4.07  # These two are exponents for `overlapped`, over the GPU and within an SM.
-    unit_overlap = 3.28
+    reader_latency = 3.65
+    half_sector_latency = 211.0
+    load_latency = 886.0
+    turnover = 1410.0  # A later block waits so much longer, for its place and for busy memory.
+    exposed = 0.711  # This share of the first block's time passes before memory is busy.
+    lone_block = 0.131  # A block that no other on its SM overlaps takes this share longer.
+    lone_warp = 5.88  # This is a warp's time alone, over its issue cycles.
+    overlap = 3.77  # These two are exponents for `overlapped`, over the GPU and within an SM.
+    unit_overlap = 4.53
     # All of a block's warps move data. These are for one warp.
-    block = 1.1
-    warp = 18.8
-    stage = 5.37
-    loaded_vector = 8.68
-    stored_vector = 2.84
-    odd_vector = 8.08  # This is added if runs do not consist of whole vectors.
-    edge = 6.32
-    partial = 1.57
+    block = 1.14
+    warp = 24.5
+    stage = 5.55
+    loaded_vector = 3.65
+    stored_vector = 3.34
+    odd_vector = 5.67  # This is added if runs do not consist of whole vectors.
+    edge = 7.68
+    partial = 1.62
     # These are for an instruction of a warp that has subtiles.
-    subtile = 3.13
-    shared_load = 0.174
-    mma = 1.97
-    multiply_add = 0.334
-    direct_store = 1.64
+    subtile = 3.42
+    shared_load = 0.431
+    mma = 4.06
+    multiply_add = 0.35
+    direct_store = 1.46
     # Shared memory and L2 work beside those.
-    wavefront = 1.09
-    l2_byte = 0.0254
-    l2_run = 1.75
-    reader = 1.0  # Blocks that read the same bytes take turns.
+    wavefront = 0.916
+    skewed_byte = 0.0298  # cp.async is slower for a run that does not start at the first bank.
+    l2_byte = 0.0182
+    l2_run = 0.646
+    reader = 1.01  # Blocks that read the same bytes take turns.
     # These count as so many bytes of memory's bandwidth. A run is contiguous, and a part is less
     # than a sector. Writes cost more as they spread beyond L2.
-    read_byte = 0.948
-    read_run = 3.34
-    written_byte = 0.86
-    written_run = 5.0
-    spread_byte = 0.141
-    spread_part = 41.0
+    read_byte = 0.959
+    read_run = 4.51
+    written_byte = 0.863
+    written_run = 5.34
+    spread_byte = 0.147
+    spread_part = 44.4
     # These are for the kernel that adds the partial results of split-K.
-    reduce_launch = 3170.0
-    reduce_split = 3.77
-    partial_byte = 0.0599
+    reduce_launch = 2960.0
+    reduce_split = 4.21
+    partial_byte = 0.0756
 
 
 class Grid(NamedTuple):
@@ -174,7 +176,8 @@ def work_of(
         shared={
             "wavefront": steps * (a_wavefronts + b_wavefronts)
             + stores * out.wavefronts * (not direct)
-            + 4 * (loaded + stored)
+            + 4 * (loaded + stored),
+            "skewed_byte": stages * sum(_bytes(x) * _skewed_share(x) for x in fetched),
         },
         l2={
             "l2_byte": stages * sum(map(_bytes, fetched)) + _bytes(out),
@@ -224,7 +227,8 @@ def _step_loads(
     is_narrow = shared.element_bytes == 2
     if not tile.uses_mma:
         loads = outer * ceil_div(terms, shared.alignment if k_major else 1)
-        return loads + outer * terms * is_narrow, loads * shared.wavefronts
+        least = 2 if k_major and shared.alignment == shared.vector else 1  # 16 bytes take two.
+        return loads + outer * terms * is_narrow, loads * max(least, shared.wavefronts)
     words = ceil_div(outer, 8) * ceil_div(terms, shared.vector)
     if shared.alignment == shared.vector and (k_major or is_narrow):  # It uses ldmatrix.
         instructions, loads = ceil_div(outer, 16), 4 * ceil_div(outer, 16)
@@ -250,6 +254,13 @@ def _parts(problem: Problem, tile: ThinTile, out: SharedTile) -> float:
 
 def _bytes(shared: SharedTile) -> int:
     return math.prod(shared.tile) * shared.element_bytes
+
+
+def _skewed_share(shared: SharedTile) -> float:
+    """Returns the share of a tile's runs that do not start at the first bank of shared memory."""
+    axes = zip(shared.tile[: 3 - shared.run_axes], shared.pitches, strict=False)
+    pitches = (pitch * shared.element_bytes for count, pitch in axes if count > 1)
+    return 1 - math.gcd(_BANKS_BYTES, *pitches) / _BANKS_BYTES
 
 
 def _vectors(shared: SharedTile) -> int:
