@@ -23,7 +23,7 @@ import numpy as np
 from scipy.optimize import least_squares
 from tqdm import tqdm
 
-from benchmarks.plan_timer import PlanTimer
+from benchmarks.plan_timer import PlanTimer, gpu_to_time
 from benchmarks.shapes import Shape, large_problem, large_shapes, random_shapes
 from benchmarks.sweep import SHAPES_AT_ONCE, cold_microseconds, random_operands
 from jax_cutlass._src.ir.gpu import Gpu
@@ -37,7 +37,6 @@ from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.planner import candidates
 from jax_cutlass._src.kernels.warp_specialized import HopperCosts
 from jax_cutlass._src.kernels.xla_cost import XlaCosts, xla_cycles
-from jax_cutlass._src.runtime.backend import BACKENDS
 
 _CYCLES_PER_MICROSECOND = 1980  # An H100 keeps this clock under these kernels.
 _BEST_PLANS, _OTHER_PLANS = 4, 8  # Each family has so many timed.
@@ -102,9 +101,7 @@ def _xla_microseconds(shapes: list[Shape]) -> list[float]:
 
 
 def measure(count: int, seed: int, is_large: bool) -> dict[str, Any]:
-    gpu, rng = BACKENDS["cuda"].gpu(), random.Random(seed)
-    if isinstance(gpu, str):
-        raise SystemExit(f"nothing to measure: {gpu}")
+    gpu, rng = gpu_to_time(), random.Random(seed)
     shapes = list(itertools.islice((large_shapes if is_large else random_shapes)(seed), count))
     work = [_hopeful(_plans(shape, i, is_large, gpu), rng) for i, shape in enumerate(shapes)]
     timer, rows = PlanTimer(gpu, list(itertools.chain(*work))), []

@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 import itertools
 
-from benchmarks.plan_timer import PlanTimer
+from benchmarks.plan_timer import PlanTimer, gpu_to_time
 from benchmarks.quantized import weight_only
 from benchmarks.rows import BFLOAT16, FLOAT32, Row, plain
 from benchmarks.shapes import traced_gemm
 from jax_cutlass._src.ir.gpu import Gpu
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.plan import Plan
-from jax_cutlass._src.runtime.backend import BACKENDS
 
 _MOST = 1.5
 _WIDTHS = (512, 1024, 4096, 14336)
@@ -33,9 +32,7 @@ def plan_for(row: Row, gpu: Gpu, *, batch_invariant: bool) -> Plan:
 
 def main() -> None:
     argparse.ArgumentParser("python -m benchmarks.invariance", description=__doc__).parse_args()
-    gpu = BACKENDS["cuda"].gpu()
-    if isinstance(gpu, str):
-        raise SystemExit(f"nothing to measure: {gpu}")
+    gpu = gpu_to_time()
     plans = {
         kind: [plan_for(row, gpu, batch_invariant=x) for row in rows for x in (False, True)]
         for kind, rows in ROWS.items()

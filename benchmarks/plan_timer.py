@@ -24,6 +24,7 @@ from jax_cutlass._src.kernels.params import TensorMap
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.planner import candidates
 from jax_cutlass._src.kernels.source import Source
+from jax_cutlass._src.runtime.backend import BACKENDS
 from jax_cutlass._src.runtime.cache import kernel_binary
 
 _POOL_BYTES = 2**31  # Operands are taken from it in turn, so they do not come from L2.
@@ -53,6 +54,14 @@ def _encoded(recipe: TensorMap, address: int) -> bytes:
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(_checked(result).getPtr(), 128)
+
+
+def gpu_to_time() -> Gpu:
+    """Returns this machine's GPU, or exits with the reason why it has none that we can use."""
+    gpu = BACKENDS["cuda"].gpu()
+    if isinstance(gpu, str):
+        raise SystemExit(f"nothing to measure: {gpu}")
+    return gpu
 
 
 class PlanTimer:
