@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -103,6 +104,10 @@ lower(partial(jc.matmul, batch_invariant=True, precision="highest"), "float32", 
 longest = partial(jc.semiring_matmul, multiply=jnp.add, reduce="max")
 lower(jax.grad(lambda a, b: longest(a, b).sum()), "float16", square, square)
 lower(jc.matmul, "complex128", square, square)
+BACKENDS["cuda"] = Backend(lambda: replace(GPUS[80], is_timed=True), keep)
+lower(gated, "bfloat16", square, square, square)
+lower(routed, "float32", square, (4, *square))
+lower(lambda x, w: x[:8] @ jc.quantize(w, "uint4", (32, 1)), "bfloat16", square, square)
 
 directory = Path(sys.argv[1])
 directory.mkdir(parents=True, exist_ok=True)

@@ -76,7 +76,7 @@ class PlanTimer:
         self._stream = _checked(driver.cuStreamCreate(1))
 
         with ThreadPoolExecutor() as pool:
-            binaries = pool.map(lambda source: kernel_binary(source, gpu.arch, None), sources)
+            binaries = pool.map(lambda source: kernel_binary(source, gpu.target, None), sources)
         self._functions: dict[Source, Any] = {}
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for source, binary in zip(sources, binaries, strict=True):

@@ -19,9 +19,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_compilation_cache", False)
 
 from jax_cutlass._src.kernels import planner
-from jax_cutlass._src.runtime.backend import BACKENDS
+from jax_cutlass._src.runtime.backend import BACKENDS, PLAN_VARIABLE
 from tests import emulator
-from tests.support import ON_GPU, with_gpu
+from tests.support import ON_GPU, gpu, with_gpu
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -38,11 +38,15 @@ hypothesis.settings.load_profile("seeded")
 if not ON_GPU:
     emulator.install()
 
-# Most tests are about kernels, at sizes that XLA could keep. Compiling one for each of those sizes
-# would take long, so only the fixture `default_planner` or the variable COMPILED_SIZES allows it.
+# Most tests are about kernels, at sizes and on GPUs where XLA would keep the product by default. So
+# only the fixture `default_planner` leaves XLA anything. A kernel for each test's exact sizes would
+# take long to compile, so only that fixture or the variable COMPILED_SIZES allows those.
 _XLA_MARGIN, planner.XLA_MARGIN = planner.XLA_MARGIN, float("inf")
 _PLATFORM = "cuda" if ON_GPU else "cpu"
-BACKENDS[_PLATFORM] = with_gpu(BACKENDS[_PLATFORM], compiles_sizes="COMPILED_SIZES" in os.environ)
+_IS_TIMED = gpu().is_timed
+BACKENDS[_PLATFORM] = with_gpu(
+    BACKENDS[_PLATFORM], is_timed=True, compiles_sizes="COMPILED_SIZES" in os.environ
+)
 
 
 def pytest_addoption(parser):
@@ -80,13 +84,19 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("tensor_cores") and not gpu().has_cp_async:
+        pytest.skip("needs sm_80 or later")
+    if item.get_closest_marker("hopper") and not gpu().has_wgmma:
+        pytest.skip("needs Hopper")
     if item.get_closest_marker("emulator") and ON_GPU:
         pytest.skip("needs the emulator, and this run is on a GPU")
 
 
 def pytest_terminal_summary(terminalreporter):
     back_end = jax.devices()[0].device_kind if ON_GPU else "the CPU emulator"
-    terminalreporter.write_line(f"Kernels ran on {back_end}, with JAX {jax.__version__}.")
+    terminalreporter.write_line(
+        f"Kernels for {gpu().arch} ran on {back_end}, with JAX {jax.__version__}."
+    )
 
 
 @pytest.fixture
@@ -114,9 +124,29 @@ def two_sms(monkeypatch):
 
 
 @pytest.fixture
+def plan_for(monkeypatch):
+    """Returns a function that has kernels planned for an architecture from then on."""
+
+    def change(arch):
+        if ON_GPU:
+            monkeypatch.setenv(PLAN_VARIABLE, arch)
+            try:
+                gpu()
+            except ValueError as error:
+                pytest.skip(str(error))
+        else:
+            backend = with_gpu(emulator.backend(arch), is_timed=True, compiles_sizes=False)
+            monkeypatch.setitem(BACKENDS, _PLATFORM, backend)
+
+    return change
+
+
+@pytest.fixture
 def default_planner(monkeypatch):
     monkeypatch.setattr(planner, "XLA_MARGIN", _XLA_MARGIN)
-    monkeypatch.setitem(BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], compiles_sizes=True))
+    monkeypatch.setitem(
+        BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], is_timed=_IS_TIMED, compiles_sizes=True)
+    )
 
 
 @pytest.fixture

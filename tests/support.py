@@ -15,8 +15,10 @@ import pytest
 import jax_cutlass as jc
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.families.mma import MmaPlan
+from jax_cutlass._src.kernels.families.multistage.plan import MultistagePlan
 from jax_cutlass._src.kernels.families.simt import SimtPlan
 from jax_cutlass._src.kernels.families.tiny import TinyPlan
+from jax_cutlass._src.kernels.tensor_core_plan import TensorCorePlan
 from jax_cutlass._src.kernels.warp_specialized import WarpSpecializedPlan
 from jax_cutlass._src.runtime.backend import BACKENDS
 from jax_cutlass._src.runtime.handler import TARGET
@@ -176,6 +178,11 @@ def tile_name(tile):
     return "-".join(map(str, tile)) if hasattr(tile, "_fields") else None
 
 
+def on_hopper(*values):
+    """A case of a test that only Hopper has a kernel for."""
+    return pytest.param(*values, marks=pytest.mark.hopper)
+
+
 def each(tiles):
     return pytest.mark.parametrize("tile", tiles, ids=tile_name)
 
@@ -191,6 +198,8 @@ def _with_tile(kind, tile=None, split=False):
 tiled = functools.partial(_with_tile, SimtPlan)
 mma = functools.partial(_with_tile, MmaPlan)
 hopper = functools.partial(_with_tile, WarpSpecializedPlan)
+multistage = functools.partial(_with_tile, MultistagePlan)
+tensor_cores = functools.partial(_with_tile, TensorCorePlan)  # It is whichever the GPU has.
 
 
 def tiny(side=None):

@@ -15,9 +15,9 @@ import jax_cutlass as jc
 from jax_cutlass._src.runtime.backend import BACKENDS
 from jax_cutlass._src.runtime.handler import TARGET
 from tests.accelerated import assert_as_accurate, forced, like, rows
-from tests.support import assert_close, assert_same, exact, gpu, integers, narrow, normal
+from tests.support import assert_close, assert_same, exact, integers, narrow, normal
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 X, W, V, BIAS = narrow(2, 12, 16), narrow(16, 24) / 8, narrow(24, 16) / 8, narrow(24) / 4
 LARGE = like(8, 1024, 768), like(768, 3072), like(3072, 768), like(3072)
@@ -181,6 +181,7 @@ def test_a_dropout_mask_and_a_sum_of_cotangents_are_fused():
     assert any(row.fused == ("convert", "add") for row in found[2:])
 
 
+@pytest.mark.hopper
 def test_the_products_that_read_one_concatenation_share_it():
     step = with_gradients(lambda x, w: jnp.sin(jnp.stack(jnp.split(x @ w, 3, -1))))
     backward = rows(jc.accelerate(step), like(8, 1024, 768), like(768, 2304))[-2:]
@@ -517,6 +518,7 @@ def test_a_kernel_writes_no_more_than_xla_keeps():
     assert "writes 4 arrays" in rows(forced(with_gradients(gated)), x, up, up, down)[0].outcome
 
 
+@pytest.mark.hopper
 def test_a_derivative_reads_the_sum_with_the_bias_that_xla_keeps():
     found = rows(jc.accelerate(with_gradients(functools.partial(mlp, activation=jnp.sin))), *LARGE)
     (derivative,) = (row for row in found if "cos" in row.fused)

@@ -7,10 +7,10 @@ from jax import lax
 
 from jax_cutlass._src.runtime.handler import TARGET
 from tests.accelerated import forced, rows
-from tests.support import assert_same, gpu, hopper, integers, mma, only_plans, tiled, tiny
+from tests.support import assert_same, integers, mma, only_plans, tensor_cores, tiled, tiny
 
 pytestmark = [
-    pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper"),
+    pytest.mark.tensor_cores,
     pytest.mark.usefixtures("highest_precision"),
 ]
 
@@ -34,9 +34,9 @@ def residual(x, w, v):
 @pytest.mark.parametrize(
     ("wanted", "dtype", "batch", "sizes"),
     [
-        (hopper(), "bfloat16", (), (150, 72, 16)),
-        (hopper(), "bfloat16", (2,), (33, 77, 16)),
-        (hopper(split=True), "bfloat16", (), (20, 136, 136)),
+        (tensor_cores(), "bfloat16", (), (150, 72, 16)),
+        (tensor_cores(), "bfloat16", (2,), (33, 77, 16)),
+        (tensor_cores(split=True), "bfloat16", (), (20, 136, 136)),
         (tiled(), "float32", (), (70, 45, 16)),
         (mma(), "bfloat16", (3,), (24, 24, 16)),
         (tiny(), "float32", (50,), (3, 3, 3)),
@@ -88,7 +88,7 @@ def test_an_input_survives_for_the_second_run_of_top_k(monkeypatch):
 
     monkeypatch.setattr("jax_cutlass._src.program.gain._TOP_K_CYCLES", 1e6)
     args = operands("bfloat16", *[(64, 16), (16, 2048)] * 2)
-    with only_plans(hopper()):
+    with only_plans(tensor_cores()):
         assert any("reduce_top_k" in row.fused for row in rows(forced(search), *args))
         assert overwritten(search, *args) == 0
 

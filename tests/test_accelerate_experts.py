@@ -26,9 +26,9 @@ from tests.experts import (
     with_gradients,
     without,
 )
-from tests.support import ON_GPU, assert_same, gpu, normal
+from tests.support import ON_GPU, assert_same, normal
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 
 # Each takes the tokens and the order, which may be any array of indices.

@@ -12,10 +12,10 @@ import pytest
 
 import jax_cutlass as jc
 from tests.accelerated import forced, like, rows
-from tests.support import assert_close, gpu, normal
+from tests.support import assert_close, normal
 
 pytestmark = [
-    pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper"),
+    pytest.mark.tensor_cores,
     pytest.mark.usefixtures("highest_precision"),
 ]
 

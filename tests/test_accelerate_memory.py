@@ -11,9 +11,9 @@ from jax import lax
 import jax_cutlass as jc
 from jax_cutlass._src.program.rewrite import Rewriter
 from tests.accelerated import forced, like, rows
-from tests.support import ON_GPU, assert_same, gpu, hopper, integers, only_plans
+from tests.support import ON_GPU, assert_same, integers, only_plans, tensor_cores
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 ROWS = 65536
 
@@ -160,7 +160,7 @@ def test_a_relus_derivative_overwrites_its_mask_after_the_weight_gradient(monkey
     monkeypatch.setattr("jax_cutlass._src.program.choice.gain", gain)
     monkeypatch.setattr("jax_cutlass._src.program.budget._NEGLIGIBLE_BYTES", 0)
     args = *arguments(8, 64, 8, count=128, make=small), small(128, 8)
-    with only_plans(hopper()):
+    with only_plans(tensor_cores()):
         lowered = jax.jit(jc.accelerate(gradients)).lower(*args)
         reasons = {row.reason for row in rows(jc.accelerate(gradients), *args)}
     assert reasons == {None, "the cost model sees no gain"}

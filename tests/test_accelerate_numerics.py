@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.accelerated import assert_as_accurate, forced
-from tests.support import assert_close, assert_same, gpu, normal
+from tests.support import assert_close, assert_same, normal
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 # Their derivatives test whether an operand equals the result.
 KINKED = {

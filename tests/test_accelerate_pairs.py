@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import jax_cutlass as jc
-from jax_cutlass._src.kernels.families.hopper import TILES
 from tests.accelerated import assert_as_accurate, forced, like, rows
-from tests.support import assert_same, each, gpu, hopper, integers, narrow, only_plans
+from tests.support import assert_same, each, integers, narrow, on_hopper, only_plans, tensor_cores
+from tests.tiles import TILES, is_ping_pong
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 
 def split(x, cos, sin):
@@ -85,7 +85,7 @@ def test_rope_runs_in_the_epilogue(rope, heads_first):
     ("width", "dtype", "tables"),
     [
         (16, "bfloat16", "float32"),
-        (96, "float16", "float32"),
+        on_hopper(96, "float16", "float32"),
         (128, "bfloat16", "bfloat16"),
         (32, "float32", "float32"),
     ],
@@ -114,11 +114,11 @@ def test_it_gains_at_the_size_of_a_model(rope):
     assert flips(jc.accelerate(layer), *sizes) == [True, False]
 
 
-@each([tile for tile in TILES if tile.m != 192 and (tile.n, tile.ping_pong) != (192, True)])
+@each([tile for tile in TILES if tile.m != 192 and (tile.n, is_ping_pong(tile)) != (192, True)])
 @pytest.mark.parametrize("rope", [split, strided])
 def test_each_tile_flips(two_sms, tile, rope):
     fn, args = projection(rope), arguments(tile.m + 9, tile.n // 32 + 1, 32)
-    with only_plans(hopper(tile)):
+    with only_plans(tensor_cores(tile)):
         assert flips(forced(fn), *args) == [True]
         assert_exact(fn, *args)
 
@@ -148,7 +148,7 @@ def test_queries_and_keys_from_one_product_with_their_gradients(monkeypatch):
         return result, pull_back(jnp.cos(result))
 
     args = narrow(2, 72, 16), narrow(16, 96) / 4, narrow(72, 8), narrow(72, 8)
-    with only_plans(hopper()):
+    with only_plans(tensor_cores()):
         assert sum(flips(forced(attention), *args)) == 2
         assert_as_accurate(step, *args)
 

@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as P
 import jax_cutlass as jc
 from tests.meshes import AUTO, EXPLICIT, make_mesh
 from tests.quantized import E4M3, assert_acts_as_its_values, expansions, nvfp4, quantized, rounding
-from tests.support import assert_same, gpu, narrow
+from tests.support import assert_same, narrow
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 X, IDS = jnp.sign(narrow(3, 64)), np.array([[0, 63], [-1, 7]])
 W, STACK = quantized(64, 64, block=(32, 1))[0], quantized(2, 64, 64, block=(32, 1))[0]

@@ -13,9 +13,9 @@ import pytest
 from jax import lax
 
 from tests.accelerated import assert_as_accurate, forced
-from tests.support import exact, gpu, normal
+from tests.support import exact, normal
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_PROGRAMS", "24").split(":")))
 BATCH, ROWS, WIDTH = 2, 24, 8  # Every step takes and gives arrays of this shape.

@@ -16,9 +16,9 @@ from benchmarks.reductions import REDUCTIONS
 from jax_cutlass._src.program.rewrite import _uses
 from jax_cutlass._src.program.thresholds import find_thresholds
 from tests.accelerated import assert_as_accurate, forced, like, rows
-from tests.support import assert_close, assert_same, gpu, hopper, integers, normal, only_plans
+from tests.support import assert_close, assert_same, integers, normal, only_plans, tensor_cores
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 
 def picked(logits, labels):
@@ -319,7 +319,7 @@ def test_a_norms_gradient_has_its_sums_from_the_backward_product(norm):
 
     shapes = (136, 72), (72,), (72, 24), (136, 24)
     args = [normal(*shape, dtype="bfloat16") for shape in shapes]
-    with only_plans(hopper()):
+    with only_plans(tensor_cores()):
         (row,) = rows(forced(step), *args)
         assert "reduce_sum" in row.fused
         assert_as_accurate(step, *args)
@@ -336,6 +336,7 @@ def test_a_kernel_that_writes_an_operand_reads_no_mask_from_that_product():
     assert_close(jax.jit(forced(program))(*args), jax.jit(program)(*args))
 
 
+@pytest.mark.hopper
 def test_the_global_norm_comes_from_the_weight_gradients():
     def step(w, x, cotangent):
         (gradient,) = jax.vjp(lambda w: x @ w.astype("bfloat16"), w)[1](cotangent)

@@ -99,7 +99,7 @@ struct Pipeline {
   using LoaderA = %s;
   using LoaderB = %s;
   using WarpOp = SimtWarpOp<Tile, TileA, TileB>;
-  static constexpr int kStages = %d;
+  static constexpr int kStages = %d, kPieces = 1;
 };
 """
 

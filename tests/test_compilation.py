@@ -11,7 +11,7 @@ import pytest
 import jax_cutlass as jc
 from benchmarks import experts
 from benchmarks.reductions import REDUCTIONS
-from benchmarks.tables import TABLES
+from benchmarks.tables import TABLES, select
 from benchmarks.timing import with_its_types
 from benchmarks.varied import rotary
 from jax_cutlass._src.ir.gpu import GPUS, gpu_named
@@ -153,6 +153,38 @@ def test_the_kernels_of_expert_layers_spill_no_register(monkeypatch, name):
     sets = jax.eval_shape(lambda: experts.random_sets(layer))
     for log in compiled_logs(monkeypatch, "sm_90a", experts.contenders(layer)[0], sets):
         assert_runs_at_full_speed(log)
+
+
+# Each row has another kind of the multistage kernel.
+MULTISTAGE_ROWS = """dense-4096 dense-dw dense-small dense-rows-64 dense-tf32 dense-tf32-dw
+fused-gelu fused-swiglu fused-residual ragged-128 ragged-backward ragged-decode ragged-tf32-backward
+quantized-int4-16 quantized-int4-128 quantized-int8 quantized-nvfp4-16 quantized-nf4-16
+quantized-gptq-16 quantized-transposed-16 quantized-fp8-block-16 invariant-dense-up reduce-argmin
+reduce-top-10 experts-mid-step serving-experts-16""".split()  # noqa: SIM905
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"])
+def test_the_multistage_kernel_spills_no_register_on_any_target(request, monkeypatch, arch):
+    """With --cases, each target takes a third of the rows."""
+    stride = 3 if request.config.getoption("cases") else 1
+    for name in MULTISTAGE_ROWS[list(GPUS).index(gpu_named(arch).capability) % stride :: stride]:
+        if name in REDUCTIONS:
+            program, init = REDUCTIONS[name]()
+            fn, args = jc.accelerate(program, implementation="cuda"), jax.eval_shape(init)
+        elif layer := experts.LAYERS.get(name):
+            fn, args = (
+                experts.contenders(layer)[0],
+                [jax.eval_shape(functools.partial(experts.random_sets, layer))],
+            )
+        else:
+            (row,) = select([name])
+            fn, args = row.ours, jax.eval_shape(row.store, *row.operands)
+        logs = compiled_logs(monkeypatch, arch, fn, *args)
+        assert any("jc_multistage" in log for log in logs), name
+        for log in logs:
+            assert_runs_at_full_speed(log)
+            assert "warning" not in log
 
 
 def test_an_expert_layer_compiles_for_the_oldest_gpu(monkeypatch):

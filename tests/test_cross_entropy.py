@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec as P
 import jax_cutlass as jc
 from tests.accelerated import assert_as_accurate, like, rows
 from tests.meshes import AUTO, EXPLICIT, gathered, make_mesh, put
-from tests.support import ON_GPU, assert_close, assert_same, gpu, hopper, normal, only_plans
+from tests.support import ON_GPU, assert_close, assert_same, normal, only_plans, tensor_cores
 
 pytestmark = pytest.mark.usefixtures("highest_precision")
-needs_hopper = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
 CLASSES = 264
 
 
@@ -69,11 +68,11 @@ def test_values_and_gradients(options):
     assert_close(jax.jit(ours)(*inputs()), jax.jit(theirs)(*inputs()))
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.usefixtures("chunks", "eager_to_reduce")
 def test_bfloat16_is_as_accurate():
     ours, args = with_gradients(jc.linear_cross_entropy), inputs("bfloat16")
-    with only_plans(hopper()):
+    with only_plans(tensor_cores()):
         assert any("relaxed_exp" in row.fused for row in rows(ours, *args))
         assert_as_accurate(with_gradients(expected), *args, ours=ours)
 
@@ -170,7 +169,7 @@ def tied(x, table, labels):
     return jc.linear_cross_entropy(x, table.T, labels)
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.parametrize(("argnums", "products"), [((), 1), ((0,), 2), ((0, 1), 3)], ids=str)
 def test_it_makes_only_the_products_that_it_needs(argnums, products):
     found = rows(jax.value_and_grad(tied, argnums) if argnums else tied, *LARGE)

@@ -11,10 +11,10 @@ import jax_cutlass as jc
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.runtime.backend import BACKENDS
 from tests.accelerated import like, rows
-from tests.support import ON_GPU, assert_product, gpu, kernel_calls, narrow
+from tests.support import ON_GPU, assert_product, kernel_calls, narrow
 
 pytestmark = [
-    pytest.mark.skipif(not gpu().has_wgmma, reason="needs a Hopper GPU"),
+    pytest.mark.hopper,
     pytest.mark.usefixtures("default_planner"),
 ]
 

@@ -8,10 +8,10 @@ import pytest
 import jax_cutlass as jc
 from jax_cutlass._src.kernels.families.direct import DirectPlan
 from jax_cutlass._src.kernels.families.direct.tiles import fragments
-from tests.support import ON_GPU, assert_product, gpu, integers, matmul, one_plan, run_stored
+from tests.support import ON_GPU, assert_product, integers, matmul, one_plan, run_stored
 
 pytestmark = [
-    pytest.mark.skipif(not gpu().has_wgmma, reason="needs a Hopper GPU"),
+    pytest.mark.hopper,
     pytest.mark.usefixtures("default_planner"),
 ]
 

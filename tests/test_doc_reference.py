@@ -10,6 +10,7 @@ import pytest
 from jax.nn.initializers import lecun_normal, zeros
 
 import jax_cutlass as jc
+from jax_cutlass._src.ir.gpu import GPUS
 from tests.pages import ROOT, prose, snippets, table, text
 
 SIGNATURES = dict(re.findall(r"^([\w.]+)\((.*?)\)$", "".join(snippets("api")), re.S | re.M))
@@ -96,23 +97,28 @@ def int4(a, b, **options):
     return jc.matmul(a, jc.quantize(b, jnp.int4, (128, 1)), **options)
 
 
+def few_rows(a, b, **options):
+    return int4(a[:128], b, **options)
+
+
 HIGHEST = (None, "highest")
 # The products that stand for each row of the table of GPUs, by how that row starts.
 WORK = {
-    "bfloat16": [dense("bfloat16"), ragged("bfloat16")],
-    "int8; float16": [dense("int8"), dense("float16"), ragged("float16")],
-    "float32 in": [dense("float32"), dense("float32", None, "TF32_TF32_F32_X3")],
-    "Ragged float32": [ragged("float32")],
-    "float32, complex64": [
+    "Dense bfloat16": [dense(dtype) for dtype in ("bfloat16", "float16", "int8", "float32")],
+    "Ragged bfloat16": [ragged("bfloat16"), ragged("float32")],
+    "Ragged float16": [ragged("float16")],
+    "Ragged float32": [ragged("float32", *HIGHEST)],
+    "[Quantised weights]": [dense("bfloat16", product=few_rows)],
+    "The same with more": [dense("bfloat16", product=int4)],
+    "Two fp8": [dense("float8_e4m3fn")],
+    "Dense float32": [
         dense("float32", *HIGHEST),
-        ragged("float32", *HIGHEST),
         dense("complex64", *HIGHEST),
         dense("bfloat16", "float32", "highest"),
     ],
-    "complex64 or": [dense("complex64"), dense("bfloat16", "float32")],
+    "Dense complex64": [dense("complex64"), dense("bfloat16", "float32")],
     "float64": [dense("float64"), dense("complex128")],
     "Other integers": [dense("int32"), dense("bool"), dense("float32", product=min_plus)],
-    "fp8": [dense("float8_e4m3fn"), dense("bfloat16", product=int4)],
 }
 ((GPUS_HEADER, *GPUS_ROWS),) = table("gpus", "Work")
 
@@ -124,13 +130,12 @@ def test_the_tables_of_gpus_have_every_architecture(monkeypatch):
         jc.explain(product, *shapes)
     supported = sorted(re.findall(r"sm_\w+", str(refusal.value)))
     ((_, *examples),) = table("gpus", "Architecture")
-    for cells in (GPUS_HEADER, [row[0] for row in examples]):
-        assert sorted(re.findall(r"sm_\w+", " ".join(cells))) == supported
+    assert sorted(re.findall(r"sm_\w+", " ".join(row[0] for row in examples))) == supported
 
 
 def runs(product, shapes, implementation):
     report = str(jc.explain(product, *shapes, implementation=implementation))
-    if re.search(r"\bjc_(hopper|mma)", report):
+    if re.search(r"\bjc_(hopper|mma|multistage)", report):
         return "tensor cores"
     return "SIMT" if re.search(r"\bjc_", report) else None
 
@@ -140,8 +145,10 @@ def runs(product, shapes, implementation):
 def test_a_gpu_runs_what_the_table_says(monkeypatch, work, row):
     assert row[0].startswith(work)
     for architectures, cell in zip(GPUS_HEADER[1:], row[1:], strict=True):
-        for arch in architectures.split(", "):
+        others = [gpu.arch for gpu in GPUS.values() if gpu.arch not in GPUS_HEADER]
+        for arch in others if architectures == "Others" else [architectures]:
             monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
             for case in WORK[work]:
                 found = runs(*case, None) or f"XLA ({runs(*case, 'cuda')})"
-                assert found.removesuffix(" (None)").lower() == cell.lower(), arch
+                either = (cell.replace(" or SIMT", ""), cell.replace("tensor cores or ", ""))
+                assert found.removesuffix(" (None)").lower() in map(str.lower, either), arch

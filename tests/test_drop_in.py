@@ -245,6 +245,7 @@ def test_jet_refuses_a_semiring():
 
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.int32])
 @pytest.mark.parametrize("scale", [None, 0.5])
+@pytest.mark.hopper
 def test_an_epilogue_makes_integers_from_the_float32_sums_of_fp8(dtype, scale):
     a, b = (integers(16, 32, seed=seed) / 2 for seed in (0, 1))
     result = matmul(

@@ -11,16 +11,16 @@ from jax_cutlass._src.runtime.backend import BACKENDS
 from tests import emulator
 from tests.emulator.build import INCLUDE
 from tests.probe import probe
-from tests.support import hopper, integers, matmul, narrow, only_plans, with_gpu
+from tests.support import hopper, integers, matmul, multistage, narrow, only_plans, with_gpu
 
 pytestmark = pytest.mark.emulator
 
 
-def mutated(directory, header, right, wrong):
+def mutated(directory, header, right, wrong, arch="sm_90a"):
     path = shutil.copytree(INCLUDE, directory / "include") / "jax_cutlass" / header
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
-    return emulator.backend(include=directory / "include")
+    return emulator.backend(arch, include=directory / "include")
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,24 @@ def test_it_catches_a_removed_barrier_or_predicate(
 
     with only_plans(wanted), pytest.raises(jax.errors.JaxRuntimeError, match=report):
         jax.jit(lambda a, b: matmul(a, b))(integers(61, 70), integers(70, 123)).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("header", "right", "wrong", "report"),
+    [
+        ("mainloop/pipelined_mainloop.h", "piece == kPieces - 1", "piece == 0", "copy is filling"),
+        ("mainloop/vector_tile_loader.h", ": line < left_.strided)", ": true)", "out of bounds"),
+        ("epilogue/register_epilogue.h", "sync_warp();  // Every lane has written", "//", "race"),
+        ("epilogue/warp_tile.h", "row < window.rows - window.row &&", "", "out of bounds"),
+    ],
+)
+def test_it_catches_a_fault_in_the_multistage_kernel(
+    tmp_path, monkeypatch, header, right, wrong, report
+):
+    monkeypatch.setitem(BACKENDS, "cpu", mutated(tmp_path, header, right, wrong, "sm_86"))
+    a, b = narrow(60, 64 * 5), narrow(64 * 5, 72)
+    with only_plans(multistage()), pytest.raises(jax.errors.JaxRuntimeError, match=report):
+        jax.jit(lambda a, b: matmul(a, b))(a, b).block_until_ready()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import jax_cutlass as jc
 from jax_cutlass._src.ir.gemm import Gemm, Groups, Operand
 from jax_cutlass._src.kernels.counting_sort import MAX_KEYS
 from jax_cutlass._src.kernels.families import simt
-from jax_cutlass._src.kernels.families.hopper import RAGGED_TILES
 from jax_cutlass._src.kernels.warp_specialized import HopperTile
 from jax_cutlass._src.lowering import row_kernels
 from jax_cutlass._src.primitives.gemm import multiply
@@ -25,15 +24,14 @@ from tests.support import (
     assert_same,
     each,
     exact,
-    gpu,
-    hopper,
     integers,
     normal,
     only_plans,
+    tensor_cores,
     tiled,
 )
+from tests.tiles import RAGGED_TILES, is_ping_pong
 
-needs_hopper = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
 SIZES = np.int32([0, 3, 200, 0, 1, 64, 17, 0])
 ROWS, K, N, GROUP = range(4)
 PRODUCTS = ["forward", "left of the gradient", "right of the gradient"]
@@ -65,23 +63,23 @@ def check_gather(product, dtype, k=136, n=200, **options):
     assert_same(fresh(table, index, other, SIZES), wanted)
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("product", "tile"), FORMS if ON_GPU else FORMS[::3])
-def test_each_hopper_tile_gathers(two_sms, product, tile, dtype):
-    if dtype == "float32" and product != "forward" and tile.ping_pong:
+def test_each_tensor_core_tile_gathers(two_sms, product, tile, dtype):
+    if dtype == "float32" and product != "forward" and is_ping_pong(tile):
         pytest.skip("such a tile cannot take an operand through registers")
-    with only_plans(hopper(tile)):
+    with only_plans(tensor_cores(tile)):
         check_gather(product, dtype)
 
 
-@needs_hopper
+@pytest.mark.hopper
 def test_a_kernel_that_swaps_its_operands_gathers(two_sms):
     with only_plans(lambda plan: plan.swap_ab):
         check_gather("forward", "float32")
 
 
-@needs_hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("gathers", [True, False])
 def test_blocks_claim_the_tiles_of_a_long_k(two_sms, gathers):
     with only_plans(lambda plan: getattr(plan, "claims_items", False)):
@@ -96,11 +94,11 @@ def test_blocks_claim_the_tiles_of_a_long_k(two_sms, gathers):
             assert_same(product, expected(x, w, product, SIZES)[0])
 
 
-@needs_hopper
+@pytest.mark.hopper
 def test_top_k_of_a_ragged_product_with_a_long_k_sees_every_tile_twice(two_sms, eager_to_reduce):
     x, w = (integers(*s, dtype="bfloat16", limit=1) for s in [(9, 2120), (3, 2120, 256)])
     sizes, options = np.int32([4, 2, 3]), {"implementation": "cuda"}
-    with only_plans(hopper(HopperTile(128, 128))):
+    with only_plans(tensor_cores(HopperTile(128, 128))):
         fn = jax.jit(
             lambda x, w: jc.ragged_dot(
                 x, w, sizes, epilogue=lambda z: jax.lax.top_k(z, 1), **options
@@ -123,7 +121,7 @@ def test_the_simt_kernel_gathers_16_bit_rows():
         check_gather("left of the gradient", "float16", 36, 20)
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.emulator
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_a_table_may_start_anywhere(instruments, product):
@@ -131,7 +129,7 @@ def test_a_table_may_start_anywhere(instruments, product):
     check_gather(product, "bfloat16", 2120 if product == "forward" else 72, 16)
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 def test_gathered_float32_is_rounded_to_tf32_and_not_truncated():
     table, identity = np.full((2, 8), 1 + 0.75 * 2**-10, np.float32), np.eye(8, dtype=np.float32)
     fn = jax.jit(lambda *xs: gathering("forward", *xs, np.int32([4])))

@@ -142,21 +142,15 @@ def test_it_gives_the_reason_for_xla(fn, dtype, reason):
     assert re.search(f": XLA, because .*{reason}", line)
 
 
-@pytest.mark.parametrize(("fn", "dtype"), [(jc.matmul, "float32"), (highest, "bfloat16")])
-def test_tensor_core_work_is_ours_on_hopper_alone(monkeypatch, fn, dtype):
-    def line(arch):
-        monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
-        return lines(fn, like(512, 512, dtype=dtype), like(512, 512, dtype=dtype))[0]
-
-    assert "kernel jc_hopper" in line("sm_90a")
-    for arch in ("sm_80", "sm_120"):
-        assert re.search(f": XLA, because .*need Hopper, not {arch}$", line(arch))
-
-
 def test_it_plans_for_a_gpu_that_is_not_there(monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_75")
     # That GPU has neither tf32 nor cp.async.
-    assert "stages 2" in lines(jc.matmul, like(512, 512), like(512, 512))[0]
+    assert (
+        "stages 2"
+        in lines(
+            functools.partial(jc.matmul, implementation="cuda"), like(512, 512), like(512, 512)
+        )[0]
+    )
 
 
 def test_other_arguments_stay_as_they_are():

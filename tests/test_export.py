@@ -11,7 +11,7 @@ import jax_cutlass as jc
 from jax_cutlass._src.runtime.handler import TARGET
 from tests.fresh import finish, start
 from tests.meshes import AUTO, EXPLICIT, make_mesh, put
-from tests.support import assert_product, gpu, integers, matmul
+from tests.support import assert_product, integers, matmul
 
 highest = functools.partial(jc.matmul, precision="highest")
 SAMPLE = Path(__file__).parent / "samples" / "exported_v2.bin"
@@ -31,7 +31,7 @@ def test_a_stored_program_carries_its_kernel():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+@pytest.mark.tensor_cores
 def test_programs_exported_without_a_gpu_run_in_a_fresh_process(tmp_path):
     blind = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "JAX_CUTLASS_ARCH": "sm_90a"}
     assert finish(start("export", tmp_path / "new", **blind)) == "exported on cpu"

@@ -23,7 +23,6 @@ from tests.support import (
     dot_general,
     each,
     exact,
-    gpu,
     hopper,
     integers,
     matmul,
@@ -33,7 +32,7 @@ from tests.support import (
     run_stored,
 )
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs a Hopper GPU")
+pytestmark = pytest.mark.hopper
 
 
 both_widths = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -16,16 +16,16 @@ from tests.support import (
     assert_product,
     assert_same,
     gpu,
-    hopper,
     integers,
     matmul,
     mma,
     only_plans,
+    tensor_cores,
     tiled,
     tiny,
 )
 
-KERNELS = [tiled, *[hopper, mma] * gpu().has_wgmma]
+KERNELS = [tiled, *[tensor_cores, mma] * gpu().has_cp_async]
 every_split = pytest.mark.parametrize("split", [kernel(split=True) for kernel in KERNELS])
 both_cores = pytest.mark.parametrize("wanted", [kernel() for kernel in KERNELS])
 

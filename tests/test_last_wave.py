@@ -17,7 +17,6 @@ from tests.support import (
     assert_same,
     each,
     exact,
-    gpu,
     integers,
     matmul,
     narrow,
@@ -27,7 +26,7 @@ from tests.support import (
     with_gpu,
 )
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs a Hopper GPU")
+pytestmark = pytest.mark.hopper
 
 K = 64 * 9 + 8  # The last split is shorter than the others.
 

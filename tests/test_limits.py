@@ -15,7 +15,7 @@ from jax_cutlass._src.runtime.handler import TARGET
 from tests.quantized import E4M3, quantized
 from tests.support import assert_equal, exact, gpu, values
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 EXTENT = 2**31 - 2**16
 Array = jax.ShapeDtypeStruct
@@ -102,6 +102,7 @@ def test_columns_of_quantised_weights(no_compiler, depth, most):
     assert_limit(of_count, most, "quantised matrices so large")
 
 
+@pytest.mark.hopper
 def test_batch_axes_of_quantised_weights(no_compiler):
     def of_count(count):
         weights = in_int4(*(1, 2, 1, 2)[-count:], 128, 8)

@@ -15,7 +15,6 @@ from tests.support import (
     assert_same,
     each,
     exact,
-    gpu,
     integers,
     mma,
     narrow,
@@ -23,7 +22,7 @@ from tests.support import (
     run_stored,
 )
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs a Hopper GPU")
+pytestmark = pytest.mark.tensor_cores
 
 
 def check(wanted, m, n, k, layout="nn", batch=(), dtype="bfloat16"):

@@ -23,9 +23,9 @@ from tests.experts import (
     with_gradients,
     without,
 )
-from tests.support import assert_close, assert_same, exact, gpu, normal
+from tests.support import assert_close, assert_same, exact, normal
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 
 def moe(a, ids, activation=jax.nn.relu, implementation="cuda", **options):

@@ -85,6 +85,7 @@ def on_three_sms(instruments, product, *args):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("tile", TILES, ids=tile_name)
+@pytest.mark.hopper
 def test_fewer_sms_give_the_same_bits(instruments, tile):
     a, b = normal(520, 72, dtype="bfloat16"), normal(72, 264, dtype="bfloat16")
     with only_plans(hopper(tile)):
@@ -95,6 +96,7 @@ def test_fewer_sms_give_the_same_bits(instruments, tile):
 
 
 @pytest.mark.emulator
+@pytest.mark.hopper
 def test_fewer_sms_cover_every_split_of_k(instruments):
     a, b = narrow(8, 8192), narrow(8192, 16)
     with only_plans(lambda plan: hopper(split=True)(plan) and plan.clusters > 3):
@@ -103,6 +105,7 @@ def test_fewer_sms_cover_every_split_of_k(instruments):
 
 
 @pytest.mark.emulator
+@pytest.mark.hopper
 def test_fewer_sms_cover_every_group(instruments):
     x, w, sizes = narrow(200, 64), narrow(5, 64, 64), np.array([30, 0, 70, 60, 40], np.int32)
     with only_plans(hopper()):
@@ -115,7 +118,7 @@ def test_fewer_sms_cover_every_group(instruments):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+@pytest.mark.hopper
 @pytest.mark.parametrize("tile", TILES, ids=tile_name)
 def test_a_plan_for_more_sms_gives_the_same_bits(monkeypatch, tile):
     a, b = normal(4096, 136, dtype="bfloat16"), normal(136, 4096, dtype="bfloat16")

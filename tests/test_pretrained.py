@@ -13,11 +13,11 @@ import pytest
 
 from tests import pretrained
 from tests.accelerated import forced, rows
-from tests.support import exact, gpu
+from tests.support import exact
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("PRETRAINED") != "1", reason="needs PRETRAINED=1"),
-    pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper"),
+    pytest.mark.tensor_cores,
     pytest.mark.usefixtures("highest_precision"),
 ]
 

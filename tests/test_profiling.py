@@ -31,7 +31,7 @@ def test_kernels_run_in_a_cuda_graph_under_readable_names(tmp_path, graphs):
     options = {} if graphs else {"xla_gpu_enable_command_buffer": ""}
     compiled = jax.jit(layers, compiler_options=options).lower(x, weights).compile()
     events = kernel_events(compiled, (x, weights), tmp_path)
-    assert [name.startswith("jc_hopper_bf16_bf16_fused_nn") for name, _ in events].count(True) == 4
+    assert ["_bf16_bf16_fused_nn" in name for name, _ in events].count(True) == 4
     assert [bool(stats.get("cuda_graph_id")) for _, stats in events] == [graphs] * 8, events
     # A replay must follow the buffers to their new places.
     other = narrow(1024, 512, seed=9)

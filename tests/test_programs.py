@@ -9,9 +9,9 @@ from benchmarks import whole
 from benchmarks.programs import PROGRAMS
 from benchmarks.varied import VARIED, mlp
 from tests.accelerated import rows
-from tests.support import exact, gpu
+from tests.support import exact
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

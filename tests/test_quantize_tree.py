@@ -10,9 +10,7 @@ import pytest
 
 import jax_cutlass as jc
 from tests.quantized import assert_acts_as_its_values, dense, expansions
-from tests.support import assert_same, exact, gpu, normal
-
-on_hopper = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+from tests.support import assert_same, exact, normal
 
 KEY, TOKENS = jax.random.key(0), np.array([[3, 70, 5]])
 X = normal(3, 64, dtype="bfloat16")
@@ -96,7 +94,7 @@ class Model(nn.Module):
         return embed.attend(layers()(embed(tokens), None)[0])
 
 
-@on_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.parametrize(("codes", "block"), [("int4", (32, 1)), ("int8", (-1, 1))])
 def test_a_linen_transformer_with_a_scan_and_a_tied_head(codes, block):
     params = jc.quantize_tree(jax.jit(Model().init)(KEY, TOKENS), codes, block)
@@ -106,7 +104,7 @@ def test_a_linen_transformer_with_a_scan_and_a_tied_head(codes, block):
     assert_acts_as_its_values(Model().apply, params, TOKENS, tolerance=0.03)
 
 
-@on_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.parametrize("block", [(32, 1), (1, 32)])
 def test_equinox(block):
     options = {"dtype": "bfloat16", "key": KEY}
@@ -123,7 +121,7 @@ def test_equinox(block):
     np.testing.assert_allclose(exact(joined), exact(run(dense(model), TOKENS[0])), atol=0.02)
 
 
-@on_hopper
+@pytest.mark.tensor_cores
 def test_qlora_trains_an_unedited_nnx_model(nnx):
     class Adapted(nnx.Module):
         def __init__(self, rngs):
@@ -153,7 +151,7 @@ def test_qlora_trains_an_unedited_nnx_model(nnx):
     assert "QuantizedArray" in repr(model)
 
 
-@on_hopper
+@pytest.mark.tensor_cores
 def test_our_own_layers_take_it_outside_accelerate(nnx):
     import jax_cutlass.flax as layers  # noqa: PLC0415
 

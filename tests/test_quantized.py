@@ -19,13 +19,12 @@ from tests.support import (
     assert_product,
     assert_same,
     exact,
-    gpu,
     kernel_calls,
     narrow,
     normal,
 )
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 many_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
 
@@ -64,6 +63,7 @@ def test_vmap_is_one_kernel(axes, epilogue):
     )
 
 
+@pytest.mark.hopper
 def test_vmap_over_both_operands_codes_and_over_quantize():
     a, b, expected = fp8_pair(2)
     assert_same(jax.vmap(product)(a, b), expected.astype(a.dtype))
@@ -188,11 +188,11 @@ def test_xla_takes_what_no_kernel_does_and_says_why(dtype, block, axis, reason):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("where", ["xla", "sm_80", "cpu"])
+@pytest.mark.parametrize("where", ["xla", "sm_75", "cpu"])
 def test_elsewhere_xla_gives_the_same_values(monkeypatch, where):
     if where == "cpu":
         monkeypatch.delitem(BACKENDS, "cpu")
-    elif where == "sm_80":
+    elif where == "sm_75":
         monkeypatch.setitem(BACKENDS, "cpu", emulator.backend(where))
 
     def check(a, b, expected):
@@ -287,6 +287,7 @@ def test_sharded_weights_move_no_more_than_dense_ones(kind, left, right):
 
 @many_devices
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.hopper
 def test_sharded_codes_on_both_sides(kind):
     mesh, (a, b, expected) = make_mesh((2, 2), kind), fp8_pair(k=512, n=256)
     out = P(None, "y") if kind == EXPLICIT else None

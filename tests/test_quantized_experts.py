@@ -9,12 +9,12 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
-from jax_cutlass._src.kernels.families.dequantizing import TILES
 from tests.meshes import AUTO, EXPLICIT, make_mesh
 from tests.quantized import E2M1, E4M3, E8M0, nvfp4, quantized
-from tests.support import assert_same, exact, gpu, narrow, normal, only_plans
+from tests.support import assert_same, exact, narrow, normal, only_plans
+from tests.tiles import DEQUANTIZING_TILES
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 ragged = functools.partial(jc.ragged_dot, implementation="cuda")
 SIZES = np.array([19, 0, 3, 9], np.int32)
@@ -60,7 +60,7 @@ def test_each_format_and_the_gradient_of_its_rows(two_sms, make):
     assert_same(jax.jit(both)(x, w), (by_group(x, values), by_group(cotangent, values.mT)))
 
 
-@pytest.mark.parametrize("tile", TILES[1::2], ids=lambda tile: str(tile.n))
+@pytest.mark.parametrize("tile", DEQUANTIZING_TILES[1::2], ids=lambda tile: str(tile.n))
 def test_a_gated_pair_with_a_group_offset(two_sms, tile):
     (gate, gates), (up, ups) = (quantized(2, 96, 104, seed=seed) for seed in (1, 2))
     x, options = narrow(36, 96), {"group_offset": 2, "epilogue": jnp.subtract}
@@ -125,7 +125,9 @@ def test_moe_and_its_gradients_never_expand_the_experts(tokens):
     assert_like_dense(jax.jit(step)(*arguments), arguments)
 
 
-@pytest.mark.parametrize("tile", [TILES[0], TILES[3]], ids=lambda tile: str(tile.n))
+@pytest.mark.parametrize(
+    "tile", [DEQUANTIZING_TILES[0], DEQUANTIZING_TILES[3]], ids=lambda tile: str(tile.n)
+)
 def test_the_kernel_gathers_its_rows(two_sms, tile):
     (w, values), table = quantized(4, 296, 136), narrow(9, 296)
     sizes, order = SIZES * (1 + tile.n // 20), np.random.default_rng(0).integers(0, 9, 230)

@@ -10,9 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_cutlass as jc
-from jax_cutlass._src.kernels.families.dequantizing import TILES as DEQUANTIZING_TILES
 from jax_cutlass._src.kernels.families.fp8 import TILES as FP8_TILES
-from jax_cutlass._src.kernels.families.hopper import TILES as HOPPER_TILES
 from tests import emulator
 from tests.quantized import E2M1, E4M3, E5M2, E8M0, nvfp4, product, quantized, rounding
 from tests.support import (
@@ -22,14 +20,16 @@ from tests.support import (
     each,
     exact,
     gpu,
-    hopper,
     integers,
     narrow,
     normal,
+    on_hopper,
     only_plans,
+    tensor_cores,
 )
+from tests.tiles import DEQUANTIZING_TILES, TILES, is_ping_pong
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 
 def run(wanted, a, b, **options):
@@ -45,7 +45,7 @@ def assert_all(array, value):
 def test_each_weight_only_tile_wraps_its_ring_and_stops_at_the_edges(two_sms, tile):
     x, (w, values) = narrow(2, tile.n // 8 + 1, 600), quantized(2, 600, 136)
     x = narrow(2, tile.n + 3, 600) if ON_GPU or tile.n < 64 else x
-    assert_product(run(hopper(tile), x, w), x, values)
+    assert_product(run(tensor_cores(tile), x, w), x, values)
 
 
 FORMATS = [
@@ -69,12 +69,12 @@ def test_the_kernel_dequantises_to_the_same_bits_as_jax(codes, block, dtype, sca
     leaves, tree = jax.tree.flatten(w)
     w = tree.unflatten([leaves[0], normal(*leaves[1].shape, dtype=scales), *leaves[2:]])
     rows = np.arange(395) if ON_GPU else np.arange(0, 395, 9)
-    assert_same(run(hopper(), jnp.eye(395, dtype=dtype)[rows], w), w.dequantize()[rows])
+    assert_same(run(tensor_cores(), jnp.eye(395, dtype=dtype)[rows], w), w.dequantize()[rows])
 
 
 def assert_gives_its_values(w):
     k, pick = len(w), slice(None, None, 1 if ON_GPU else 9)
-    assert_same(run(hopper(), jnp.eye(k, dtype=w.dtype)[pick], w), w.dequantize()[pick])
+    assert_same(run(tensor_cores(), jnp.eye(k, dtype=w.dtype)[pick], w), w.dequantize()[pick])
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_gated_pair_of_transposed_matrices(tile, codes, block, split):
     (gate, gates), (up, ups) = (
         quantized(139, 520, codes=codes, block=block, seed=s) for s in (1, 2)
     )
-    x, wanted = narrow(19, 520), hopper(DEQUANTIZING_TILES[tile], split)
+    x, wanted = narrow(19, 520), tensor_cores(DEQUANTIZING_TILES[tile], split)
     assert_product(run(wanted, x, (gate.T, up.T), epilogue=jnp.subtract), x, (gates - ups).T)
 
 
@@ -154,7 +154,7 @@ def test_any_size_is_exact(m, n, k, form):
 
 @pytest.mark.parametrize(
     ("tile", "codes", "split"),
-    [(0, "uint4", False), (0, "int4", True), (2, "int8", False), (4, "int4", False)],
+    [(0, "uint4", False), (0, "int4", True), (2, "int8", False), (-2, "int4", False)],
 )
 def test_a_gated_pair_with_captured_arrays(tile, codes, split):
     (gate, gates), (up, ups) = (
@@ -166,14 +166,14 @@ def test_a_gated_pair_with_captured_arrays(tile, codes, split):
         return jnp.where(gate + bias > 0, up, full)
 
     expected = epilogue(*(jnp.float32(exact(x) @ w) for w in (gates, ups))).astype(x.dtype)
-    wanted = hopper(DEQUANTIZING_TILES[tile], split)
+    wanted = tensor_cores(DEQUANTIZING_TILES[tile], split)
     assert_same(run(wanted, x, (gate, up), epilogue=epilogue), expected)
 
 
 def test_every_weight_only_tile_gives_the_same_bits():
     x = normal(3, 300, dtype="bfloat16")
     w = jc.quantize(normal(300, 16, dtype="bfloat16"), "int4", (128, 1))
-    assert len({np.asarray(run(hopper(t), x, w)).tobytes() for t in DEQUANTIZING_TILES}) == 1
+    assert len({np.asarray(run(tensor_cores(t), x, w)).tobytes() for t in DEQUANTIZING_TILES}) == 1
 
 
 def test_padding_and_unused_rows_leak_nothing():
@@ -185,21 +185,22 @@ def test_padding_and_unused_rows_leak_nothing():
     np.testing.assert_array_equal(np.isfinite(product(x, w)), finite)
 
 
+@pytest.mark.hopper
 @each(FP8_TILES)
 def test_each_fp8_tile_applies_the_scales_of_its_blocks(two_sms, tile):
     a, rows = quantized(tile.m // 2 + 9, 700, codes=E4M3, block=(1, 128), scales="float32")
     b, columns = quantized(700, 136, codes=E4M3, block=(256, 128), scales="float32", seed=1)
-    assert_product(run(hopper(tile), a, b), rows, columns)
+    assert_product(run(tensor_cores(tile), a, b), rows, columns)
 
 
 @pytest.mark.parametrize(
     ("codes", "left", "right", "split"),
     [
-        (E4M3, (-1, -1), (-1, -1), False),
-        (E5M2, (1, -1), (-1, 1), True),
-        (E4M3, (1, 256), (-1, 1), False),
-        (E4M3, (4, -1), (128, -1), False),
-        (E4M3, (128, 128), (128, 128), True),
+        on_hopper(E4M3, (-1, -1), (-1, -1), False),
+        on_hopper(E5M2, (1, -1), (-1, 1), True),
+        on_hopper(E4M3, (1, 256), (-1, 1), False),
+        on_hopper(E4M3, (4, -1), (128, -1), False),
+        on_hopper(E4M3, (128, 128), (128, 128), True),
         ("int8", (1, -1), (-1, 1), False),
         ("int8", (-1, -1), (-1, 8), True),
     ],
@@ -208,11 +209,11 @@ def test_both_operands_stay_codes(codes, left, right, split):
     a, rows = quantized(2, 9, 300, codes=codes, block=left)
     b, columns = quantized(2, 300, 140, codes=codes, block=right, seed=1)
     assert str(jc.explain(product, a, b)).startswith(codes.replace("float", "f"))
-    assert_product(run(hopper(split=split), a, b), rows, columns)
+    assert_product(run(tensor_cores(split=split), a, b), rows, columns)
 
 
 @pytest.mark.parametrize(
-    ("codes", "left", "right"), [(E4M3, 128, (128, 128)), ("int8", -1, (-1, 1))]
+    ("codes", "left", "right"), [on_hopper(E4M3, 128, (128, 128)), ("int8", -1, (-1, 1))]
 )
 def test_a_gated_pair_of_codes(codes, left, right):
     a, rows = quantized(9, 300, codes=codes, block=(1, left))
@@ -223,13 +224,13 @@ def test_a_gated_pair_of_codes(codes, left, right):
     assert_same(product(a, pair, epilogue=jnp.maximum), expected)
 
 
-INT8_TILES = [tile for tile in HOPPER_TILES if not tile.ping_pong or tile.cluster == 1]
+INT8_TILES = [tile for tile in TILES if not is_ping_pong(tile) or tile.cluster == 1]
 
 
 @each(INT8_TILES if ON_GPU else INT8_TILES[::6])
 def test_int8_sums_are_exact(two_sms, tile):
     a, b = (integers(n, 700, dtype="int8", limit=127, seed=n) for n in (70, 75))
-    with only_plans(hopper(tile)):
+    with only_plans(tensor_cores(tile)):
         result = jax.jit(lambda a, b: product(a, b.T, preferred_element_type="int32"))(a, b)
     assert_product(result, a, b.T)
 
@@ -239,7 +240,7 @@ def test_integer_sums_do_not_pass_through_floats(split):
     a = jnp.full((1, 4609), 127, "int8")
     signs = jnp.array([1, -1, 0], "int8") * a.T  # Some negative sums have the bits of a NaN.
     result = run(
-        hopper(split=split),
+        tensor_cores(split=split),
         jnp.vstack([a, a.at[0, 1:].set(0)]),
         signs,
         preferred_element_type="int32",
@@ -247,7 +248,9 @@ def test_integer_sums_do_not_pass_through_floats(split):
     assert result.tolist() == [[74338561, -74338561, 0], [16129, -16129, 0]]
 
 
-@pytest.mark.parametrize(("dtype", "preferred"), [("int8", None), (E4M3, None), (E5M2, "float32")])
+@pytest.mark.parametrize(
+    ("dtype", "preferred"), [("int8", None), on_hopper(E4M3, None), on_hopper(E5M2, "float32")]
+)
 def test_plain_bytes_give_what_jax_gives(dtype, preferred):
     a, b = integers(2, 50, 21, dtype=dtype), integers(50, 30, dtype=dtype, seed=1)
     ours, theirs = (
@@ -264,10 +267,13 @@ def test_an_integer_accumulator_reaches_the_epilogue():
     assert_same(product(a, b, epilogue=lambda acc: acc >> 11), (sums >> 11).astype(np.int8))
 
 
+@pytest.mark.hopper
 def test_fp8_sums_are_kept_in_float32():
     """Tensor cores alone would drop each later term, which is 2^-16 of the first."""
     a = jnp.ones((1, 4096), E4M3).at[0, :128].set(0).at[0, 0].set(256)
-    assert run(hopper(), a, a.T, preferred_element_type="float32").tolist() == [[65536 + 3968]]
+    assert run(tensor_cores(), a, a.T, preferred_element_type="float32").tolist() == [
+        [65536 + 3968]
+    ]
 
 
 def test_sign_extension():
@@ -277,6 +283,7 @@ def test_sign_extension():
     )
 
 
+@pytest.mark.hopper
 def test_a_partial_block_of_scales():
     m, n, k = (1088, 2048, 2048) if ON_GPU else (136, 8, 256)
 
@@ -290,6 +297,7 @@ def test_a_partial_block_of_scales():
     assert_all(result[m // 128 * 128 :], 2 * k)
 
 
+@pytest.mark.hopper
 def test_a_block_of_zeros_gives_zero():
     a, b = (
         jc.quantize(jnp.zeros((1, 128)), E4M3, (1, 128)),
@@ -321,13 +329,14 @@ def test_leaves_that_are_slices_of_flat_buffers(two_sms, codes):
 def test_operands_may_start_anywhere(two_sms, instruments):
     instruments.misalignment = 4
     x, (w, values) = narrow(5, 600), quantized(600, 144, codes="uint4", block=(64, 1))
-    assert_product(run(hopper(), x, w), x, values)
-    assert_product(run(hopper(), x[:, :144], w.T), x[:, :144], values.T)
-    a, rows = quantized(9, 300, codes=E4M3, block=(1, 128))
-    b, columns = quantized(300, 140, codes=E4M3, block=(128, 128))
-    assert_product(run(hopper(), a, b), rows, columns)
+    assert_product(run(tensor_cores(), x, w), x, values)
+    assert_product(run(tensor_cores(), x[:, :144], w.T), x[:, :144], values.T)
+    codes, block = (E4M3, 128) if gpu().has_wgmma else ("int8", -1)
+    a, rows = quantized(9, 300, codes=codes, block=(1, block))
+    b, columns = quantized(300, 140, codes=codes, block=(block, 128))
+    assert_product(run(tensor_cores(), a, b), rows, columns)
     w, values = quantized(600, 137, codes="int8", block=(-1, 1), scales="float32")
-    assert_product(run(hopper(), x, w), x, values)
+    assert_product(run(tensor_cores(), x, w), x, values)
 
 
 @pytest.mark.emulator
@@ -335,6 +344,6 @@ def test_operands_may_start_anywhere(two_sms, instruments):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_reading_codes_has_no_bank_conflict(instruments, codes, transposed):
     instruments.count_banks, (w, _) = 1, quantized(128, 128, codes=codes)
-    run(hopper(), narrow(5, 128), w.T if transposed else w).block_until_ready()
+    run(tensor_cores(), narrow(5, 128), w.T if transposed else w).block_until_ready()
     requests, conflicts = emulator.take_bank_use("code_readers.h")
     assert requests > 0 == conflicts

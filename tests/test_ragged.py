@@ -131,12 +131,13 @@ def test_the_gradients_are_two_more_kernels_and_copy_nothing(one_tile):
     assert sum(line.startswith("backward ragged") for line in lines) == 2
 
 
-@pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+@pytest.mark.tensor_cores
 def test_a_float32_result_keeps_the_gradients_of_bfloat16_on_tensor_cores():
     step = with_gradients(functools.partial(ours, precision=None, preferred_element_type="float32"))
     args = (X.astype("bfloat16"), W.astype("bfloat16"), COTANGENT)
     assert_same(jax.jit(step)(*args), expected(*args, SIZES))
-    assert str(jc.explain(step, *args)).count("kernel jc_hopper") == 3
+    family = "hopper" if gpu().has_wgmma else "multistage"
+    assert str(jc.explain(step, *args)).count(f"kernel jc_{family}") == 3
 
 
 def squares(fn):

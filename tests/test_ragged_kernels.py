@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 import jax_cutlass as jc
 from jax_cutlass._src.ir.sizes import MAX_GROUPS
 from jax_cutlass._src.kernels.families import simt
-from jax_cutlass._src.kernels.families.hopper import RAGGED_TILES
 from tests.ragged import expected, ragged_dot, ranges, with_gradients
-from tests.support import ON_GPU, assert_same, each, gpu, hopper, integers, only_plans, tiled
+from tests.support import ON_GPU, assert_same, each, integers, only_plans, tensor_cores, tiled
+from tests.tiles import RAGGED_TILES, is_ping_pong
 
-needs_hopper = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
 KINDS = [("float32", "highest"), ("bfloat16", None), ("float32", None)]
 each_kind = pytest.mark.parametrize(("dtype", "precision"), KINDS, ids=["f32", "bf16", "tf32"])
 UNEVEN = [0, 3, 300, 0, 1, 64, 17, 0]
@@ -42,15 +41,15 @@ def check(sizes, rows, depth, columns, dtype, precision=None):
     assert_same(fresh(*arrays, np.asarray(sizes, np.int32)), expected(*arrays, sizes))
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("along", "tile"), FORMS if ON_GPU else FORMS[::3])
-def test_tiles_of_the_hopper_kernel(two_sms, along, tile, dtype):
-    if dtype == "float32" and along == "k" and tile.ping_pong:
+def test_tiles_of_the_tensor_core_kernel(two_sms, along, tile, dtype):
+    if dtype == "float32" and along == "k" and is_ping_pong(tile):
         pytest.skip("such a tile cannot take an operand through registers")
     arrays, sizes = operands(400, 136, 264, len(UNEVEN), dtype), np.array(UNEVEN, np.int32)
     wanted = slice(2) if along == "m" else 2
-    with only_plans(hopper(tile)):
+    with only_plans(tensor_cores(tile)):
         results = jax.jit(lambda *args: step.__wrapped__(None)(*args)[wanted])(*arrays, sizes)
     assert_same(results, expected(*arrays, sizes)[wanted])
 

@@ -16,7 +16,7 @@ from tests.bounded import Bounded
 from tests.random_cases import CASES_OF_A_FORM, draw
 from tests.random_oracle import expected
 from tests.random_programs import inputs, program, result_dtype
-from tests.support import ON_GPU, gpu, with_gpu
+from tests.support import ON_GPU, with_gpu
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_CASES", "0:480:8").split(":")))
 FORMS = {
@@ -25,7 +25,7 @@ FORMS = {
 # XLA compiles a program of several cases far sooner than one for each.
 CASES_OF_A_PROGRAM = 8
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
+pytestmark = pytest.mark.tensor_cores
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_cutlass as jc
-from jax_cutlass._src.kernels.families import hopper as hopper_family
 from jax_cutlass._src.kernels.families import simt
 from tests.accelerated import like, rows
 from tests.support import (
@@ -20,18 +19,17 @@ from tests.support import (
     assert_same,
     each,
     exact,
-    gpu,
-    hopper,
     integers,
     matmul,
     normal,
     only_plans,
     semiring,
+    tensor_cores,
     tiled,
 )
+from tests.tiles import TILES
 
-needs_hopper = pytest.mark.skipif(not gpu().has_wgmma, reason="needs Hopper")
-DTYPES = ["float32", pytest.param("bfloat16", marks=needs_hopper)]
+DTYPES = ["float32", pytest.param("bfloat16", marks=pytest.mark.tensor_cores)]
 EXACT = (jnp.sum, jnp.max, jnp.min, jnp.argmax, jnp.argmin)
 
 
@@ -64,17 +62,17 @@ def check_both_ways(dtype, m, n):
     assert_close(normalizer, true_normalizer)
 
 
-@needs_hopper
-@each(hopper_family.TILES)
-def test_each_hopper_tile(tile, two_sms):
-    with only_plans(hopper(tile)):
+@pytest.mark.tensor_cores
+@each(TILES)
+def test_each_tensor_core_tile(tile, two_sms):
+    with only_plans(tensor_cores(tile)):
         check_both_ways("bfloat16", 2 * tile.m + 21, tile.n + 88)
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 @pytest.mark.parametrize(("m", "n"), [(256, 256), (248, 256), (256, 248)])
 def test_whole_tiles_along_either_axis_or_both(m, n):
-    with only_plans(hopper()):
+    with only_plans(tensor_cores()):
         check_both_ways("bfloat16", m, n)
 
 
@@ -276,7 +274,7 @@ def test_a_ragged_product(dtype):
     assert_same(actual, (expected + 1).sum(1).astype(np.float32))
 
 
-@needs_hopper
+@pytest.mark.tensor_cores
 def test_quantised_weights_leave_the_reduction_to_xla():
     a, b = (
         normal(8, 128, dtype="bfloat16"),

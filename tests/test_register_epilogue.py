@@ -1,4 +1,4 @@
-"""Hopper's epilogue for 16-bit results, which works in registers and stores with TMA."""
+"""The tensor cores' epilogue for 16-bit results, which works in registers."""
 
 import jax
 import jax.numpy as jnp
@@ -8,28 +8,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jax_cutlass._src.kernels.families.hopper import TILES as HOPPER_TILES
 from tests import emulator
 from tests.support import (
     assert_product,
     assert_same,
     each,
     exact,
-    gpu,
-    hopper,
     integers,
     matmul,
     narrow,
     normal,
     only_plans,
     run_stored,
+    tensor_cores,
 )
+from tests.tiles import PAIR_TILES, TILES
 
-pytestmark = pytest.mark.skipif(not gpu().has_wgmma, reason="needs a Hopper GPU")
+pytestmark = pytest.mark.tensor_cores
 
 
 def in_registers(tile=None):
-    return lambda plan: hopper(tile)(plan) and plan.warp_tiles > 0
+    return lambda plan: tensor_cores(tile)(plan) and plan.warp_tiles > 0
 
 
 def assert_fuses(tile, epilogue, a, *weights):
@@ -37,14 +36,14 @@ def assert_fuses(tile, epilogue, a, *weights):
     assert_same(run_stored(in_registers(tile), a, weights, "nn", epilogue=epilogue), expected)
 
 
-@each(HOPPER_TILES)
+@each(TILES)
 def test_tiles_store_whole_and_partial_chunks(two_sms, tile):
     for n in (tile.n + 72, tile.n + 33):
         a, b = narrow(2 * tile.m + 70, 8), narrow(8, n, seed=1)
         assert_product(run_stored(in_registers(tile), a, b, "nn"), a, b)
 
 
-@each(HOPPER_TILES)
+@each(TILES)
 def test_tiles_read_every_kind_of_operand(two_sms, tile):
     m, n = tile.m + 21, tile.n + 8
     full, column, row, each_matrix = narrow(2, m, n), integers(n), narrow(m, 1), integers(2, 1, 1)
@@ -56,7 +55,7 @@ def test_tiles_read_every_kind_of_operand(two_sms, tile):
     assert_fuses(tile, epilogue, narrow(2, m, 8), narrow(2, 8, n, seed=1))
 
 
-@each([tile for tile in HOPPER_TILES if tile.n % 128 == 0])
+@each(PAIR_TILES)
 def test_tiles_fuse_a_pair_with_two_matrices(two_sms, tile):
     m, n = tile.m + 3, tile.n + 8
     first, second, *pair = (
@@ -71,7 +70,7 @@ def test_rows_and_columns_may_have_any_type(dtype):
     with jax.enable_x64():
         column, row = integers(72, dtype=dtype), integers(20, 1, dtype=dtype)
         a, b = narrow(20, 8), narrow(8, 72, seed=1)
-        assert_fuses(HOPPER_TILES[-1], lambda acc: acc * row + column, a, b)
+        assert_fuses(TILES[-1], lambda acc: acc * row + column, a, b)
 
 
 @settings(max_examples=15)
@@ -79,7 +78,7 @@ def test_rows_and_columns_may_have_any_type(dtype):
 def test_any_size_with_a_residual(m, n):
     full, bias = narrow(m + 1, n), narrow(n)
     a, b = narrow(m + 1, 8), narrow(8, n, seed=1)
-    assert_fuses(HOPPER_TILES[0], lambda acc: full + (acc + bias), a, b)
+    assert_fuses(TILES[0], lambda acc: full + (acc + bias), a, b)
 
 
 def test_both_epilogues_give_the_same_bits():
@@ -88,12 +87,12 @@ def test_both_epilogues_give_the_same_bits():
     b = b.at[:, 0].set(1)
     options = {"epilogue": lambda acc: acc * 1.1 + bias}
     direct = run_stored(in_registers(), a, b, "nn", **options)
-    staged = run_stored(hopper(), a, b, "nn", preferred_element_type="float32", **options)
+    staged = run_stored(tensor_cores(), a, b, "nn", preferred_element_type="float32", **options)
     assert np.asarray(direct).tobytes() == np.asarray(staged.astype("bfloat16")).tobytes()
 
 
 @pytest.mark.emulator
-@each([HOPPER_TILES[0], HOPPER_TILES[-1]])
+@each([TILES[0], TILES[-1]])
 def test_results_and_operands_may_start_anywhere(two_sms, instruments, tile):
     instruments.misalignment = 4
     full, bias = narrow(150, 200), narrow(200)
@@ -119,6 +118,8 @@ def test_a_result_may_land_inside_a_flat_buffer(start):
 @pytest.mark.emulator
 def test_a_warp_tile_has_no_bank_conflict(instruments):
     instruments.count_banks = 1
-    tile, full = HOPPER_TILES[-1], narrow(64, 64)
+    tile, full = TILES[-1], narrow(64, 64)
     assert_fuses(tile, lambda acc: acc + full, narrow(64, 8), narrow(8, 64))
-    assert emulator.take_bank_use("warp_tile.h") == (3 * 64 * 64 // 64, 0)
+    requests, conflicts = emulator.take_bank_use("warp_tile.h")
+    assert requests >= 3 * 64 * 64 // 64
+    assert conflicts == 0

@@ -29,8 +29,8 @@ def test_eight_threads_trace_compile_and_run_from_a_cold_cache(tmp_path):
 
 @pytest.fixture(scope="module")
 def found():
-    if not gpu().has_wgmma:
-        pytest.skip("needs Hopper")
+    if not gpu().has_cp_async:
+        pytest.skip("needs sm_80 or later")
     return json.loads(run("many_programs", PROGRAMS, **SMALL_POOL))
 
 

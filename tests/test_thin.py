@@ -15,7 +15,6 @@ from tests.support import (
     assert_product,
     assert_same,
     exact,
-    gpu,
     integers,
     matmul,
     normal,
@@ -24,7 +23,7 @@ from tests.support import (
 )
 
 pytestmark = [
-    pytest.mark.skipif(not gpu().has_wgmma, reason="needs a Hopper GPU"),
+    pytest.mark.hopper,
     pytest.mark.usefixtures("default_planner"),
 ]
 

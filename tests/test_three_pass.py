@@ -49,22 +49,26 @@ def check_both_low_parts(m, n, k, batch=(), **options):
 @pytest.mark.usefixtures("two_sms")
 @pytest.mark.parametrize("swap_ab", [False, True])
 @pytest.mark.parametrize("layout", ["nn", "tt"])
+@pytest.mark.hopper
 def test_low_parts_count_in_every_layout(layout, swap_ab):
     check_both_low_parts(131, 135, 233, layout=layout, swap_ab=swap_ab)
 
 
 @pytest.mark.usefixtures("two_sms")
 @pytest.mark.parametrize("tile", three_pass.WIDE_TILES, ids=lambda t: str(t.cluster))
+@pytest.mark.hopper
 def test_wide_tiles(monkeypatch, tile):
     monkeypatch.setattr(three_pass, "_LONG_SIDE", 1)
     check_both_low_parts(260, 136, 164, tile=tile)
 
 
 @pytest.mark.parametrize("swap_ab", [False, True])
+@pytest.mark.hopper
 def test_batches_share_an_operand_and_split_k(swap_ab):
     check_both_low_parts(20, 24, 250, batch=(2, 3), swap_ab=swap_ab, split=True)
 
 
+@pytest.mark.hopper
 def test_a_pair_with_an_epilogue():
     a, gate, up, bias = integers(40, 70), wide(70, 50), wide(70, 50, seed=1), integers(50)
     expected = exact(a) @ exact(gate) - exact(a) @ exact(up) + exact(bias)
@@ -72,6 +76,7 @@ def test_a_pair_with_an_epilogue():
 
 
 @pytest.mark.emulator
+@pytest.mark.hopper
 def test_operands_may_start_anywhere(instruments):
     instruments.misalignment = 4
     check_both_low_parts(20, 24, 70)
@@ -89,6 +94,7 @@ def test_the_error_is_that_of_float32(spread):
 
 @pytest.mark.usefixtures("either_tile")
 @pytest.mark.parametrize("swap_ab", [False, True])
+@pytest.mark.hopper
 def test_infinities_and_the_largest_values_are_kept(swap_ab):
     largest = np.finfo(np.float32).max
     special = np.float32([np.inf, -np.inf, np.nan, 0, 1, -1 + 2**-20, 1 + 2**-20, largest])
@@ -108,12 +114,14 @@ def test_infinity_times_ones(size):
     assert jnp.isposinf(product(jnp.full((size, size), jnp.inf), jnp.ones((size, size)))).all()
 
 
+@pytest.mark.hopper
 def test_a_rows_bits_depend_on_neither_the_others_nor_the_layout():
     a, b = normal(150, 100), normal(100, 40, seed=1)
     whole = run(a, b, batch_invariant=True)
     assert_same(run(a[:3], b, "tt", swap_ab=True, batch_invariant=True), whole[:3])
 
 
+@pytest.mark.hopper
 def test_gradients_keep_the_precision():
     a, b = jax.ShapeDtypeStruct((64, 96), "float32"), jax.ShapeDtypeStruct((96, 80), "float32")
     with jax.default_matmul_precision("TF32_TF32_F32_X3"):
@@ -145,6 +153,7 @@ def test_every_other_algorithm_reaches_xla_unchanged(preset, dtype):
 @pytest.mark.parametrize(
     "sizes", [(64, 64, 65536), (256, 256, 65536), (512, 512, 512), (2048,) * 3]
 )
+@pytest.mark.hopper
 def test_large_products_err_no_more_than_xlas(sizes, kind):
     (m, n, k), rng = sizes, np.random.default_rng(0)
 

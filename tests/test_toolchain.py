@@ -182,5 +182,6 @@ def test_plans_count_the_sms_of_gpus_that_are_present(monkeypatch, arch, gpus, s
     devices = [types.SimpleNamespace(compute_capability=c, core_count=n) for c, n in gpus]
     monkeypatch.setattr(backend, "_cuda_devices", lambda: devices)
     monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
+    monkeypatch.delenv("JAX_CUTLASS_PLAN_FOR", raising=False)
     gpu = backend.BACKENDS["cuda"].gpu()
     assert (gpu.arch, gpu.sms) == ("sm_90a", sms)

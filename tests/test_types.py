@@ -19,6 +19,7 @@ from tests.meshes import make_mesh, put
 from tests.support import (
     ON_GPU,
     assert_equal,
+    gpu,
     kernel_calls,
     matmul,
     mma,
@@ -29,6 +30,7 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.usefixtures("x64")
+float64_mma = pytest.mark.skipif(not gpu().has_float64_mma, reason="needs float64 tensor cores")
 
 
 def check(wanted, dtype, m, n, k, layout="nn", batch=()):
@@ -62,6 +64,7 @@ def test_tiles_for_values_of_eight_bytes(tile, layout):
     [(dtype, tile) for dtype, tiles in DOUBLE_TILES.items() for tile in tiles],
     ids=tile_name,
 )
+@float64_mma
 def test_tiles_on_float64_tensor_cores(dtype, tile, layout):
     check_edges(mma(tile), tile, dtype, layout)
 
@@ -72,7 +75,13 @@ def test_tiles_multiply_integers(tile):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "kernel"), [("bool", tiled), ("uint16", tiled), ("int64", tiled), ("complex128", mma)]
+    ("dtype", "kernel"),
+    [
+        ("bool", tiled),
+        ("uint16", tiled),
+        ("int64", tiled),
+        pytest.param("complex128", mma, marks=float64_mma),
+    ],
 )
 def test_split_k(dtype, kernel):
     check(kernel(split=True), dtype, 19, 22, 700, batch=(2,))
@@ -94,7 +103,9 @@ def test_a_gpu_without_float64_tensor_cores(monkeypatch, dtype):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize(("dtype", "kernel"), [("complex64", tiled), ("float64", mma)])
+@pytest.mark.parametrize(
+    ("dtype", "kernel"), [("complex64", tiled), pytest.param("float64", mma, marks=float64_mma)]
+)
 def test_buffers_may_start_anywhere(instruments, dtype, kernel):
     instruments.misalignment = 8
     check(kernel(), dtype, 32, 32, 32)
@@ -103,6 +114,7 @@ def test_buffers_may_start_anywhere(instruments, dtype, kernel):
 @pytest.mark.emulator
 @pytest.mark.parametrize("layout", ["nn", "tt"])
 @pytest.mark.parametrize("dtype", DOUBLE_TILES)
+@float64_mma
 def test_float64_fragments_have_no_bank_conflict(instruments, dtype, layout):
     instruments.count_banks = 1
     tile = next(iter(DOUBLE_TILES[dtype]))

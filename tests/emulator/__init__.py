@@ -7,7 +7,7 @@ import os
 import jax
 
 from jax_cutlass._src.ir.gpu import gpu_named
-from jax_cutlass._src.runtime.backend import BACKENDS, Backend
+from jax_cutlass._src.runtime.backend import BACKENDS, PLAN_VARIABLE, Backend
 from jax_cutlass._src.runtime.binary import Binary
 from jax_cutlass._src.runtime.handler import TARGET
 from tests.emulator.build import INCLUDE, emulator_library, host_library
@@ -64,4 +64,4 @@ def backend(arch="sm_90a", include=INCLUDE):
 def install():
     """From now on, products on the CPU run our kernels."""
     library()
-    BACKENDS["cpu"] = backend()
+    BACKENDS["cpu"] = backend(os.environ.get(PLAN_VARIABLE) or "sm_90a")

@@ -77,10 +77,10 @@ def _kernel_options(capability, include):
 
 
 @functools.cache
-def _precompiled_headers():
-    """All kernel headers, as they are for Hopper. The compiler adds .gch to the name."""
+def _precompiled_headers(capability):
+    """All kernel headers. The compiler adds .gch to the name."""
     names = sorted(header.relative_to(INCLUDE) for header in INCLUDE.rglob("*.h"))
-    arguments = [*_kernel_options(90, INCLUDE), *(f"--include={name}" for name in names)]
+    arguments = [*_kernel_options(capability, INCLUDE), *(f"--include={name}" for name in names)]
     arguments += ["-x", "c++-header", os.devnull]
     return _built((_digest(_HERE, INCLUDE), arguments), arguments, suffix=".h.gch").with_suffix("")
 
@@ -89,7 +89,8 @@ def host_library(text, capability=90, include=INCLUDE):
     """Compiles code that includes the kernel headers, with the twins in place of arch/."""
     # Each kernel names its own struct Config, so one library must not bind to another's symbols.
     # The process has the standard libraries already.
+    capability = capability if capability == 90 else min(capability, 80)  # The twins are alike.
     options = [*_kernel_options(capability, include), "-shared", "-Wl,-Bsymbolic", "-nostdlib"]
-    if (capability, include) == (90, INCLUDE):
-        options += ["-include", _precompiled_headers()]
+    if capability >= 80 and include == INCLUDE:
+        options += ["-include", _precompiled_headers(capability)]
     return _built((_digest(_HERE, include), options), [*options, "-x", "c++", "-"], text)

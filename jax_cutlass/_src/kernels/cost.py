@@ -13,6 +13,7 @@ from jax_cutlass._src.kernels.problem import Problem
 
 # A Hopper SM's tensor cores multiply this many bytes of one operand's values in a cycle.
 TENSOR_CORE_BYTES = 4096
+_MMA_SYNC_BYTES = 2048
 # A plan's estimate includes this pause before each kernel, which a profile does not show.
 LAUNCH_GAP = 1000
 
@@ -37,6 +38,11 @@ class TensorCoreCosts:
     reduce_launch = 2970.0
     reduce_split = 26.1
     partial_byte = 0.0977
+
+
+def mma_sync_bytes(gpu: Gpu) -> int:
+    """Returns `tensor_core_bytes` for mma.sync, which no SM runs much faster than an A100's."""
+    return min(gpu.tensor_core_bytes, _MMA_SYNC_BYTES)
 
 
 def weighed(costs: type, counts: Counts) -> float:

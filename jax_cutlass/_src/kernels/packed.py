@@ -1,4 +1,4 @@
-"""How Hopper's kernels address packed weights, and the scales beside them."""
+"""How kernels address packed weights, and the scales beside them."""
 
 from jax_cutlass._src.ir.packing import WHOLE
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div, round_up

@@ -1,5 +1,6 @@
 """Chooses the plan with the least estimated time. Nothing is timed, so the choice is repeatable."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from jax_cutlass._src.kernels.families import (
     fp8,
     hopper,
     mma,
+    multistage,
     simt,
     thin,
     three_pass,
@@ -22,6 +24,10 @@ from jax_cutlass._src.kernels.families import (
 )
 from jax_cutlass._src.kernels.plan import Plan
 from jax_cutlass._src.kernels.problem import Problem
+
+
+class UnlessReduced(str):
+    """A reason to use XLA that does not hold for a kernel that stores only reductions."""
 
 
 class Family(Protocol):
@@ -38,6 +44,7 @@ class Family(Protocol):
 
 
 FAMILIES: tuple[Family, ...] = (
+    multistage,
     dequantizing,
     fp8,
     three_pass,
@@ -61,6 +68,7 @@ _SHORT_K = 32
 # Both estimates err by about a tenth. We take a product up to this ratio of ours to XLA's.
 XLA_MARGIN = 1.04
 _FEW_RESULTS = 64
+_FEW_ROWS = 128  # Multiplying so many takes less time than XLA takes to expand the weights.
 
 
 def choose(
@@ -164,13 +172,10 @@ def _copied_bytes(problem: Problem) -> Iterator[int]:
 def _why_xla_is_faster(plan: Plan) -> str | None:
     problem, gpu = plan.problem, plan.gpu
     gemm, a, b = problem.gemm, problem.a, problem.b
+    if not gpu.is_timed and (reason := _why_gain_needs_tuning(plan)):
+        return reason
     in_tf32 = gemm.algorithm == "TF32_TF32_F32_X3" or (gemm.allows_tf32 and a.dtype == "complex64")
-    xla_has_tensor_cores = problem.tensor_cores or (in_tf32 and gpu.capability >= 80)
-    # XLA multiplies each row by every group's weights, which outweighs its TF32 tensor cores.
-    outweighed = gemm.groups and "float32" in (a.dtype, b.dtype)
-    if xla_has_tensor_cores and not gpu.has_wgmma and not outweighed:
-        return f"it may use tensor cores, and our kernels for those need Hopper, not {gpu.arch}"
-    if xla_has_tensor_cores and a.dtype == "complex64":
+    if in_tf32 and gpu.has_cp_async and a.dtype == "complex64":
         return 'its precision allows TF32, and our complex64 kernel computes at "highest"'
     if gemm.quantization or gemm.groups:
         return None
@@ -189,7 +194,32 @@ def _why_xla_is_faster(plan: Plan) -> str | None:
     in_loops = gemm.semiring or ("int" in problem.accumulator_dtype and not is_direct)
     if in_loops and problem.m * problem.n <= _FEW_RESULTS:
         return "its matrices are too small for our tiles, and XLA's plain loops are faster"
-    needs_wgmma = problem.tensor_cores and a.dtype in PLAIN_TYPES
-    if needs_wgmma and (reason := hopper.why_not(problem, gpu)):
+    family: Family = hopper if gpu.has_wgmma else multistage
+    if problem.tensor_cores and a.dtype in PLAIN_TYPES and (reason := family.why_not(problem, gpu)):
         return f"it may use tensor cores, and {reason}"
     return None
+
+
+def _why_gain_needs_tuning(plan: Plan) -> str | None:
+    """Returns None for the work that XLA does with far more arithmetic or memory traffic."""
+    problem, gpu = plan.problem, plan.gpu
+    gemm, dtype = problem.gemm, problem.a.dtype
+    if gemm.groups:  # XLA multiplies each row by every group's weights.
+        if problem.tensor_cores and not gpu.has_cp_async:
+            return f"it may use tensor cores, and {multistage.why_not(problem, gpu)}"
+        return None
+    if gemm.quantization and gemm.quantization.dtype:
+        if problem.matrices * problem.m <= _FEW_ROWS * math.prod(
+            problem.b.own_batch(problem.batch)
+        ):
+            return None
+        return (
+            f"it has more than {_FEW_ROWS} rows, and our kernels have not been timed on {gpu.arch}"
+        )
+    # cuBLAS has no semirings, and no integers other than int8.
+    runs_as_loops = gemm.semiring or ("int" in problem.accumulator_dtype and dtype != "int8")
+    if runs_as_loops or (problem.visitor.reducers and not problem.out.buffers):
+        return None
+    return UnlessReduced(
+        f"cuBLAS is tuned for {gpu.arch}, and our kernels have not been timed on it"
+    )

@@ -11,27 +11,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
-from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, NARROW_TYPES, NIBBLE_TYPES
+from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES, NIBBLE_TYPES
 from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div
 from jax_cutlass._src.kernels import cost, packed, tma
-from jax_cutlass._src.kernels.buffers import Argument
 from jax_cutlass._src.kernels.last_wave import LastWave, split_last_wave
-from jax_cutlass._src.kernels.matrices import Matrices
 from jax_cutlass._src.kernels.params import BATCH_AXES, NULL, Struct, TensorMap, divisor
 from jax_cutlass._src.kernels.problem import Problem
-from jax_cutlass._src.kernels.source import CXX_TYPES, Config, Launch
-from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS, TiledPlan
+from jax_cutlass._src.kernels.source import Config, Launch
+from jax_cutlass._src.kernels.tensor_core_plan import (
+    MAX_HELD_REGISTERS,
+    WARP_TILE_ROWS,
+    TensorCorePlan,
+)
+from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS
 
 _SHARED_FLOATS = 227 * 256  # One block may have this many.
-_WARP_TILE_ROWS, _WARP_TILE_COLUMNS = 16, 64  # epilogue/warp_tile.h
-_MAX_WARP_TILES = 4
+_WGMMA_ROWS = 64
 _MIN_STAGES = 3
 # Blocks drift apart along K. Up to this many steps of K, L2 still holds the tiles that they share.
 _MAX_DRIFTING_STEPS = 32
 _QUEUE_FLOATS = 20  # ItemQueue::kFloats
-_MAX_UNROLLED_INSTRUCTIONS = 20
-_MAX_HELD_REGISTERS = 192  # Beside more accumulators and tables, a consumer would spill.
 _FRAGMENT_REGISTERS = 32  # An operand that passes through registers takes up to so many.
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
 # not fitted, because short timings do not show the power that multicast saves.
@@ -113,10 +113,8 @@ def why_no_wgmma(problem: Problem, gpu: Gpu, kernels: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class WarpSpecializedPlan(TiledPlan):
+class WarpSpecializedPlan(TensorCorePlan):
     tile: HopperTile
-    a: Matrices  # The kernel gets the operands so, which may be after a copy.
-    b: Matrices
     clusters: int = 0  # `variants` counts those in the grid.
     last_wave: LastWave | None = None
 
@@ -155,12 +153,6 @@ class WarpSpecializedPlan(TiledPlan):
         return (self.tile.n, rows) if self.swap_ab else (rows, self.tile.n)
 
     @property
-    def extents(self) -> tuple[int, int]:
-        """Returns the rows and columns that the kernel's tiles cover."""
-        m, n = self.problem.m, self.problem.n * self.problem.accumulators
-        return (n, m) if self.swap_ab else (m, n)
-
-    @property
     def claims_items(self) -> bool:
         """Returns whether blocks take their tiles from a counter (mainloop/item_queue.h).
 
@@ -182,7 +174,7 @@ class WarpSpecializedPlan(TiledPlan):
         splits = self.with_splits((most // self.tiles, 2 * most // self.tiles), self.tile_k)
         held = 2 * tile.accumulators + _FRAGMENT_REGISTERS * self.a_in_registers  # With segments.
         for plan in (self, *splits) if may_split else (self,):
-            if not plan.segment_k or (tile.consumers == 2 and held <= _MAX_HELD_REGISTERS):
+            if not plan.segment_k or (tile.consumers == 2 and held <= MAX_HELD_REGISTERS):
                 yield replace(plan, clusters=min(most, plan.work_items))
         sizes = self.problem.k, self.tile_k, math.prod(self.result_tile)
         if self._may_split_last_wave and (found := split_last_wave(self.tiles, most, *sizes)):
@@ -206,51 +198,17 @@ class WarpSpecializedPlan(TiledPlan):
         last = self.last_wave
         return last.whole_tiles + last.tiles * last.splits if last else self.tiles * self.splits
 
-    # The epilogue. A whole tile of results does not fit beside the stages, so each warp has a small
-    # slice of shared memory.
-
-    @functools.cached_property
-    def warp_tiles(self) -> int:
-        """Returns how many the arrays of the result's shape need, or zero unless all fit one."""
-        results, matrices = self.visitor.function.result_dtypes, self.visitor.matrix_inputs
-        matrices = [] if self.visitor.flip else matrices
-        narrow = {*results, *(x.dtype for x in matrices)} <= {*NARROW_TYPES}
-        count = max(len(results), len(matrices))
-        fits = count <= _MAX_WARP_TILES and all(x.columns.is_contiguous for x in matrices)
-        return count if narrow and fits and not self.swap_ab else 0
+    @property
+    def warp_shape(self) -> tuple[int, int]:
+        return self.tile.m // (4 * (1 if self.tile.ping_pong else self.tile.consumers)), self.tile.n
 
     @property
-    def visits_registers(self) -> bool:
-        """Returns whether it has epilogue/register_epilogue.h, which alone reduces and flips."""
-        is_needed = self.visitor.reducers or self.visitor.flip
-        return bool(self.warp_tiles or (is_needed and not self.swap_ab))
+    def has_all_registers(self) -> bool:
+        return self.tile.consumers == 2
 
     @property
-    def can_flip(self) -> bool:
-        tile, visitor, flip = self.tile, self.problem.visitor, self.problem.visitor.flip
-        if flip is None or self.splits > 1 or self.slot_shape is None or tile.consumers > 2:
-            return False
-        mmas = tile.m // (64 if tile.ping_pong else 128)
-        fits = tile.accumulators + mmas * flip.registers <= _MAX_HELD_REGISTERS
-        return fits and flip.fits(tile.n) and visitor.instructions <= 2 * _MAX_UNROLLED_INSTRUCTIONS
-
-    @property
-    def slot_shape(self) -> tuple[int, int] | None:
-        width, rest = divmod(self.tile.n // self.problem.accumulators, _WARP_TILE_COLUMNS)
-        return None if self.swap_ab or rest else (_WARP_TILE_ROWS, width * _WARP_TILE_COLUMNS)
-
-    @property
-    def has_partial_slots(self) -> bool:
-        """Returns whether a tile may reach past the matrix, where a reducer must mask it."""
-        problem, (rows, columns), reducers = self.problem, self.result_tile, self.visitor.reducers
-        if problem.n * problem.accumulators % columns:
-            return bool(reducers)
-        return bool(problem.ragged or problem.m % rows) and not all(x.keeps_rows for x in reducers)
-
-    @property
-    def subtile_m(self) -> int:
-        """Returns the rows that epilogue/warp_epilogue.h transposes at a time with `swap_ab`."""
-        return 32
+    def edge_tile(self) -> tuple[int, int]:
+        return self.result_tile
 
     @property
     def epilogue_buffers(self) -> int:
@@ -258,38 +216,16 @@ class WarpSpecializedPlan(TiledPlan):
         wanted = (4, 2) if self.problem.ragged == "k" else (2,)
         return next((count for count in wanted if self._stages_beside(count) >= 4), 1)
 
-    @property
-    def is_unrolled(self) -> bool:
-        """Returns whether the visitor is short enough to be repeated for every fragment."""
-        visitor = self.visitor
-        is_short = visitor.instructions <= _MAX_UNROLLED_INSTRUCTIONS and not visitor.matrix_inputs
-        return not visitor.is_fused or bool(visitor.flip or (visitor.reducers and is_short))
-
-    @property
-    def epilogue_fragments(self) -> int:
-        """Returns how many fragments the visitor takes at once, which the registers limit."""
-        tile, visitor = self.tile, self.visitor
-        if visitor.flip:
-            return 2
-        if tile.accumulators > 128:
-            return 2 if visitor.reducers and self.is_unrolled else 1
-        has_few_arrays = self.warp_tiles == 1 or not self.problem.full_arrays
-        short = not visitor.is_fused or (visitor.instructions <= 32 and has_few_arrays)
-        return 4 if short and tile.consumers == 2 else 2
-
     @functools.cached_property
     def stages(self) -> int:
         return self._stages_beside(self.epilogue_buffers)
 
-    def _slice_floats(self, buffers: int) -> int:
-        """Returns the shared memory of one consumer warp."""
-        staged = self.subtile_m * 20 if self.swap_ab else 8 * (math.gcd(self.tile.n, 128) + 8)
-        tiles = buffers * self.warp_tiles * _WARP_TILE_ROWS * tma.LINE_BYTES // 4
-        return tiles if self.visits_registers else staged
-
     def _epilogue_floats(self, buffers: int) -> int:
-        """Returns the shared memory of the consumer warps' slices, and of what follows them."""
-        slices = 4 * self.tile.consumers * self._slice_floats(buffers)
+        """Returns the shared memory of the consumer warps' slices, and of what follows them.
+
+        A whole tile of results does not fit beside the stages, so the slices are small.
+        """
+        slices = 4 * self.tile.consumers * self.slice_floats(buffers)
         return slices + 4 + _QUEUE_FLOATS * self.claims_items
 
     def _stages_beside(self, buffers: int) -> int:
@@ -303,7 +239,7 @@ class WarpSpecializedPlan(TiledPlan):
         uses_tma = bool(self.warp_tiles and out.buffers) and tma.can_address(out, problem.n)
         maps = [TensorMap()] * max(len(out.buffers), 1)
         if uses_tma:
-            maps = tma.tensor_maps(out, problem.batch, (problem.n, problem.m), _WARP_TILE_ROWS)
+            maps = tma.tensor_maps(out, problem.batch, (problem.n, problem.m), WARP_TILE_ROWS)
         return {
             "maps": [*maps],
             "uses_tma": int(uses_tma),
@@ -327,40 +263,23 @@ class WarpSpecializedPlan(TiledPlan):
 
     def launch(self) -> Launch:
         tile, last, (schedule, schedule_params) = self.tile, self.last_wave, self.schedule()
-        first, second = (self.b, self.a) if self.swap_ab else (self.a, self.b)
-        epilogue = "RegisterEpilogue" if self.visits_registers else "WarpEpilogue"
         stage_floats = self.stages * (self.stage_bytes // 4 + 4)
         return Launch(
             name=self.name,
-            template=f"HopperGemm<Config, jc::{self.mainloop}, jc::{epilogue}>",
+            template=f"HopperGemm<Config, jc::{self.mainloop}, jc::{self.epilogue}>",
             headers=["kernel/hopper_gemm.h", self.header],
             definitions=self.visitor.definitions(self.slots),
             config={
-                "Element": CXX_TYPES[self.a.dtype],
-                "Visitor": self.visitor.cxx,
+                **self.shared_config(),
                 "Schedule": schedule,
-                "kTileM": tile.m,
-                "kTileN": tile.n,
                 "kStages": self.stages,
-                "kWarpTiles": self.warp_tiles,
-                "kEpilogueBuffers": self.epilogue_buffers,
-                "kEpilogueFragments": self.epilogue_fragments,
-                "kUnrolled": self.is_unrolled,
-                "kSparsePass": any(x.indices or x.selects for x in self.visitor.reducers),
-                "kEdgePass": self.has_partial_slots,
-                "kRaggedM": self.problem.ragged == "m",
+                "kHasTma": True,
+                "kBandStep": _WGMMA_ROWS,
                 "kClaimsItems": self.claims_items,
                 "kSplitsLastWave": last is not None,
-                "kSegmented": self.segment_k > 0,
                 "kCluster": tile.cluster,
                 "kPingPong": tile.ping_pong,
                 "kConsumers": tile.consumers,
-                "kKMajorA": first.k_major,
-                "kKMajorB": second.k_major,
-                "kGathersA": first.row_index is not None,
-                "kGathersB": second.row_index is not None,
-                "kSwapAB": self.swap_ab,
-                "kSubtileM": self.subtile_m,
                 **self.mainloop_config(),
             },
             params={
@@ -385,17 +304,9 @@ class WarpSpecializedPlan(TiledPlan):
     def reduce_launches(self) -> list[Launch]:
         if self.last_wave is None:
             return super().reduce_launches()
-        tile, floats = self.tile, self._slice_floats(self.epilogue_buffers)
+        tile, floats = self.tile, self.slice_floats(self.epilogue_buffers)
         warps = 4 * tile.cluster * (1 if tile.ping_pong else tile.consumers)
         return [self.last_wave.reduce_launch(self.launch(), self.visitor.name, warps, floats)]
-
-    def copy_cycles(self) -> float:
-        sizes = zip((self.a, self.b), self.problem.array_bytes, strict=False)
-        return sum(
-            cost.copy_cycles(size, self.gpu)
-            for operand, size in sizes
-            if isinstance(buffer := operand.buffers[0], Argument) and buffer.repacking
-        )
 
     def kernel_cycles(self) -> float:
         problem, tile, costs, (m, n) = self.problem, self.tile, HopperCosts, self.extents

@@ -101,7 +101,7 @@ def run_launches(
     }
     avals = inputs | {x: aval for x, (aval, _) in outputs.items()}
     sizes = {x: aval.size * aval.dtype.itemsize for x, aval in avals.items()}
-    record = launch_record(sizes, launches, gpu.arch, backend.compile)
+    record = launch_record(sizes, launches, gpu.target, backend.compile)
     call = jax.ffi.ffi_lowering(
         TARGET,
         operand_layouts=[layout for _, layout in operands.values()],

@@ -25,6 +25,7 @@ from jax_cutlass._src.program.products import PRODUCTS, View
 from jax_cutlass._src.program.uses import Uses, is_for_stack
 
 _MARGIN = 0.97  # The estimates are no better than this.
+_UNTIMED_SHARE = 0.8  # Untuned kernels may reach no more than this share of cuBLAS's speed.
 # Where no result must be stored, XLA may fuse the steps into their users, and saves about half.
 _UNSTORED_SHARE = 0.5
 # XLA's small products start sooner than ours, so a saved launch counts for no more than this share.
@@ -55,6 +56,7 @@ def gain(
     theirs = sum(
         planner.total_cycles(x) if is_ours else x.cycles() * _slowdown(x.problem) for x in plain
     )
+    theirs *= _library_share(problem, gpu)
     size = math.prod(fusion.gemm.shape)
 
     def nbytes(value: int) -> int:
@@ -127,6 +129,14 @@ def _pass_cycles(fusion: Fusion, uses: Uses, gpu: Gpu) -> float:
     avals = (uses.graph.avals[value] for value in fusion.region.accumulators)
     size = sum(aval.size * aval.dtype.itemsize for aval in avals)
     return cost.CudaCoreCosts.launch + cost.memory_cycles(size, gpu)
+
+
+def _library_share(problem: Problem, gpu: Gpu) -> float:
+    """Returns a low estimate of cuBLAS's time over ours, where we have timed neither."""
+    if gpu.is_timed or problem.ragged or problem.gemm.quantization:
+        return 1
+    peak = cost.mma_sync_bytes(gpu) / gpu.tensor_core_bytes if problem.tensor_cores else 1
+    return _UNTIMED_SHARE * peak
 
 
 def _slowdown(problem: Problem) -> float:

@@ -22,6 +22,7 @@ from jax_cutlass._src.fusion.graph import Graph, Step
 from jax_cutlass._src.fusion.splicing import Splicer
 from jax_cutlass._src.ir.gemm import Gemm
 from jax_cutlass._src.kernels.plan import Plan
+from jax_cutlass._src.kernels.planner import UnlessReduced
 from jax_cutlass._src.lowering.fallback import announce_fallback, mark
 from jax_cutlass._src.lowering.routing import EMPTY, Setting, route
 from jax_cutlass._src.program.budget import Budget, Trial, within_budget
@@ -154,7 +155,7 @@ class Rewriter:
     def _gemms(
         self, uses: Uses, *, with_epilogues: bool = False
     ) -> tuple[dict[Step, Gemm], dict[Step, str]]:
-        """Returns the products that a kernel can take, and the reason for each of the others."""
+        """Returns the products that a kernel may take, and why XLA runs each unless it fuses."""
         gemms, reasons = {}, {}
         asked = self.options.implementation == "xla"
         for step in (step for step in uses.steps if step.name in ALL_PRODUCTS):
@@ -162,7 +163,7 @@ class Rewriter:
                 own = None if asked else own_product(step, uses.graph)
                 own = own and replace(own, from_accelerate=True)
                 is_wanted = own and (with_epilogues or own.epilogue is None)
-                if own and is_wanted and not isinstance(route(own, self.setting), str):
+                if own and is_wanted and not _is_final(route(own, self.setting)):
                     gemms[step] = own
                 continue
             if self.options.is_epilogue:
@@ -171,7 +172,7 @@ class Rewriter:
             found = gemm if isinstance(gemm, str) else route(gemm, self.setting)
             if isinstance(found, str):
                 reasons[step] = found
-            elif isinstance(gemm, Gemm):
+            if isinstance(gemm, Gemm) and not _is_final(found):
                 gemms[step] = gemm
         return gemms, reasons
 
@@ -234,6 +235,7 @@ class Rewriter:
             if best and (best.gain > 0 or insists or best.has_routing_gradient):
                 first = len(uses.graph.avals)
                 splice(best.fusion, splicer, uses)
+                reasons = {x: why for x, why in reasons.items() if x not in region.products}
                 budget.note(best.fusion, range(first, len(uses.graph.avals)))
                 self.on_chosen(best.plan)
             elif is_ours:
@@ -242,7 +244,7 @@ class Rewriter:
                     self.on_chosen(plan)
             else:
                 reason = _NO_MEMORY if best and best.is_withheld else _NO_GAIN
-                reasons |= dict.fromkeys(region.products, reason)
+                reasons = dict.fromkeys(region.products, reason) | reasons
         return reasons, gains
 
     def _finish(self, trial: Trial) -> Jaxpr:
@@ -273,6 +275,11 @@ class Rewriter:
         elif reason not in (EMPTY, ASKED):
             invariant, chosen, _ = self.options
             announce_fallback(reason, kernel_required=chosen == "cuda", batch_invariant=invariant)
+
+
+def _is_final(found: Plan | str) -> bool:
+    """Returns whether it is a reason to use XLA that no fusion can overturn."""
+    return isinstance(found, str) and not isinstance(found, UnlessReduced)
 
 
 def _is_one_checkpoint(body: Jaxpr) -> bool:
@@ -308,7 +315,7 @@ def lower_jit(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any
         if id(plan) not in started:
             started.add(id(plan))
             for launch in plan.launches:
-                pool.submit(BACKENDS[setting.platform].compile, launch.source, plan.gpu.arch)
+                pool.submit(BACKENDS[setting.platform].compile, launch.source, plan.gpu.target)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         params = compat.with_jaxprs(params, Rewriter(options, setting, start_compiling))

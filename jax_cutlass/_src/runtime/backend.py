@@ -12,6 +12,7 @@ from jax_cutlass._src.runtime import cache, handler
 from jax_cutlass._src.runtime.binary import Binary
 
 _ARCH_VARIABLE = "JAX_CUTLASS_ARCH"
+PLAN_VARIABLE = "JAX_CUTLASS_PLAN_FOR"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +40,32 @@ def _with_real_sms(gpu: Gpu, devices: list[jax.Device]) -> Gpu:
     return dataclasses.replace(gpu, sms=min(counts, default=gpu.sms))
 
 
+def _named_by(variable: str) -> Gpu | None:
+    try:
+        return gpu_named(arch) if (arch := os.environ.get(variable)) else None
+    except ValueError as error:
+        raise ValueError(f"{variable}: {error}") from None
+
+
+def _as_planned(real: Gpu) -> Gpu:
+    """Returns the GPU to plan for, if kernels are to run on `real`."""
+    planned = _named_by(PLAN_VARIABLE)
+    if planned is None or planned.arch == real.arch:
+        return real
+    # No kernel uses an instruction that came after sm_90.
+    lacks_instructions = planned.has_wgmma or real.capability < min(planned.capability, 90)
+    if lacks_instructions or real.shared_bytes < planned.shared_bytes:
+        raise ValueError(
+            f"{PLAN_VARIABLE}: {real.arch} lacks the instructions or the shared memory of "
+            f"{planned.arch}; name another architecture, or unset the variable"
+        )
+    return dataclasses.replace(planned, sms=real.sms, stand_in=real.arch)
+
+
 def _cuda_gpu() -> Gpu | str:
     devices = _cuda_devices()
-    if arch := os.environ.get(_ARCH_VARIABLE):
-        try:
-            return _with_real_sms(gpu_named(arch), devices)
-        except ValueError as error:
-            raise ValueError(f"{_ARCH_VARIABLE}: {error}") from None
+    if named := _named_by(_ARCH_VARIABLE):
+        return _with_real_sms(named, devices)
     # A lowering is not told which device it is for.
     capabilities = set(map(_capability, devices))
     if len(capabilities) != 1:
@@ -54,7 +74,7 @@ def _cuda_gpu() -> Gpu | str:
     (capability,) = capabilities
     if capability not in GPUS:
         return f"there are no kernels for sm_{capability}"
-    return _with_real_sms(GPUS[capability], devices)
+    return _as_planned(_with_real_sms(GPUS[capability], devices))
 
 
 def _cuda_compile(source: Source, arch: str) -> Binary:
@@ -62,7 +82,7 @@ def _cuda_compile(source: Source, arch: str) -> Binary:
 
 
 def _why_cuda_unavailable(launches: Sequence[Launch], gpu: Gpu) -> str | None:
-    sources, arch = (launch.source for launch in launches), gpu.arch
+    sources, arch = (launch.source for launch in launches), gpu.target
     return handler.register() or cache.why_unavailable(sources, arch, handler.driver_major())
 
 

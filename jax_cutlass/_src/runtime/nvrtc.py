@@ -12,7 +12,7 @@ import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
-from jax_cutlass._src.ir.gpu import gpu_named
+from jax_cutlass._src.ir.gpu import architectures, gpu_named
 from jax_cutlass._src.kernels.source import Source
 from jax_cutlass._src.runtime.files import COMPILER_FLAGS, include_directory
 
@@ -78,7 +78,7 @@ def compiler_major(arch: str, driver_major: int | None) -> int:
             f"{remedy}"
         )
     nvrtc = _loaded(major)
-    if gpu_named(arch).capability not in _capabilities(nvrtc):
+    if gpu_named(architectures(arch)[1]).capability not in _capabilities(nvrtc):
         raise UnavailableError(
             f"NVRTC {_version(nvrtc)} is too old for {arch}; {remedy}, which upgrades it"
         )
@@ -127,9 +127,11 @@ def compile_cubin(
 ) -> tuple[bytes, str]:
     """Returns the cubin and the log, from the NVRTC of that CUDA release or else the newest."""
     nvrtc = _loaded(major or _newest_installed() or CUDA_MAJORS[0])
+    planned, real = architectures(arch)
     flags = [
         *COMPILER_FLAGS,
-        f"--gpu-architecture={arch}",
+        f"--gpu-architecture={real}",
+        f"-DJC_ARCH={gpu_named(planned).capability}0",
         f"-I{include_directory()}",
         "--device-as-default-execution-space",  # As nvcc does for a generic lambda.
         *extra_flags,

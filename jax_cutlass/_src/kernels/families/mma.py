@@ -1,7 +1,7 @@
 """The mma.sync family (kernel/mma_gemm.h), which is the pipelined mainloop on tensor cores.
 
-It takes float64 and complex128, and on Hopper the 16-bit matrices that are too small for wgmma's
-tiles or to be worth padding.
+It takes float64 and complex128, and the 16-bit matrices that are too small for the tiles of the
+other tensor-core families, or to be worth padding.
 """
 
 from collections.abc import Iterator
@@ -90,8 +90,8 @@ class MmaCosts(cost.TensorCoreCosts):
 def why_not(problem: Problem, gpu: Gpu) -> str | None:
     a, b = problem.a.dtype, problem.b.dtype
     narrow = a == b and a in NARROW_TYPES and problem.is_plain and problem.accumulators == 1
-    takes = problem.tensor_cores and (a in DOUBLE_TYPES or (narrow and gpu.has_wgmma))
-    return None if takes else "the mma.sync kernel takes doubles, and 16-bit operands on Hopper"
+    takes = problem.tensor_cores and (a in DOUBLE_TYPES or (narrow and gpu.has_cp_async))
+    return None if takes else "the mma.sync kernel takes doubles, and 16-bit operands from sm_80 on"
 
 
 def is_exclusive(problem: Problem, gpu: Gpu) -> bool:

@@ -1,7 +1,7 @@
 // These wrap Hopper's mbarrier and cluster instructions, and setmaxnreg.
 #pragma once
 
-#include "jax_cutlass/arch/types.h"
+#include "jax_cutlass/arch/memory.h"
 
 // Defines an entry point as JC_DEFINE_KERNEL does, for thread block clusters of Kernel::kCluster.
 #define JC_DEFINE_CLUSTER_KERNEL(name, Kernel)                                                    \
@@ -11,10 +11,6 @@
   }
 
 namespace jc {
-
-JC_DEVICE SharedAddress shared_address(const float* pointer) {
-  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
-}
 
 // A phase completes after `arrivals` arrivals, once all the bytes that they announced have landed.
 JC_DEVICE void mbarrier_init(SharedAddress barrier, int arrivals) {

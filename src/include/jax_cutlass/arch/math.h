@@ -52,7 +52,7 @@ JC_DEVICE Uint32 negated(Uint32 x) {
 JC_DEVICE double maximum(double x, double y) { return x != x || y != y ? x + y : fmax(x, y); }
 
 JC_DEVICE float maximum(float x, float y) {
-#if __CUDA_ARCH__ >= 800
+#if JC_ARCH >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 #else
@@ -63,7 +63,7 @@ JC_DEVICE float maximum(float x, float y) {
 JC_DEVICE double minimum(double x, double y) { return x != x || y != y ? x + y : fmin(x, y); }
 
 JC_DEVICE float minimum(float x, float y) {
-#if __CUDA_ARCH__ >= 800
+#if JC_ARCH >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 #else

@@ -5,7 +5,7 @@
 
 namespace jc {
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#if JC_ARCH < 800
 inline constexpr bool kHasCpAsync = false;
 #else
 inline constexpr bool kHasCpAsync = true;
@@ -15,6 +15,14 @@ inline constexpr bool kHasCpAsync = true;
 JC_DEVICE float* shared_memory() {
   extern __shared__ __align__(1024) float jc_shared[];
   return jc_shared;
+}
+
+JC_DEVICE SharedAddress shared_address(const float* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+JC_DEVICE float* shared_pointer(SharedAddress address) {
+  return static_cast<float*>(__cvta_shared_to_generic(address));
 }
 
 template <int kCount, class T>
@@ -83,6 +91,15 @@ JC_DEVICE void cp_async_if(float* target, const void* source, bool wanted) {
         "  @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(address),
         "l"(source), "r"(wanted ? 1 : 0));
   }
+}
+
+// Does the same past L1. Unless `valid`, the copy writes zeros and reads nothing.
+JC_DEVICE void cp_async_if(float* target, const void* source, bool wanted, bool valid) {
+  asm volatile(
+      "{ .reg .pred p, skip; setp.ne.b32 p, %2, 0; setp.eq.b32 skip, %3, 0;"
+      "  @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(wanted ? 1 : 0), "r"(valid ? 1 : 0));
 }
 
 // If `wanted`, it copies 16 or fewer bytes from shared to global memory. In C++, the compiler

@@ -34,7 +34,7 @@ JC_DEVICE T from_float(float value) {
   } else if constexpr (kIsSame<T, Float16>) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
   } else {
-#if __CUDA_ARCH__ >= 800
+#if JC_ARCH >= 800
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
 #else
     const unsigned bits = __float_as_uint(value);
@@ -48,7 +48,7 @@ JC_DEVICE T from_float(float value) {
 // Rounds two values to a 16-bit T, in one instruction where the architecture has it.
 template <class T>
 JC_DEVICE Vector<T, 2> from_floats(float first, float second) {
-#if __CUDA_ARCH__ >= 800
+#if JC_ARCH >= 800
   unsigned bits = 0;
   if constexpr (kIsSame<T, Float16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));

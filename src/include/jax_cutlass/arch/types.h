@@ -15,6 +15,12 @@
 #define JC_PRAGMA(text)
 #endif
 
+// Kernels use the instructions of this architecture. It differs from the compiler's target where
+// one GPU stands in for another.
+#ifndef JC_ARCH
+#define JC_ARCH __CUDA_ARCH__
+#endif
+
 #define JC_UNROLL JC_PRAGMA(unroll)
 #define JC_UNROLL_BY(count) JC_PRAGMA(unroll count)
 

@@ -20,7 +20,7 @@ JC_DEVICE unsigned shfl_sync(unsigned word, int lane) {
 JC_DEVICE bool any_sync(bool predicate) { return __any_sync(~0U, predicate ? 1 : 0) != 0; }
 
 JC_DEVICE unsigned max_sync(unsigned value) {
-#if __CUDA_ARCH__ >= 800
+#if JC_ARCH >= 800
   return __reduce_max_sync(~0U, value);
 #else
   JC_UNROLL
@@ -59,6 +59,7 @@ JC_DEVICE Vector<unsigned, 4> ldmatrix(const float* row) {
   return ldmatrix_at<kTransposed>(static_cast<SharedAddress>(__cvta_generic_to_shared(row)));
 }
 
+// It is the inverse of ldmatrix, and needs sm_90.
 JC_DEVICE void stmatrix(float* row, const Vector<unsigned, 4>& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    static_cast<SharedAddress>(__cvta_generic_to_shared(row))),

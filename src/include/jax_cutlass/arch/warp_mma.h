@@ -28,10 +28,22 @@ JC_DEVICE void mma_sync(float (&accum)[4], const Vector<unsigned, 4>& a,
   }
 }
 
+// For Int8 the tile is m16n8k32. A word holds the four values from k = 4 q on, and 16 replaces 8.
+// Sums wrap around.
+template <class T>
+JC_DEVICE void mma_sync(Int32 (&accum)[4], const Vector<unsigned, 4>& a,
+                        const Vector<unsigned, 2>& b) {
+  static_assert(kIsSame<T, Int8>);
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      " {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(accum[0]), "+r"(accum[1]), "+r"(accum[2]), "+r"(accum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // Computes an m16n8k4 tile, rounded as fused multiply-adds are. a[i] is in row g + 8 i and b is in
 // column g, both at k = q.
 JC_DEVICE void mma_sync(double (&accum)[4], const double (&a)[2], double b) {
-#if __CUDA_ARCH__ >= 900
+#if JC_ARCH >= 900
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6},"
       " {%0, %1, %2, %3};"
       : "+d"(accum[0]), "+d"(accum[1]), "+d"(accum[2]), "+d"(accum[3])

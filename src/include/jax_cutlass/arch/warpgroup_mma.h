@@ -2,8 +2,8 @@
 // K.
 #pragma once
 
+#include "jax_cutlass/arch/stage.h"
 #include "jax_cutlass/arch/types.h"
-#include "jax_cutlass/arch/warp_collectives.h"
 
 // An instruction names each of its accumulators, so these spell them out.
 #define JC_ACCUM_8 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -104,29 +104,6 @@ JC_DEVICE void wgmma_async(float (&accum)[kCount], const Vector<unsigned, 4>& a,
   } else {
     JC_FOR_COUNT(JC_FROM_REGISTERS, "k16.f32.f16.f16", ", 1, 1, 0")
   }
-}
-
-// Reads a value of a stage that the thread has waited for.
-template <class T>
-JC_DEVICE T load_from_stage(SharedAddress address) {
-  Select<sizeof(T) == 8, Uint64, unsigned> word = 0;
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("ld.shared.b64 %0, [%1];" : "=l"(word) : "r"(address) : "memory");
-  } else if constexpr (sizeof(T) == 1) {
-    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  } else if constexpr (sizeof(T) == 2) {
-    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  } else {
-    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  }
-  constexpr int kWordBytes = sizeof(word);
-  return reinterpreted<Vector<T, kWordBytes / sizeof(T)>>(word)[0];
-}
-
-// Runs ldmatrix on such a stage.
-template <bool kTransposed = false>
-JC_DEVICE Vector<unsigned, 4> ldmatrix_from_stage(SharedAddress row) {
-  return ldmatrix_at<kTransposed>(row);
 }
 
 // Keeps the compiler from computing a register of A only after wgmma_fence.

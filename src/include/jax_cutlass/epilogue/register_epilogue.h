@@ -1,6 +1,6 @@
-// This is Hopper's epilogue for 16-bit outputs and for reductions. The visitor works on the
-// accumulators in their registers, and only its outputs pass through shared memory, from which TMA
-// stores them.
+// This is the tensor cores' epilogue for 16-bit outputs and for reductions. The visitor works on
+// the accumulators in their registers, and only its outputs pass through shared memory, from which
+// TMA or the warp stores them in whole lines.
 //
 // A warp works through its rows in subtiles of one WarpTile. A matrix input is loaded ahead of time
 // into the tile that an output then overwrites. Without kWarpTiles, as for wider types, each lane
@@ -17,16 +17,17 @@
 
 namespace jc {
 
-// Config gives kTileN, Visitor, kRaggedM, kUnrolled, kWarpTiles, kEpilogueFragments, and
-// kEpilogueBuffers, which is how many subtiles may be in flight. Each warp has accumulators of
-// kMmasM wgmma tiles. kSparsePass and kEdgePass say whether its reducers can need those passes,
-// which together take a third of the time to compile.
+// Config gives Visitor, kRaggedM, kHasTma, kUnrolled, kWarpTiles, kEpilogueFragments, and
+// kEpilogueBuffers, which is how many subtiles may be in flight. A warp has the accumulators of
+// kMmasM bands of 16 rows by kWarpN columns, which start kBandStep rows apart. kSparsePass and
+// kEdgePass say whether its reducers can need those passes, which together take a third of the time
+// to compile.
 template <class Config, int kMmasM>
 class RegisterEpilogue {
   using Visitor = typename Config::Visitor;
   static constexpr int kParts = Visitor::kAccumulators;
-  static constexpr int kRegisters = Config::kTileN / 2;
-  static constexpr int kSubtilesN = Config::kTileN / kParts / WarpTile::kColumns;
+  static constexpr int kRegisters = Config::kWarpN / 2;
+  static constexpr int kSubtilesN = Config::kWarpN / kParts / WarpTile::kColumns;
   static constexpr int kSubtiles = kMmasM * kSubtilesN;
   static constexpr int kBuffers = Config::kEpilogueBuffers;
   // A buffer has this many tiles, which the matrix inputs and the outputs share.
@@ -42,7 +43,7 @@ class RegisterEpilogue {
   static constexpr bool kStages = kTiles > 0 && Visitor::kOutputs > 0;
   static constexpr int kWidth = WarpTile::kFragment;
 
-  static constexpr int kTileWidth = Config::kTileN / kParts;
+  static constexpr int kTileWidth = Config::kWarpN / kParts;
   template <Pass kPass>
   using Reductions = FragmentReductions<Visitor, kTileWidth, kPass>;
 
@@ -54,13 +55,15 @@ class RegisterEpilogue {
  public:
   static constexpr int kSharedFloats = kBuffers * kTiles * WarpTile::kFloats;
 
-  struct Params {
+  struct TmaParams {
     TensorMap maps[max_of(Visitor::kOutputs, 1)];
     int uses_tma;     // It is set if the outputs' strides suit TMA.
     int evict_first;  // It is set if the outputs are too large to stay in L2.
   };
+  struct NoParams {};
+  using Params = Select<Config::kHasTma, TmaParams, NoParams>;
 
-  // Construct it before the mainloop, which then hides the first loads. `window` starts at the
+  // If it is constructed before the mainloop, that hides its first loads. `window` starts at the
   // warp's first row.
   JC_DEVICE RegisterEpilogue(const Params& params, const typename Visitor::Params& visitor_params,
                              const BatchCoord& batch, OutputWindow window, float* shared, int lane)
@@ -96,7 +99,7 @@ class RegisterEpilogue {
     }
     if constexpr (Config::kEdgePass) {
       constexpr int kRows =
-          Visitor::kColumnStateWords > 0 ? (kMmasM - 1) * kWgmmaM + kWgmmaWarpM : 0;
+          Visitor::kColumnStateWords > 0 ? (kMmasM - 1) * Config::kBandStep + kWgmmaWarpM : 0;
       if (window_.columns - window_.column < kTileWidth ||
           (kRows > 0 && window_.rows - window_.row < kRows))
         return write_subtiles<Pass::kEdge>(accum);
@@ -156,7 +159,7 @@ class RegisterEpilogue {
           visit_group<kFragments>(visitor, reductions, broadcasts, subtile, group, accum);
         if constexpr (kStages) store(visitor, subtile);
       }
-      if constexpr (kStages) tma_store_commit();
+      if constexpr (kStages && Config::kHasTma) tma_store_commit();
       if (subtile % kSubtilesN == kSubtilesN - 1) reductions.end(visitor, window);
       if constexpr (kFills) {
         if (subtile + kBuffers < kSubtiles) wait_for_tiles<0>();
@@ -166,7 +169,7 @@ class RegisterEpilogue {
   }
 
   JC_DEVICE OutputWindow subtile_window(int subtile) const {
-    return {window_.row + subtile / kSubtilesN * kWgmmaM,
+    return {window_.row + subtile / kSubtilesN * Config::kBandStep,
             window_.column + subtile % kSubtilesN * WarpTile::kColumns, window_.rows,
             window_.columns};
   }
@@ -191,7 +194,7 @@ class RegisterEpilogue {
 
   template <int kPending>
   static JC_DEVICE void wait_for_tiles() {
-    tma_store_wait<kPending>();
+    if constexpr (Config::kHasTma) tma_store_wait<kPending>();
     sync_warp();  // The older tiles have been read, so any lane may overwrite them.
   }
 
@@ -340,7 +343,8 @@ class RegisterEpilogue {
       visitor.for_each_output(
           [&]([[maybe_unused]] auto output, const auto& values) {
             if constexpr (kStages) {
-              tile(subtile, index++).write(group * kFragments + i, values);
+              tile(subtile, index++)
+                  .template write<Config::kHasTma>(group * kFragments + i, values);
             } else {
               store_directly(output, fragment_window(subtile, group * kFragments + i), values);
             }
@@ -370,6 +374,17 @@ class RegisterEpilogue {
   }
 
   JC_DEVICE void store(const Visitor& visitor, int subtile) const {
+    if constexpr (Config::kHasTma) {
+      store_by_tma(visitor, subtile);
+    } else {
+      sync_warp();  // Every lane has written its fragments.
+      int index = 0;
+      visitor.for_each_output(
+          [&](auto output) { tile(subtile, index++).store(output, subtile_window(subtile)); });
+    }
+  }
+
+  JC_DEVICE void store_by_tma(const Visitor& visitor, int subtile) const {
     const OutputWindow window = subtile_window(subtile);
     const auto at = [&](int axis) { return static_cast<int>(batch_.index[axis]); };
     // TMA clips a store at the matrix's edge, but not at the end of a ragged group.

@@ -1,5 +1,6 @@
-// This epilogue stages wgmma's accumulators in shared memory. A whole float32 tile would not fit
-// beside the stages, so each warp passes them through a slice of its own, one subtile at a time.
+// This epilogue stages tensor cores' accumulators in shared memory. A whole float32 tile would not
+// fit beside the stages, so each warp passes them through a slice of its own, one subtile at a
+// time.
 #pragma once
 
 #include "jax_cutlass/arch/thread.h"
@@ -12,7 +13,7 @@ namespace jc {
 // Cuts a warp's accumulators into subtiles of eight rows.
 template <class Config, int kMmasM>
 class RowSubtiles {
-  static constexpr int kColumns = Config::kTileN;
+  static constexpr int kColumns = Config::kWarpN;
   static constexpr int kParts = Config::Visitor::kAccumulators;
   static constexpr int kRows = 8;
   static constexpr int kSliceColumns = kColumns % 128 == 0 ? 128 : 64;
@@ -27,7 +28,7 @@ class RowSubtiles {
 
   static JC_DEVICE OutputWindow window(OutputWindow tile, int subtile) {
     const int down = subtile / kSubtilesN;
-    return {tile.row + down / 2 * kWgmmaM + down % 2 * kRows,
+    return {tile.row + down / 2 * Config::kBandStep + down % 2 * kRows,
             tile.column + subtile % kSubtilesN * kSubtileN, tile.rows, tile.columns};
   }
 
@@ -57,7 +58,7 @@ class TransposedSubtiles {
   // A warp writes 8 floats to each of four rows that are two apart, which this skew sends to
   // different banks.
   using Storage = EpilogueSharedStorage<kRows, kWgmmaWarpM, 1, 2, 8>;
-  static constexpr int kCount = Config::kTileN / kRows;
+  static constexpr int kCount = Config::kWarpN / kRows;
   // Only a short visitor is worth unrolling over the subtiles.
   static constexpr int kCopies = Config::kUnrolled ? kCount : 1;
 
@@ -67,7 +68,7 @@ class TransposedSubtiles {
   }
 
   template <int kSubtile>
-  static JC_DEVICE void stage(const float (&accum)[1][Config::kTileN / 2], Storage storage,
+  static JC_DEVICE void stage(const float (&accum)[1][Config::kWarpN / 2], Storage storage,
                               int lane) {
     float* corner = storage.at(0, lane % 4 * 2, lane / 4);
     JC_UNROLL
@@ -78,7 +79,8 @@ class TransposedSubtiles {
   }
 };
 
-// Config gives kTileN, Visitor and kSwapAB. With kSwapAB it also gives kSubtileM and kUnrolled.
+// Config gives kWarpN and kBandStep as for RegisterEpilogue, Visitor and kSwapAB. With kSwapAB it
+// also gives kSubtileM and kUnrolled.
 template <class Config, int kMmasM>
 class WarpEpilogue {
   using Visitor = typename Config::Visitor;
@@ -99,7 +101,7 @@ class WarpEpilogue {
         storage_(shared),
         lane_(lane) {}
 
-  JC_DEVICE void write(const float (&accum)[kMmasM][Config::kTileN / 2]) const {
+  JC_DEVICE void write(const float (&accum)[kMmasM][Config::kWarpN / 2]) const {
     const Visitor visitor(visitor_params_, batch_);
     JC_UNROLL_BY(Subtiles::kCopies)
     for (int subtile = 0; subtile < Subtiles::kCount; ++subtile) {

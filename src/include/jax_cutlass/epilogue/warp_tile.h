@@ -28,9 +28,18 @@ class WarpTile {
     values = reinterpreted<Vector<T, kFragment>>(ldmatrix(matrix_row(fragment)));
   }
 
-  template <class T>
+  template <bool kHasStmatrix, class T>
   JC_DEVICE void write(int fragment, const Vector<T, kFragment>& values) const {
-    stmatrix(matrix_row(fragment), reinterpreted<Vector<unsigned, 4>>(values));
+    const auto words = reinterpreted<Vector<unsigned, 4>>(values);
+    if constexpr (kHasStmatrix) {
+      stmatrix(matrix_row(fragment), words);
+    } else {
+      JC_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        store_shared<1, unsigned>(unit(lane_ / 4 + i % 2 * 8, 2 * fragment + i / 2) + lane_ % 4,
+                                  {{words[i]}});
+      }
+    }
   }
 
   // Starts to copy from a matrix input. Elements outside the matrix keep stale values, which reach
@@ -57,7 +66,21 @@ class WarpTile {
     }
   }
 
-  // Stores the tile with ordinary instructions, for an output that TMA cannot reach.
+  // Stores the tile with ordinary instructions, in vectors if the output has whole ones.
+  template <class T>
+  JC_DEVICE void store(const OutputMatrix<T>& output, OutputWindow window) const {
+    if (!is_vectorizable<kUnit>(output.at(0, 0), output.stride(), window.columns))
+      return store_elements(output, window);
+    const int column = window.column + lane_ % kLineUnits * kUnit;
+    JC_UNROLL
+    for (int i = 0; i < kRows; i += kRowStep) {
+      const int row = i + lane_ / kLineUnits;
+      copy_to_global<16>(output.at(window.row + row, column), unit(row, lane_ % kLineUnits),
+                         row < window.rows - window.row && column < window.columns);
+    }
+  }
+
+  // Stores it one element at a time.
   template <class T>
   JC_DEVICE void store_elements(const OutputMatrix<T>& output, OutputWindow window) const {
     const int column = window.column + lane_;

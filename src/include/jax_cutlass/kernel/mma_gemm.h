@@ -28,6 +28,7 @@ struct MmaPipeline {
       Select<kNarrow, MmaWarpOp<Config, TileA, TileB>, DoubleWarpOp<Config, TileA, TileB>>;
   using Epilogue = MmaEpilogue<Config, typename Config::Visitor>;
   static constexpr int kStages = Config::kStages;
+  static constexpr int kPieces = 1;
 };
 
 template <class Config>

@@ -29,6 +29,7 @@ struct SimtPipeline {
   using Epilogue = Select<kReduces<Visitor>, SimtReducingEpilogue<Config, Visitor, Reduction>,
                           SimtEpilogue<Config, Visitor, Reduction>>;
   static constexpr int kStages = Config::kStages;
+  static constexpr int kPieces = 1;
 };
 
 template <class Config, template <class, class, class, class> class WarpOpOf>

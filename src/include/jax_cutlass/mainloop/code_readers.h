@@ -1,4 +1,4 @@
-// These bring quantised weights' codes through a stage into the layout of wgmma's A.
+// These bring quantised weights' codes through a stage into the layout of A for wgmma or mma.sync.
 //
 // The weights' outputs are the rows of A. A chunk is 64 values of K, for which a lane has 16
 // registers of two codes each. Register i belongs to half i % 2 of the warp's rows, and to the
@@ -9,14 +9,15 @@
 //   Words, load      a lane's codes for one chunk, and their load from the stage
 //   pair             the codes of one register, as the Dequantizer takes them
 //
-// docs/formats.md has the order of the codes within a run.
+// Config gives the types of the operands that come as boxes and as swizzled tiles, ByteBoxes and
+// ByteTiles. docs/formats.md has the order of the codes within a run.
 #pragma once
 
-#include "jax_cutlass/arch/warpgroup_mma.h"
+#include "jax_cutlass/arch/stage.h"
 #include "jax_cutlass/mainloop/dequantizer.h"
-#include "jax_cutlass/mainloop/tma_bytes.h"
-#include "jax_cutlass/mainloop/tma_operand.h"
 #include "jax_cutlass/tile/schedule.h"
+#include "jax_cutlass/tile/swizzled_tile.h"
+#include "jax_cutlass/tile/thread_map.h"
 
 namespace jc {
 
@@ -56,7 +57,7 @@ class KMajorCodes {
   static_assert(kNibbles || Config::kTileK == ByteTile::kTileK);
 
  public:
-  using Operand = Select<kNibbles, TmaBytes, TmaOperand<Uint8>>;
+  using Operand = Select<kNibbles, typename Config::ByteBoxes, typename Config::ByteTiles>;
   using Words = Vector<unsigned, kNibbles ? 4 : kChunkRegisters>;
   static constexpr int kBytes = kWidth * Config::kTileK / (kNibbles ? 2 : 1);
 
@@ -120,7 +121,7 @@ class MMajorCodes {
   static_assert(kNibbles || Config::kTileK == kBoxK);
 
  public:
-  using Operand = Select<kNibbles, TmaBytes, TmaOperand<Uint8>>;
+  using Operand = Select<kNibbles, typename Config::ByteBoxes, typename Config::ByteTiles>;
   using Words = Vector<unsigned, kChunkRegisters>;
   static constexpr int kBytes =
       kNibbles ? kRuns * kNibbleRunBytes * Config::kTileK : ByteTile::kBytes;

@@ -11,6 +11,7 @@
 #include "jax_cutlass/mainloop/gathered_activations.h"
 #include "jax_cutlass/mainloop/scale_readers.h"
 #include "jax_cutlass/mainloop/stage_ring.h"
+#include "jax_cutlass/mainloop/tma_bytes.h"
 
 namespace jc {
 

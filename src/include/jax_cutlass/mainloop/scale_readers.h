@@ -22,12 +22,12 @@ struct ScaleBoxes {
   static constexpr int kZerosStart = aligned(kEntries * sizeof(Scale));
   static constexpr int kBytes = kZerosStart + (Config::kZeroPoints ? aligned(kEntries) : 0);
 
-  TmaBytes arrays[kParts][Config::kZeroPoints ? 2 : 1];
+  typename Config::ByteBoxes arrays[kParts][Config::kZeroPoints ? 2 : 1];
   Divisor block_rows;
 
   template <class Visit>
   JC_DEVICE void for_each(int part, Visit visit) const {
-    for (const TmaBytes& array : arrays[part]) visit(array);
+    for (const auto& array : arrays[part]) visit(array);
   }
 
   template <class By>

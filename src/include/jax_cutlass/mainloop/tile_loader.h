@@ -5,6 +5,7 @@
 
 #include "jax_cutlass/arch/memory.h"
 #include "jax_cutlass/arch/numeric.h"
+#include "jax_cutlass/mainloop/pair_loader.h"
 #include "jax_cutlass/tile/operand_tile.h"
 #include "jax_cutlass/tile/tensor_ref.h"
 #include "jax_cutlass/tile/tile_iterator.h"
@@ -153,34 +154,14 @@ class RegisterTileLoader {
   Line lines_[VectorMap::kIterationsStrided] = {};
 };
 
-// Fills the halves of one tile from two operands. Loader fills a HalfTile.
-template <class Loader, class Half>
-struct PairLoader {
-  static constexpr bool kAsync = Loader::kAsync;
-  static constexpr int kSecond = Half::offset(Half::kOuter, 0);
-
-  JC_DEVICE void start(float* stage) {
-    first.start(stage);
-    second.start(stage + kSecond);
-  }
-
-  JC_DEVICE void finish(float* stage) const {
-    first.finish(stage);
-    second.finish(stage + kSecond);
-  }
-
-  Loader first;
-  Loader second;
-};
-
 template <class T, class Tile, int kThreads, bool kAsync, bool kGathers = false>
 using LoaderFor = Select<kAsync, AsyncTileLoader<Tile, kThreads, kGathers>,
                          RegisterTileLoader<T, Tile, kThreads, kGathers>>;
 
 // This loader takes kParts operands side by side.
 template <class T, class Tile, int kThreads, bool kAsync, int kParts, bool kGathers = false>
-using WeightLoaderFor =
-    Select<kParts == 1, LoaderFor<T, Tile, kThreads, kAsync, kGathers>,
-           PairLoader<LoaderFor<T, HalfTile<Tile>, kThreads, kAsync>, HalfTile<Tile>>>;
+using WeightLoaderFor = Select<
+    kParts == 1, LoaderFor<T, Tile, kThreads, kAsync, kGathers>,
+    PairLoader<LoaderFor<T, HalfTile<Tile>, kThreads, kAsync>, Tile::offset(Tile::kOuter / 2, 0)>>;
 
 }  // namespace jc

@@ -28,6 +28,10 @@ struct PackedTile {
     return source.strided * kPitch + source.contiguous * static_cast<int>(sizeof(T)) / 4;
   }
 
+  static JC_DEVICE const float* moved(const float* tile, int first, PitchLinear delta) {
+    return tile + first + offset(delta);
+  }
+
   static JC_CONSTEXPR int offset(int outer, int k) {
     return offset(kKMajor ? PitchLinear{k, outer} : PitchLinear{outer, k});
   }

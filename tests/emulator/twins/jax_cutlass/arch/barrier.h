@@ -2,6 +2,7 @@
 #pragma once
 
 #include "emulator/hopper.h"
+#include "jax_cutlass/arch/memory.h"
 #include "jax_cutlass/arch/thread.h"
 
 // The fake driver looks the size up beside the entry point.
@@ -13,10 +14,6 @@ namespace jc {
 
 using emulator::mbarrier_init;
 using emulator::Site;
-
-inline SharedAddress shared_address(const float* pointer) {
-  return static_cast<SharedAddress>((pointer - emulator::shared_memory()) * sizeof(float));
-}
 
 template <int kCluster>
 void fence_mbarrier_init_and_sync(Site site = Site::caller()) {

@@ -14,6 +14,14 @@ using emulator::Site;
 
 inline constexpr bool kHasCpAsync = JC_EMULATED_CAPABILITY >= 80;
 
+inline SharedAddress shared_address(const float* pointer) {
+  return static_cast<SharedAddress>((pointer - emulator::shared_memory()) * sizeof(float));
+}
+
+inline float* shared_pointer(SharedAddress address) {
+  return shared_memory() + address / sizeof(float);
+}
+
 template <int kCount, class T>
 Vector<T, kCount> load_global(const T* source, Site site = Site::caller()) {
   Vector<T, kCount> value;
@@ -57,6 +65,11 @@ void cp_async(float* target, const float* source, bool valid, Site site = Site::
 template <bool kThroughL1>
 void cp_async_if(float* target, const void* source, bool wanted, Site site = Site::caller()) {
   if (wanted) emulator::cp_async(target, source, 16, true, site);
+}
+
+inline void cp_async_if(float* target, const void* source, bool wanted, bool valid,
+                        Site site = Site::caller()) {
+  if (wanted) emulator::cp_async(target, source, 16, valid, site);
 }
 
 template <int kBytes>

@@ -6,8 +6,8 @@
 
 namespace jc {
 
-template <class T>
-void mma_sync(float (&accum)[4], const Vector<unsigned, 4>& a, const Vector<unsigned, 2>& b,
+template <class T, class Accumulator>
+void mma_sync(Accumulator (&accum)[4], const Vector<unsigned, 4>& a, const Vector<unsigned, 2>& b,
               Site site = Site::caller()) {
   const auto* lanes = emulator::words_of_warp({a[0], a[1], a[2], a[3], b[0], b[1]}, site);
   const int lane = emulator::thread_index() % kWarpSize;
@@ -16,11 +16,19 @@ void mma_sync(float (&accum)[4], const Vector<unsigned, 4>& a, const Vector<unsi
   for (int k = 0; k < 8 * kPerWord; ++k) {
     const auto value = [&](int outer, int word) {
       const unsigned bits = lanes[outer * 4 + k / kPerWord % 4][word] & kBits;
-      return to_float(reinterpreted<Vector<T, kPerWord>>(bits)[k % kPerWord]);
+      const T element = reinterpreted<Vector<T, kPerWord>>(bits)[k % kPerWord];
+      if constexpr (kIsSame<T, Int8>) {
+        return Int64{element};
+      } else {
+        return to_float(element);
+      }
     };
     const int half = k / kPerWord / 4;
+    const decltype(value(0, 0)) rows[] = {value(lane / 4, half * 2), value(lane / 4, half * 2 + 1)},
+                                columns[] = {value(lane % 4 * 2, 4 + half),
+                                             value(lane % 4 * 2 + 1, 4 + half)};
     for (int i = 0; i < 4; ++i)
-      accum[i] += value(lane / 4, i / 2 + half * 2) * value(lane % 4 * 2 + i % 2, 4 + half);
+      accum[i] = static_cast<Accumulator>(accum[i] + rows[i / 2] * columns[i % 2]);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "emulator/hopper.h"
 #include "jax_cutlass/arch/pairs.h"
+#include "jax_cutlass/arch/stage.h"
 
 namespace jc {
 
@@ -57,29 +58,6 @@ void wgmma_async(float (&accum)[kCount], const Vector<unsigned, 4>& a, Uint64 b,
     }
   }
   emulator::wgmma_async(mma);
-}
-
-template <class T>
-T load_from_stage(SharedAddress address, Site site = Site::caller()) {
-  T value;
-  emulator::load_from_stage(&value, address, sizeof(T), site);
-  return value;
-}
-
-template <bool kTransposed = false>
-Vector<unsigned, 4> ldmatrix_from_stage(SharedAddress row, Site site = Site::caller()) {
-  const auto* rows = emulator::words_of_warp({row}, site);
-  const int lane = emulator::thread_index() % kWarpSize;
-  Vector<unsigned, 4> words;
-  for (int i = 0; i < 4; ++i) {
-    const auto half = [&](int r) -> unsigned {
-      return load_from_stage<Uint16>(rows[8 * i + r][0] + lane / 4 * 2, site);
-    };
-    words[i] = kTransposed
-                   ? half(lane % 4 * 2) | half(lane % 4 * 2 + 1) << 16
-                   : load_from_stage<unsigned>(rows[8 * i + lane / 4][0] + lane % 4 * 4, site);
-  }
-  return words;
 }
 
 inline void fence_operand(unsigned& /*word*/) {}
