@@ -16,7 +16,7 @@ import jax_cutlass as jc
 from benchmarks import command
 from benchmarks.programs import bf16, experts, f32
 from benchmarks.timeline import busy_seconds, record
-from benchmarks.timing import PROFILE_SECONDS, WORKING_BYTES
+from benchmarks.timing import PROFILE_SECONDS, WORKING_BYTES, floor_here
 from benchmarks.whole import Runner, difference
 
 _TOLERANCE = 0.02
@@ -168,8 +168,8 @@ def table_line(figures: dict[str, Any]) -> str:
 
 
 def misses_its_floor(figures: dict[str, Any]) -> bool:
-    times, sizes = figures["microseconds"], figures["temporary_bytes"]
-    is_slow = round(times[-1] / times[0], 2) < LAYERS[figures["name"]].floor
+    name, times, sizes = figures["name"], figures["microseconds"], figures["temporary_bytes"]
+    is_slow = round(times[-1] / times[0], 2) < (floor_here(name, LAYERS[name].floor) or 0)
     return bool(is_slow or sizes[0] > sizes[-1])
 
 

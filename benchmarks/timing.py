@@ -15,12 +15,21 @@ from jax.stages import Compiled
 
 from benchmarks.rows import Alternative, Row
 from benchmarks.timeline import busy_seconds, record
+from jax_cutlass._src.ir.gpu import Gpu
+from jax_cutlass._src.runtime.backend import BACKENDS, local_platform
 
 WORKING_BYTES = 400e6  # Several times any GPU's L2.
 SAMPLES = 5
 _SAMPLE_SECONDS = 0.06
 # Under this, the host cannot keep the GPU busy, and its clock would measure the host.
 PROFILE_SECONDS = 32e-6
+# These hold where an H100 runs the kernels of another architecture.
+_STAND_IN_FLOORS = {
+    "dense-4096": 0.55,
+    "ragged-128": 45,
+    "quantized-int4-16": 2.2,
+    "reduce-argmin": 2.5,
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,21 @@ def describe_machine() -> str:
         raise ValueError(
             "JAX finds no GPU; install the cuda12 or cuda13 extra on a machine with one"
         )
-    return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
+    mode = f", planned for {_gpu().arch}" if _gpu().stand_in else ""
+    return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}{mode}"
+
+
+def floor_here(name: str, floor: float | None) -> float | None:
+    """Returns the floor that holds on this machine, given the one for Hopper's kernels."""
+    if _gpu().stand_in:
+        return _STAND_IN_FLOORS.get(name)
+    return floor if _gpu().is_timed else None
+
+
+def _gpu() -> Gpu:
+    if isinstance(gpu := BACKENDS[local_platform()].gpu(), str):
+        raise ValueError(gpu)
+    return gpu
 
 
 def with_its_types(row: Row) -> Any:
@@ -153,7 +176,8 @@ def _measure(row: Row, pair: list[Compiled], alternatives: dict[Alternative, Com
 
     ours, baseline, *others = map(figures, programs, times)
     named = dict(zip(names, others, strict=True))
-    return Result(row.name, row.work, row.floor, clock, ours, baseline, named, row.default_is_xla())
+    floor = floor_here(row.name, row.floor)
+    return Result(row.name, row.work, floor, clock, ours, baseline, named, row.default_is_xla())
 
 
 @jax.jit

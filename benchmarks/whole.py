@@ -20,6 +20,7 @@ from benchmarks import command
 from benchmarks import programs as large
 from benchmarks.reductions import REDUCTIONS
 from benchmarks.timeline import record
+from benchmarks.timing import floor_here
 from benchmarks.varied import VARIED
 
 PROGRAMS: dict[str, Callable[..., large.Program]] = {**large.PROGRAMS, **REDUCTIONS, **VARIED}
@@ -173,7 +174,8 @@ def main() -> None:
         measure=measured,
         table_line=table_line,
     )
-    if missed := [row["name"] for row in rows if round(speed(row), 2) < FLOORS.get(row["name"], 1)]:
+    floors = {x["name"]: floor_here(x["name"], FLOORS.get(x["name"], 1)) or 0 for x in rows}
+    if missed := [row["name"] for row in rows if round(speed(row), 2) < floors[row["name"]]]:
         raise SystemExit(f"under their floors: {', '.join(missed)}")
 
 
