@@ -99,6 +99,8 @@ def check(words):
             subprocess.run(["bash", "-c", f"ls {patterns}"], cwd=ROOT, check=True)
         case ["python", "-m", "benchmarks", *arguments]:
             select(parse("benchmarks.__main__", arguments)[1].names)
+        case ["python", "-m", "jax_cutlass", *arguments]:
+            parse("jax_cutlass.__main__", arguments)
         case ["python", "-m", module, *arguments]:
             parse(module, arguments)
         case ["python", script, *arguments]:

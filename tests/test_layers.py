@@ -12,6 +12,7 @@ PACKAGE, HEADERS = ROOT / "jax_cutlass", ROOT / "src/include/jax_cutlass"
 
 # From the top. Layers on one level do not know each other.
 PYTHON_LEVELS = [
+    {"check"},
     {"api"},
     {"program"},
     {"frontend"},

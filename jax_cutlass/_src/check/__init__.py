@@ -1,0 +1,1 @@
+"""The command with which an owner checks and times a GPU."""

@@ -1,0 +1,124 @@
+"""Checks jax_cutlass's kernels against XLA on this machine's GPU, and times both."""
+
+import argparse
+import importlib.metadata
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Compiled
+
+from jax_cutlass._src.api.explain import explain
+from jax_cutlass._src.check.cases import Case, Function, cases
+from jax_cutlass._src.runtime.backend import BACKENDS, local_platform
+
+_WORKING_BYTES = 400e6  # Each timed call works through so much, which is more than any L2 holds.
+_MAX_SETS = 16
+_SAMPLES, _SAMPLE_SECONDS = 5, 0.05
+_TOLERANCE = 0.1  # An element may differ by this share of its own size plus a typical one's.
+_HEADER = """\
+| Work | Result | Default | Ours, µs | XLA, µs | Speedup |
+|---|---|---|--:|--:|--:|"""
+
+
+class Outcome(NamedTuple):
+    is_wrong: bool
+    line: str
+
+
+def _random(case: Case, seed: int) -> list[jax.Array]:
+    """Returns arrays of multiples of 1/64, whose sums are exact and so have the same minima."""
+    keys = jax.random.split(jax.random.key(seed), len(case.shapes))
+    unit = 1 if case.dtype == "int8" else 1 / 64
+    wholes = (jnp.round(4 * jax.random.normal(*x)) for x in zip(keys, case.shapes, strict=True))
+    return [(unit * whole).astype(case.dtype) for whole in wholes]
+
+
+@jax.jit
+def _agree(ours: jax.Array, expected: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(expected.dtype, jnp.floating):
+        return jnp.all(ours == expected)
+    ours, expected = ours.astype("float32"), expected.astype("float32")
+    return jnp.all(abs(ours - expected) <= _TOLERANCE * (abs(expected) + abs(expected).mean()))
+
+
+def _for_each(function: Function, sets: Sequence[Any], **options: Any) -> Compiled:
+    return jax.jit(lambda sets: [function(*x, **options) for x in sets]).lower(sets).compile()
+
+
+def _seconds(program: Compiled, sets: Sequence[Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        results = program(sets)
+    jax.block_until_ready(results)
+    return (time.perf_counter() - start) / calls
+
+
+def _microseconds(*contenders: tuple[Compiled, Sequence[Any]]) -> list[float]:
+    """Returns each one's median time for one set of operands. They take turns."""
+    for contender in contenders:
+        _seconds(*contender, 1)
+    calls = [math.ceil(_SAMPLE_SECONDS / _seconds(*x, 1)) for x in contenders]
+    samples = [
+        [_seconds(*x, count) / len(x[1]) for x, count in zip(contenders, calls, strict=True)]
+        for _ in range(_SAMPLES)
+    ]
+    return [1e6 * statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def outcome(case: Case) -> Outcome:
+    arrays = [_random(case, 0)]
+    sets = [case.stored(*arrays[0])]
+    size = sum(x.nbytes for x in jax.tree.leaves(sets))
+    arrays += (_random(case, x) for x in range(1, min(math.ceil(_WORKING_BYTES / size), _MAX_SETS)))
+    sets += (case.stored(*own) for own in arrays[1:])
+    rows = explain(lambda *x: case.function(*x, implementation=None), *sets[0]).rows
+    default = "Ours" if any(row.kernel for row in rows) else "XLA"
+    try:
+        ours = _for_each(case.function, sets, implementation="cuda")
+    except ValueError as error:
+        return Outcome(False, f"| {case.work} | Not run: {error} | {default} | | | |")
+
+    xla = _for_each(case.function, sets[:1] if case.stock else sets, implementation="xla")
+    results = ours(sets)[0], xla(sets[:1] if case.stock else sets)[0]
+    is_right = jax.tree.all(jax.tree.map(_agree, *results))
+    stock = (_for_each(case.stock, arrays), arrays) if case.stock else (xla, sets)
+    own, other = _microseconds((ours, sets), stock)
+    cells = case.work, "Right" if is_right else "**Wrong**", default, f"{own:.1f}", f"{other:.1f}"
+    return Outcome(not is_right, f"| {' | '.join(cells)} | {other / own:.2f} |")
+
+
+def _machine() -> str:
+    """Returns a line about this machine, or raises ValueError if it cannot run our kernels."""
+    if (backend := BACKENDS.get(local_platform())) is None:
+        raise ValueError(
+            "JAX finds no NVIDIA GPU; install the cuda12 or cuda13 extra on a machine with one"
+        )
+    if isinstance(gpu := backend.gpu(), str):
+        raise ValueError(gpu)
+    device, version = jax.devices()[0], importlib.metadata.version("jax_cutlass")
+    runtime = " ".join(device.client.platform_version.split())
+    return (
+        f"{device.device_kind} ({gpu.target}, {gpu.sms} SMs), {runtime}, JAX {jax.__version__}, "
+        f"jax_cutlass {version}"
+    )
+
+
+def main() -> None:
+    argparse.ArgumentParser("python -m jax_cutlass", description=__doc__).parse_args()
+    try:
+        print(_machine(), "", _HEADER, sep="\n", flush=True)
+    except ValueError as error:
+        raise SystemExit(f"nothing to check: {error}") from None
+    wrong = 0
+    for found in map(outcome, cases()):
+        print(found.line, flush=True)
+        wrong += found.is_wrong
+    if wrong:
+        raise SystemExit(
+            f'wrong results: {wrong}; pass implementation="xla" on this GPU, and send us the table'
+        )
