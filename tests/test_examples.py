@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ON_GPU
+from tests.support import ON_GPU, gpu
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ROWS, WIDTH = ("32,256", 512) if ON_GPU else ("8,64", 64)  # The transformer has these by default.
@@ -24,7 +24,8 @@ def run(name, *arguments):
 def output(name, *arguments, tolerance=1e-3):
     finished = run(name, *arguments)
     assert finished.returncode == 0, finished.stderr
-    assert ("kernel jc_" if ON_GPU else "XLA, because the platform is cpu") in finished.stdout
+    on_gpu = "kernel jc_" if gpu().has_wgmma else "kernel jc_|have not been timed"
+    assert re.search(on_gpu if ON_GPU else "XLA, because the platform is cpu", finished.stdout)
     assert float(re.search(r"by at most (\S+)\.$", finished.stdout, re.MULTILINE)[1]) < tolerance
     return finished.stdout
 

@@ -185,7 +185,7 @@ def test_a_stored_record_of_each_version_still_runs(version):
     a, b = integers(8, 4096), integers(4096, 12)
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(8, 12), (4 * 8 * 12,)]]
     call = jax.jit(lambda: jax.ffi.ffi_call(handler.TARGET, results)(a, b.T, record=data)[0])
-    if ON_GPU and gpu().arch == "sm_90a":
+    if ON_GPU and gpu().target.endswith("sm_90a"):
         assert_product(call(), a, b)
     else:
         with pytest.raises(jax.errors.JaxRuntimeError, match="could not load jc_hopper_f32_nt_"):
