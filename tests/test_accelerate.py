@@ -169,6 +169,7 @@ def test_views_and_roundings_keep_their_values(layer):
     assert_same(forced(layer)(x, w, bias), jax.jit(layer)(x, w, bias))
 
 
+@pytest.mark.hopper
 def test_a_dropout_mask_and_a_sum_of_cotangents_are_fused():
     def layer(x, w, v, key):
         kept = jax.random.bernoulli(key, 0.5, (*x.shape[:-1], w.shape[1]))

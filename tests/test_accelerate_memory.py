@@ -136,6 +136,7 @@ def test_a_deeper_program_is_not_rewritten_more_often(monkeypatch):
     assert counts[0] == counts[1]
 
 
+@pytest.mark.hopper
 def test_a_relus_derivative_keeps_its_fusions():
     """Its kernel has partial sums for the bias, and makes up for them by working in place."""
     found = kernels(jc.accelerate(step()), *arguments(*[64] * 5, count=2 * ROWS))

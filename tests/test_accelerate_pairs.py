@@ -104,6 +104,7 @@ def test_pairs_that_no_thread_holds_stay_as_they_are(width):
 
 
 @pytest.mark.parametrize("rope", SPELLINGS)
+@pytest.mark.hopper
 def test_it_gains_at_the_size_of_a_model(rope):
     table = like(1024, 32, dtype="float32")
     sizes = like(8, 1024, 2048), like(2048, 2048), like(2048), table, table

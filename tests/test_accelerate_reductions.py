@@ -291,6 +291,7 @@ def test_strict_promotion_allows_the_same_rewrite():
 
 
 @pytest.mark.parametrize("norm", [nn.RMSNorm, nn.LayerNorm])
+@pytest.mark.hopper
 def test_a_norms_statistics_come_from_the_product_before_it(norm):
     def block(x, w, v):
         y = x + jax.nn.relu(x @ w) @ v

@@ -36,22 +36,44 @@ def test_each_case_is_right_on_an_rtx_card(plan_for, monkeypatch, capsys, case):
     assert min(float(ours), float(xla)) > 0
 
 
-@pytest.mark.parametrize("case", [SMALL[0], SMALL[4]], ids=["floats", "integers"])
-def test_one_wrong_element_fails_the_command(monkeypatch, capsys, case):
+@pytest.mark.parametrize(
+    ("case", "spoil"),
+    [
+        (SMALL[0], lambda result: result.at[3, 5].add(2**-8)),
+        (SMALL[4], lambda result: result.at[3, 5].add(1)),
+        (SMALL[0], lambda result: 1.02 * result),
+        (SMALL[6], lambda result: 1.1 * result),
+    ],
+    ids=["one float", "one integer", "all of a product", "all of a layer"],
+)
+def test_a_wrong_result_fails_the_command(monkeypatch, capsys, case, spoil):
     def spoiled(*operands, implementation):
         result = case.function(*operands, implementation=implementation)
-        return result.at[3, 5].add(int(implementation == "cuda"))
+        return spoil(result) if implementation == "cuda" else result
 
-    with pytest.raises(SystemExit, match="wrong results: 1"):
+    with pytest.raises(SystemExit, match="the check failed"):
         table(monkeypatch, capsys, dataclasses.replace(case, function=spoiled), case)
     assert capsys.readouterr().out.count("**Wrong**") == 1
 
 
+def test_the_table_goes_on_after_a_kernel_that_does_not_compile(monkeypatch, capsys):
+    def broken(*operands, implementation):
+        raise RuntimeError("NVRTC could not compile it\nits long log")
+
+    with pytest.raises(SystemExit, match="the check failed"):
+        table(monkeypatch, capsys, dataclasses.replace(SMALL[0], function=broken), SMALL[0])
+    *_, failed, right = capsys.readouterr().out.splitlines()
+    assert "| **Failed**: NVRTC could not compile it |" in failed
+    assert "| Right |" in right
+
+
 def test_work_that_a_gpu_has_no_kernel_for_gives_the_reason(plan_for, monkeypatch, capsys):
     plan_for("sm_75")
-    ((_, result, default, *_),) = table(monkeypatch, capsys, SMALL[-1])
+    (_, result, default, *_), _ = table(monkeypatch, capsys, SMALL[-1], SMALL[3])
     assert "need sm_80 or later" in result
     assert default == "XLA"
+    with pytest.raises(SystemExit, match="nothing was checked"):
+        table(monkeypatch, capsys, SMALL[-1])
 
 
 def test_without_a_gpu_it_says_so():

@@ -187,6 +187,20 @@ def test_the_multistage_kernel_spills_no_register_on_any_target(request, monkeyp
             assert "warning" not in log
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_86", "bfloat16"), ("sm_120", "bfloat16"), ("sm_80", "float32")]
+)
+def test_the_gradients_of_a_few_wide_experts_spill_no_register(monkeypatch, arch, dtype):
+    def loss(x, gate, up, down):
+        weights, ids = jax.lax.top_k(x[:, :8], 2)
+        return jnp.square(jc.moe(x, ids, weights, (gate, up), down)).sum()
+
+    shapes = (4096, 4096), (8, 4096, 256), (8, 4096, 256), (8, 256, 4096)
+    arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    for log in compiled_logs(monkeypatch, arch, jax.value_and_grad(loss, range(4)), *arrays):
+        assert_runs_at_full_speed(log)
+
+
 def test_an_expert_layer_compiles_for_the_oldest_gpu(monkeypatch):
     layer = experts.LAYERS["experts-mid-step"]
     sets = jax.eval_shape(lambda: experts.random_sets(layer))

@@ -30,7 +30,7 @@ from tests.support import (
     tensor_cores,
     tiled,
 )
-from tests.tiles import RAGGED_TILES, is_ping_pong
+from tests.tiles import RAGGED_TILES, is_ping_pong, takes
 
 SIZES = np.int32([0, 3, 200, 0, 1, 64, 17, 0])
 ROWS, K, N, GROUP = range(4)
@@ -67,8 +67,10 @@ def check_gather(product, dtype, k=136, n=200, **options):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("product", "tile"), FORMS if ON_GPU else FORMS[::3])
 def test_each_tensor_core_tile_gathers(two_sms, product, tile, dtype):
-    if dtype == "float32" and product != "forward" and is_ping_pong(tile):
-        pytest.skip("such a tile cannot take an operand through registers")
+    if not takes(tile, dtype) or (
+        dtype == "float32" and product != "forward" and is_ping_pong(tile)
+    ):
+        pytest.skip("such a tile has too few registers for TF32")
     with only_plans(tensor_cores(tile)):
         check_gather(product, dtype)
 

@@ -13,7 +13,7 @@ from jax_cutlass._src.runtime.backend import BACKENDS, Backend
 from jax_cutlass._src.runtime.binary import Binary
 from jax_cutlass._src.runtime.handler import TARGET
 from tests.quantized import E4M3, quantized
-from tests.support import assert_equal, exact, gpu, values
+from tests.support import assert_equal, exact, gpu, on_hopper, values
 
 pytestmark = pytest.mark.tensor_cores
 
@@ -229,7 +229,7 @@ def heaviest_semiring(a, pair, epilogue):
 
 # Up to four results have tensor maps, in the kernels that store with TMA.
 @pytest.mark.parametrize(
-    ("kind", "results"), [("dense", 4), ("fp8", 4), ("three passes", 6), ("semiring", 6)]
+    ("kind", "results"), [("dense", 4), on_hopper("fp8", 4), ("three passes", 6), ("semiring", 6)]
 )
 def test_the_largest_epilogue_fits_every_kernels_parameters(no_compiler, x64, kind, results):
     dtype = "float32" if kind in ("three passes", "semiring") else "bfloat16"

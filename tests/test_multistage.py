@@ -29,12 +29,19 @@ from tests.support import (
     normal,
     only_plans,
     run_stored,
+    tile_name,
 )
 from tests.test_expert_kernels import PRODUCTS, check_gather
 from tests.test_reductions import check_both_ways
+from tests.tiles import takes
 
 LAYOUTS = ["nn", "nt", "tn", "tt"]
 each_type = pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8"])
+
+
+def each_with(tiles, narrow_type):
+    forms = [(x, dtype) for x in tiles for dtype in (narrow_type, "float32") if takes(x, dtype)]
+    return pytest.mark.parametrize(("tile", "dtype"), forms, ids=tile_name)
 
 
 @pytest.fixture(autouse=True)
@@ -48,9 +55,8 @@ def run(wanted, a, b, layout="nn", **options):
     return run_stored(wanted, a, b, layout, **options)
 
 
-@each(TILES)
+@each_with(TILES, "float16")
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_tiles_in_every_layout(tile, layout, dtype):
     k = (tile.k_bytes + 16) // jnp.dtype(dtype).itemsize
     a, b = integers(tile.m + 8, k, dtype=dtype), integers(k, tile.n + 24, dtype=dtype, seed=1)
@@ -125,8 +131,7 @@ def test_tiles_reduce_both_ways(tile):
         check_both_ways("bfloat16", tile.m + 21, tile.n + 24)
 
 
-@each(TILES)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@each_with(TILES, "bfloat16")
 def test_tiles_take_ragged_products_and_both_gradients(tile, dtype):
     groups = np.int32([0, 3, 130, 0, 17])
     shapes = [(160, 72), (len(groups), 72, 40), (160, 40)]
@@ -181,7 +186,9 @@ def test_float32_is_rounded_to_tf32_and_not_truncated():
 def test_every_tile_and_layout_gives_the_same_bits(dtype):
     """Which is what batch_invariant=True rests on."""
     a, b = normal(16, 200, dtype=dtype), normal(200, 16, dtype=dtype, seed=1)
-    results = (run(multistage(x), a, b, LAYOUTS[i % 4]) for i, x in enumerate(TILES))
+    results = (
+        run(multistage(x), a, b, LAYOUTS[i % 4]) for i, x in enumerate(TILES) if takes(x, dtype)
+    )
     assert len({np.asarray(result).tobytes() for result in results}) == 1
 
 
@@ -229,4 +236,5 @@ def test_copies_and_fragments_have_no_bank_conflict(instruments, tile, layout, d
     run(multistage(tile), a, b, layout).block_until_ready()
     for file in ("mma_warp_op.h", "vector_tile_loader.h"):
         requests, conflicts = emulator.take_bank_use(file)
-        assert requests > 0 == conflicts
+        assert requests > 0
+        assert conflicts == 0

@@ -11,7 +11,12 @@ import jax_cutlass as jc
 from jax_cutlass._src.ir.gpu import GPUS
 from jax_cutlass._src.kernels.source import Source
 from jax_cutlass._src.runtime import backend, nvrtc
+from jax_cutlass._src.runtime.handler import TARGET
+from tests import emulator
 from tests.accelerated import like, rows
+from tests.meshes import AUTO, EXPLICIT
+from tests.quantized import quantized
+from tests.support import assert_product, narrow
 
 ARCHS = [gpu.arch for gpu in GPUS.values() if gpu.has_cp_async and not gpu.has_wgmma]
 every_arch = pytest.mark.parametrize("arch", ARCHS)
@@ -31,6 +36,14 @@ def best(queries, table):
     return jax.lax.top_k(jnp.matmul(queries, table.T, preferred_element_type="float32"), 10)
 
 
+def normalizers(x, w):
+    return jax.nn.logsumexp(jnp.matmul(x, w, preferred_element_type="float32"), 1)
+
+
+def nearest(x, centres, precision=None):
+    return jnp.matmul(x, centres.T, precision=precision).argmin(1)
+
+
 def experts(x, up, down, **options):
     weights, ids = jax.lax.top_k(x[:, :8], 2)
     return jc.moe(x, ids, weights, (up, up), down, **options)
@@ -44,6 +57,8 @@ OURS = {
     "few rows": (jc.matmul, like(16, 768), in_int4(W)),
     "few rows in a model": (jc.accelerate(layer), like(2, 8, 768), in_int4(W)),
     "reduction": (jc.accelerate(best), like(2048, 128), like(500_000, 128)),
+    "argmin": (jc.accelerate(nearest), like(2**20, 128), like(1024, 128)),
+    "reduction with a long K": (jc.accelerate(normalizers), like(32768, 4096), like(4096, 128000)),
     "reducing epilogue": (functools.partial(jc.matmul, epilogue=lambda z: z.max(1)), X, W),
 }
 # These would need tuning to gain.
@@ -80,6 +95,33 @@ def test_accelerate_leaves_a_program_of_dense_layers_as_it_is(monkeypatch, arch)
     step = jax.grad(lambda x, w: jnp.square(layer(x, w)).sum(), (0, 1))
     assert all("have not been timed" in row.reason for row in rows(jc.accelerate(step), X, W))
     assert all(row.kernel for row in rows(jc.accelerate(step, implementation="cuda"), X, W))
+
+
+@every_arch
+def test_a_float32_product_that_fits_no_gpu_is_never_stored(monkeypatch, arch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", arch)
+    fn = jc.accelerate(functools.partial(nearest, precision="highest"))
+    (row,) = rows(fn, like(2**20, 128, dtype="f"), like(2**16, 128, dtype="f"))
+    assert "never stores the product" in row.outcome
+
+
+def test_a_reduction_that_is_too_small_to_gain_says_so(monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_80")
+    (row,) = rows(jc.accelerate(nearest), like(64, 4096), like(64, 4096))
+    assert row.reason == "the cost model sees no gain"
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(("count", "is_ours"), [(256, True), (272, False)])
+def test_few_rows_are_counted_on_each_device(monkeypatch, kind, count, is_ours):
+    monkeypatch.setitem(backend.BACKENDS, "cpu", emulator.backend("sm_86"))
+    x, (w, values) = narrow(count, 128), quantized(128, 16)
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (kind,))):
+        arguments = jax.device_put(x, jax.P("rows")), jax.device_put(w, jax.P())
+        program = jax.jit(lambda x, w: jc.matmul(x, w)).lower(*arguments).compile()
+        assert (TARGET in program.as_text()) == is_ours
+        assert_product(program(*arguments), x, values)
 
 
 def planned(monkeypatch, arch, capability):

@@ -14,7 +14,7 @@ from jax_cutlass._src.ir.sizes import MAX_GROUPS
 from jax_cutlass._src.kernels.families import simt
 from tests.ragged import expected, ragged_dot, ranges, with_gradients
 from tests.support import ON_GPU, assert_same, each, integers, only_plans, tensor_cores, tiled
-from tests.tiles import RAGGED_TILES, is_ping_pong
+from tests.tiles import RAGGED_TILES, is_ping_pong, takes
 
 KINDS = [("float32", "highest"), ("bfloat16", None), ("float32", None)]
 each_kind = pytest.mark.parametrize(("dtype", "precision"), KINDS, ids=["f32", "bf16", "tf32"])
@@ -45,8 +45,8 @@ def check(sizes, rows, depth, columns, dtype, precision=None):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("along", "tile"), FORMS if ON_GPU else FORMS[::3])
 def test_tiles_of_the_tensor_core_kernel(two_sms, along, tile, dtype):
-    if dtype == "float32" and along == "k" and is_ping_pong(tile):
-        pytest.skip("such a tile cannot take an operand through registers")
+    if not takes(tile, dtype) or (dtype == "float32" and along == "k" and is_ping_pong(tile)):
+        pytest.skip("such a tile has too few registers for TF32")
     arrays, sizes = operands(400, 136, 264, len(UNEVEN), dtype), np.array(UNEVEN, np.int32)
     wanted = slice(2) if along == "m" else 2
     with only_plans(tensor_cores(tile)):

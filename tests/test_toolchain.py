@@ -13,6 +13,7 @@ import pytest
 
 import jax_cutlass as jc
 from jax_cutlass._src.runtime import backend, cache, handler, nvrtc
+from tests.support import with_gpu
 
 SQUARE = jax.ShapeDtypeStruct((256, 256), "float32")
 
@@ -52,6 +53,7 @@ def machine(monkeypatch, tmp_path, old_wheel):
     monkeypatch.syspath_prepend(old_wheel)
     monkeypatch.setenv("JAX_CUTLASS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "prebuilt_directory", lambda: tmp_path / "wheel")
+    monkeypatch.setitem(backend.BACKENDS, "cuda", with_gpu(backend.BACKENDS["cuda"], is_timed=True))
     load = functools.cache(nvrtc._library.__wrapped__)
 
     def start(*, plugin=None, nvrtcs=(12, 13), driver=None, arch="sm_80"):

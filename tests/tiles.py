@@ -15,3 +15,8 @@ else:
 
 def is_ping_pong(tile):
     return getattr(tile, "ping_pong", False)
+
+
+def takes(tile, dtype):
+    """The widest warps of the multistage kernel have too few registers for TF32."""
+    return dtype != "float32" or getattr(tile, "warp_m", 0) != 32 or tile.warp_n != 128

@@ -15,6 +15,7 @@ from jax_cutlass._src.api.products import matmul
 from jax_cutlass._src.quantized.quantize import quantize
 
 _GROUPS, _TOP = 16, 2
+_SEVERAL_ROUNDINGS = 2**-5  # This is the tolerance where XLA rounds between steps.
 _HIGHEST = lax.Precision.HIGHEST
 
 Function = Callable[..., Any]
@@ -30,6 +31,8 @@ class Case:
     stored: Function = lambda *arrays: arrays  # It makes the operands from the random arrays.
     # It takes the random arrays, and is what a user would run without us, if "xla" is not.
     stock: Function | None = None
+    # An element may differ by this share of its own size plus a typical one's.
+    tolerance: float = 2**-7
 
 
 def _accelerated(function: Function) -> Function:
@@ -83,7 +86,12 @@ def cases(shrink: int = 1) -> list[Case]:
         return f"{work}, {side}x{side}x{side}"
 
     def fused(work: str, shapes: tuple[tuple[int, ...], ...], function: Function) -> Case:
-        return Case(f"{work}, {side}x{side}x{small}", (*layer, *shapes), _accelerated(function))
+        return Case(
+            f"{work}, {side}x{side}x{small}",
+            (*layer, *shapes),
+            _accelerated(function),
+            tolerance=_SEVERAL_ROUNDINGS,
+        )
 
     ragged = f"{side} rows in {_GROUPS} groups of {small}x{small}"
     return [
@@ -110,8 +118,14 @@ def cases(shrink: int = 1) -> list[Case]:
             f"Ragged product and both gradients, {ragged}",
             (layer[0], groups),
             _accelerated(functools.partial(_with_gradients, _ragged)),
+            tolerance=_SEVERAL_ROUNDINGS,
         ),
-        Case(f"Expert layer, {_TOP} for each of {ragged}", (layer[0], *[groups] * 3), _experts),
+        Case(
+            f"Expert layer, {_TOP} for each of {ragged}",
+            (layer[0], *[groups] * 3),
+            _experts,
+            tolerance=_SEVERAL_ROUNDINGS,
+        ),
         weights("int4", 128),
         weights("int8", -1),
     ]

@@ -19,15 +19,27 @@ from jax_cutlass._src.runtime.backend import BACKENDS, local_platform
 _WORKING_BYTES = 400e6  # Each timed call works through so much, which is more than any L2 holds.
 _MAX_SETS = 16
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.05
-_TOLERANCE = 0.1  # An element may differ by this share of its own size plus a typical one's.
 _HEADER = """\
 | Work | Result | Default | Ours, µs | XLA, µs | Speedup |
 |---|---|---|--:|--:|--:|"""
 
 
+_RIGHT, _WRONG, _FAILED, _NOT_RUN = "Right", "**Wrong**", "**Failed**", "Not run"
+
+
 class Outcome(NamedTuple):
-    is_wrong: bool
-    line: str
+    result: str
+    default: str = ""
+    microseconds: Sequence[float] = ()  # Ours come first.
+    cause: str = ""
+
+    def line(self, work: str) -> str:
+        times = self.microseconds
+        figures = (
+            [*(f"{x:.1f}" for x in times), f"{times[1] / times[0]:.2f}"] if times else [""] * 3
+        )
+        result = f"{self.result}: {self.cause}" if self.cause else self.result
+        return f"| {' | '.join([work, result, self.default, *figures])} |"
 
 
 def _random(case: Case, seed: int) -> list[jax.Array]:
@@ -39,11 +51,11 @@ def _random(case: Case, seed: int) -> list[jax.Array]:
 
 
 @jax.jit
-def _agree(ours: jax.Array, expected: jax.Array) -> jax.Array:
+def _agree(ours: jax.Array, expected: jax.Array, tolerance: float) -> jax.Array:
     if not jnp.issubdtype(expected.dtype, jnp.floating):
         return jnp.all(ours == expected)
     ours, expected = ours.astype("float32"), expected.astype("float32")
-    return jnp.all(abs(ours - expected) <= _TOLERANCE * (abs(expected) + abs(expected).mean()))
+    return jnp.all(abs(ours - expected) <= tolerance * (abs(expected) + abs(expected).mean()))
 
 
 def _for_each(function: Function, sets: Sequence[Any], **options: Any) -> Compiled:
@@ -70,7 +82,15 @@ def _microseconds(*contenders: tuple[Compiled, Sequence[Any]]) -> list[float]:
     return [1e6 * statistics.median(column) for column in zip(*samples, strict=True)]
 
 
-def outcome(case: Case) -> Outcome:
+def _outcome(case: Case) -> Outcome:
+    """A kernel that does not compile or start is a finding too, and the other cases still run."""
+    try:
+        return _compared(case)
+    except RuntimeError as error:
+        return Outcome(_FAILED, cause=str(error).partition("\n")[0])
+
+
+def _compared(case: Case) -> Outcome:
     arrays = [_random(case, 0)]
     sets = [case.stored(*arrays[0])]
     size = sum(x.nbytes for x in jax.tree.leaves(sets))
@@ -81,15 +101,13 @@ def outcome(case: Case) -> Outcome:
     try:
         ours = _for_each(case.function, sets, implementation="cuda")
     except ValueError as error:
-        return Outcome(False, f"| {case.work} | Not run: {error} | {default} | | | |")
+        return Outcome(_NOT_RUN, default, cause=str(error))
 
     xla = _for_each(case.function, sets[:1] if case.stock else sets, implementation="xla")
     results = ours(sets)[0], xla(sets[:1] if case.stock else sets)[0]
-    is_right = jax.tree.all(jax.tree.map(_agree, *results))
+    is_right = jax.tree.all(jax.tree.map(lambda *x: _agree(*x, case.tolerance), *results))
     stock = (_for_each(case.stock, arrays), arrays) if case.stock else (xla, sets)
-    own, other = _microseconds((ours, sets), stock)
-    cells = case.work, "Right" if is_right else "**Wrong**", default, f"{own:.1f}", f"{other:.1f}"
-    return Outcome(not is_right, f"| {' | '.join(cells)} | {other / own:.2f} |")
+    return Outcome(_RIGHT if is_right else _WRONG, default, _microseconds((ours, sets), stock))
 
 
 def _machine() -> str:
@@ -114,11 +132,14 @@ def main() -> None:
         print(_machine(), "", _HEADER, sep="\n", flush=True)
     except ValueError as error:
         raise SystemExit(f"nothing to check: {error}") from None
-    wrong = 0
-    for found in map(outcome, cases()):
-        print(found.line, flush=True)
-        wrong += found.is_wrong
-    if wrong:
+    results = []
+    for case in cases():
+        outcome = _outcome(case)
+        print(outcome.line(case.work), flush=True)
+        results.append(outcome.result)
+    if _WRONG in results or _FAILED in results:
         raise SystemExit(
-            f'wrong results: {wrong}; pass implementation="xla" on this GPU, and send us the table'
+            'the check failed; send us the table, and pass implementation="xla" for that work'
         )
+    if _RIGHT not in results:
+        raise SystemExit("nothing was checked; the table gives the reason")

@@ -7,6 +7,7 @@ VECTOR_BYTES = 16  # A thread loads or stores at most this much at once.
 SECTOR_BYTES = 32  # L2 and memory move data in units of this size.
 
 _REGISTERS = 65536  # One SM has this many.
+_THREAD_REGISTERS = 256  # A thread takes at most this many.
 _KIB = 1024
 # The driver keeps this much of an SM's shared memory for each resident block.
 _RESERVED_SHARED_BYTES = _KIB
@@ -93,6 +94,11 @@ GPUS = {
         Gpu("sm_121", 48, 128, 100 * _KIB, 1536, 110, 1024),
     )
 }
+
+
+def blocks_with_all_registers(threads: int) -> int:
+    """Returns how many blocks an SM holds if each thread has all the registers that it may."""
+    return _REGISTERS // (_THREAD_REGISTERS * threads)
 
 
 def gpu_named(arch: str) -> Gpu:

@@ -33,7 +33,7 @@ class Setting:
     exporting: bool = False
     on_host: bool = False  # XLA offloads it to the CPU.
     # A program's layers repeat, so each of its products is planned once.
-    plans: dict[Gemm, Plan | str] = field(default_factory=dict, compare=False)
+    plans: dict[tuple[Gemm, Gpu], Plan | str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> Self:
@@ -86,9 +86,11 @@ def route(gemm: Gemm, setting: Setting) -> Plan | str:
         return EMPTY
     if obstacle := setting.obstacle(gemm):
         return obstacle
-    if (call := with_arguments(gemm)) not in setting.plans:
-        setting.plans[call] = _available_plan(call, gpu, backend)
-    return setting.plans[call]
+    if setting.partitioned and gemm.quantization and gemm.quantization.dtype:
+        gpu = replace(gpu, is_timed=True)  # Each device's own shard says whether it has few rows.
+    if (key := (with_arguments(gemm), gpu)) not in setting.plans:
+        setting.plans[key] = _available_plan(*key, backend)
+    return setting.plans[key]
 
 
 def _available_plan(call: Gemm, gpu: Gpu, backend: Backend) -> Plan | str:

@@ -25,7 +25,6 @@ from jax_cutlass._src.program.products import PRODUCTS, View
 from jax_cutlass._src.program.uses import Uses, is_for_stack
 
 _MARGIN = 0.97  # The estimates are no better than this.
-_UNTIMED_SHARE = 0.8  # Untuned kernels may reach no more than this share of cuBLAS's speed.
 # Where no result must be stored, XLA may fuse the steps into their users, and saves about half.
 _UNSTORED_SHARE = 0.5
 # XLA's small products start sooner than ours, so a saved launch counts for no more than this share.
@@ -37,6 +36,8 @@ _MEMORY_BOUND_EXTENT = 512
 # Beside its kernels, a loss without a pass over its logits takes so many more launches, and so many
 # more passes over the activations.
 _LOSS_LAUNCHES, _LOSS_PASSES = 8, 7
+# Where the estimates are not fitted to the GPU, never storing so large a product is gain enough.
+_LARGE_PRODUCT_BYTES = 2**30
 _TOP_K_CYCLES = 1.0  # XLA's top_k takes at least this long for each value.
 
 
@@ -56,7 +57,6 @@ def gain(
     theirs = sum(
         planner.total_cycles(x) if is_ours else x.cycles() * _slowdown(x.problem) for x in plain
     )
-    theirs *= _library_share(problem, gpu)
     size = math.prod(fusion.gemm.shape)
 
     def nbytes(value: int) -> int:
@@ -92,7 +92,9 @@ def gain(
         return -math.inf
     copied = extra + ([] if is_ours else _operands_that_xla_computes(fusion.gemm, problem, uses))
     lost = sum(cost.copy_cycles(nbytes(value), gpu) for value in copied)
-    return _MARGIN * theirs + saved - lost - planner.total_cycles(plan)
+    cycles = _MARGIN * theirs + saved - lost - planner.total_cycles(plan)
+    spared = 0 if fusion.results else sum(map(nbytes, accumulators))
+    return max(cycles, 1) if spared >= _LARGE_PRODUCT_BYTES and not gpu.is_timed else cycles
 
 
 def loss_gain(fusion: Fusion, plan: Plan, uses: Uses, setting: Setting) -> float:
@@ -129,14 +131,6 @@ def _pass_cycles(fusion: Fusion, uses: Uses, gpu: Gpu) -> float:
     avals = (uses.graph.avals[value] for value in fusion.region.accumulators)
     size = sum(aval.size * aval.dtype.itemsize for aval in avals)
     return cost.CudaCoreCosts.launch + cost.memory_cycles(size, gpu)
-
-
-def _library_share(problem: Problem, gpu: Gpu) -> float:
-    """Returns a low estimate of cuBLAS's time over ours, where we have timed neither."""
-    if gpu.is_timed or problem.ragged or problem.gemm.quantization:
-        return 1
-    peak = cost.mma_sync_bytes(gpu) / gpu.tensor_core_bytes if problem.tensor_cores else 1
-    return _UNTIMED_SHARE * peak
 
 
 def _slowdown(problem: Problem) -> float:

@@ -244,7 +244,8 @@ class Rewriter:
                     self.on_chosen(plan)
             else:
                 reason = _NO_MEMORY if best and best.is_withheld else _NO_GAIN
-                reasons = dict.fromkeys(region.products, reason) | reasons
+                own = dict.fromkeys(region.products, reason)
+                reasons = reasons | own if best else own | reasons
         return reasons, gains
 
     def _finish(self, trial: Trial) -> Jaxpr:

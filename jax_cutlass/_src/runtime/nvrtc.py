@@ -125,7 +125,10 @@ def _output(nvrtc: ctypes.CDLL, program: c_void_p, name: str) -> bytes:
 def compile_cubin(
     source: Source, arch: str, *extra_flags: str, major: int | None = None
 ) -> tuple[bytes, str]:
-    """Returns the cubin and the log, from the NVRTC of that CUDA release or else the newest."""
+    """Returns the cubin and the log, from the NVRTC of that CUDA release or else the newest.
+
+    Here and in the cache, `arch` is a `Gpu.target`.
+    """
     nvrtc = _loaded(major or _newest_installed() or CUDA_MAJORS[0])
     planned, real = architectures(arch)
     flags = [

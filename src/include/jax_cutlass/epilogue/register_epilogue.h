@@ -379,8 +379,10 @@ class RegisterEpilogue {
     } else {
       sync_warp();  // Every lane has written its fragments.
       int index = 0;
-      visitor.for_each_output(
-          [&](auto output) { tile(subtile, index++).store(output, subtile_window(subtile)); });
+      visitor.for_each_output([&](auto output) {
+        tile(subtile, index++)
+            .template store<(Visitor::kOutputs > 1 ? 1 : 4)>(output, subtile_window(subtile));
+      });
     }
   }
 
@@ -396,7 +398,7 @@ class RegisterEpilogue {
     int index = 0;
     visitor.for_each_output([&](auto output) {
       if (!uses_tma) {
-        tile(subtile, index).store_elements(output, window);
+        tile(subtile, index).template store_elements<4>(output, window);
       } else if (lane_ == 0) {
         tma_store(params_.maps[index], {window.column, window.row, at(0), at(1), at(2)},
                   shared_address(tile(subtile, index).data()), params_.evict_first != 0);

@@ -66,13 +66,14 @@ class WarpTile {
     }
   }
 
-  // Stores the tile with ordinary instructions, in vectors if the output has whole ones.
-  template <class T>
+  // Stores the tile with ordinary instructions, in vectors if the output has whole ones. More
+  // kRowsAtOnce hide latency, and need registers for their addresses.
+  template <int kRowsAtOnce, class T>
   JC_DEVICE void store(const OutputMatrix<T>& output, OutputWindow window) const {
     if (!is_vectorizable<kUnit>(output.at(0, 0), output.stride(), window.columns))
-      return store_elements(output, window);
+      return store_elements<1>(output, window);
     const int column = window.column + lane_ % kLineUnits * kUnit;
-    JC_UNROLL
+    JC_UNROLL_BY(kRowsAtOnce)
     for (int i = 0; i < kRows; i += kRowStep) {
       const int row = i + lane_ / kLineUnits;
       copy_to_global<16>(output.at(window.row + row, column), unit(row, lane_ % kLineUnits),
@@ -81,13 +82,13 @@ class WarpTile {
   }
 
   // Stores it one element at a time.
-  template <class T>
+  template <int kRowsAtOnce, class T>
   JC_DEVICE void store_elements(const OutputMatrix<T>& output, OutputWindow window) const {
     const int column = window.column + lane_;
     const int rows = column < window.columns ? min_of(kRows, window.rows - window.row) : 0;
     const bool both = column + kWarpSize < window.columns;
     T* target = output.at(window.row, column);
-    JC_UNROLL_BY(4)
+    JC_UNROLL_BY(kRowsAtOnce)
     for (int row = 0; row < rows; ++row, target += output.stride()) {
       const T* line = reinterpret_cast<const T*>(data_) + row * kColumns;
       const int first = lane_ ^ row % kLineUnits * kUnit;

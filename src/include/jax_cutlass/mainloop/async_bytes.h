@@ -14,8 +14,8 @@ struct AsyncBytes {
 };
 
 // This is the `By` of mainloop/code_readers.h, for a block of kThreads. A target counts from
-// `stage`. Without kAsync, the matrices may start at any address.
-template <int kThreads, bool kAsync>
+// `stage`. Without kAligned, the matrices may start at any address.
+template <int kThreads, bool kAligned>
 struct ByCpAsync {
   float* stage;
   const BatchCoord& batch;
@@ -43,7 +43,7 @@ struct ByCpAsync {
     static_assert(kBytes % 16 == 0);
     const Uint8* corner =
         bytes.matrices.matrix(batch) + at.strided * bytes.matrices.stride + at.contiguous;
-    JC_UNROLL_BY(kAsync ? (kVectors + kThreads - 1) / kThreads : 1)
+    JC_UNROLL_BY(kAligned ? (kVectors + kThreads - 1) / kThreads : 1)
     for (unsigned first = 0; first < kVectors; first += kThreads) {
       const unsigned vector = first + static_cast<unsigned>(thread) % kThreads;
       const int line = static_cast<int>(vector / kLineVectors);
@@ -52,7 +52,7 @@ struct ByCpAsync {
                          line < bytes.extent.strided - at.strided;
       const Uint8* source = corner + line * bytes.matrices.stride + along;
       float* place = stage + target / 4 + (vector ^ line % kPeriod) * kVectorWidth;
-      if constexpr (kAsync) {
+      if constexpr (kAligned) {
         cp_async_if(place, source, wanted && vector < kVectors, valid);
       } else if (wanted && vector < kVectors) {
         copy_unaligned(place, source, valid);

@@ -30,6 +30,7 @@ TILES = (
     MultistageTile(64,  64,  128, 16, 64,  3,     3),
 )
 # fmt: on
+_MAX_TF32_LINES = 144  # Rounding the fragments of more rows and columns would spill registers.
 
 
 def plans(problem: Problem, gpu: Gpu) -> Iterator["OperandPlan"]:
@@ -39,7 +40,8 @@ def plans(problem: Problem, gpu: Gpu) -> Iterator["OperandPlan"]:
     if not problem.gemm.quantization:
         b = tma.addressable(b, problem.n, problem.k, k_major=k_major)
     for tile in TILES:
-        if tile.warp_n % (WARP_TILE_COLUMNS * problem.accumulators) == 0:
+        spills = a.dtype == "float32" and tile.warp_m + tile.warp_n > _MAX_TF32_LINES
+        if tile.warp_n % (WARP_TILE_COLUMNS * problem.accumulators) == 0 and not spills:
             yield OperandPlan(problem, gpu, tile, problem.k, a, b)
 
 

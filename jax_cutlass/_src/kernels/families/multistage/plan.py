@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
-from jax_cutlass._src.ir.gpu import WARP
+from jax_cutlass._src.ir.gpu import WARP, blocks_with_all_registers
 from jax_cutlass._src.ir.sizes import MAX_EXTENT, ceil_div
 from jax_cutlass._src.kernels import cost, tma
 from jax_cutlass._src.kernels.matrices import Matrices
@@ -17,7 +17,6 @@ from jax_cutlass._src.kernels.tensor_core_plan import WARP_TILE_ROWS, TensorCore
 
 _ENOUGH_STAGES = 3  # Blocks share an SM only if each gets so many.
 _MAX_LINE_BYTES = 2**32 - 1
-_REGISTERS = 65536
 _MAX_SEGMENTED_ACCUMULATORS = 64
 SHARED_BYTES_PER_CYCLE = 128
 _STEP_BYTES = 32  # One mma.sync takes so many of K.
@@ -105,7 +104,7 @@ class MultistagePlan(TensorCorePlan):
     @property
     def blocks(self) -> int:
         """Returns how many blocks share an SM, which is fewer if they lack memory or registers."""
-        roomy = max(1, _REGISTERS // (256 * self.threads))
+        roomy = blocks_with_all_registers(self.threads)
         needs_registers = self.segment_k or self.visitor.is_fused
         most = min(self.tile.blocks, roomy) if needs_registers else self.tile.blocks
         floats = max(_ENOUGH_STAGES * self.stage_bytes // 4, self.tile.warps * self.slice_floats(1))
@@ -113,7 +112,7 @@ class MultistagePlan(TensorCorePlan):
 
     @property
     def has_all_registers(self) -> bool:
-        return 256 * self.threads * self.blocks <= _REGISTERS
+        return self.blocks <= blocks_with_all_registers(self.threads)
 
     @functools.cached_property
     def stages(self) -> int:
