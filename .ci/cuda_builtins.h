@@ -21,6 +21,7 @@
 extern "C" __device__ int printf(const char*, ...);
 __device__ bool __isGlobal(const void*) __attribute__((const));
 __device__ unsigned long __cvta_generic_to_shared(const void*);
+__device__ void* __cvta_shared_to_generic(unsigned long);
 __device__ float __fmaf_rn(float, float, float);
 __device__ double __fma_rn(double, double, double);
 __device__ void* memcpy(void*, const void*, size_t);

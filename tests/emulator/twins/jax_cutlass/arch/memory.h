@@ -19,7 +19,7 @@ inline SharedAddress shared_address(const float* pointer) {
 }
 
 inline float* shared_pointer(SharedAddress address) {
-  return shared_memory() + address / sizeof(float);
+  return shared_memory() + address / 4;
 }
 
 template <int kCount, class T>
