@@ -31,7 +31,8 @@ def keep(source: Source, _: str) -> Binary:
 
 def lower(fn: Any, dtype: str, *shapes: tuple[int, ...]) -> None:
     arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
-    jax.jit(fn).trace(*arrays).lower(lowering_platforms=("cuda",))
+    with jax.enable_x64(dtype == "complex128"):
+        jax.jit(fn).trace(*arrays).lower(lowering_platforms=("cuda",))
 
 
 def gated(a: Any, b: Any, full: Any) -> Any:
@@ -76,7 +77,6 @@ def quantized(x: Any, w: Any) -> Any:
     return jc.quantize(x, fp8, (1, 128)) @ down[0]
 
 
-jax.config.update("jax_enable_x64", True)
 BACKENDS["cuda"] = Backend(lambda: GPUS[90], keep)
 square = (2048, 2048)
 lower(gated, "bfloat16", square, square, square)

@@ -18,9 +18,7 @@ inline SharedAddress shared_address(const float* pointer) {
   return static_cast<SharedAddress>((pointer - emulator::shared_memory()) * sizeof(float));
 }
 
-inline float* shared_pointer(SharedAddress address) {
-  return shared_memory() + address / 4;
-}
+inline float* shared_pointer(SharedAddress address) { return shared_memory() + address / 4; }
 
 template <int kCount, class T>
 Vector<T, kCount> load_global(const T* source, Site site = Site::caller()) {
