@@ -67,6 +67,7 @@ def test_it_catches_a_removed_barrier_or_predicate(
         ("mainloop/pipelined_mainloop.h", "piece == kPieces - 1", "piece == 0", "copy is filling"),
         ("mainloop/vector_tile_loader.h", ": line < left_.strided)", ": true)", "out of bounds"),
         ("epilogue/register_epilogue.h", "sync_warp();  // Every lane has written", "//", "race"),
+        ("epilogue/register_epilogue.h", "sync_warp();  // Every lane has read", "{}  //", "race"),
         ("epilogue/warp_tile.h", "row < window.rows - window.row &&", "", "out of bounds"),
     ],
 )
@@ -74,9 +75,11 @@ def test_it_catches_a_fault_in_the_multistage_kernel(
     tmp_path, monkeypatch, header, right, wrong, report
 ):
     monkeypatch.setitem(BACKENDS, "cpu", mutated(tmp_path, header, right, wrong, "sm_86"))
-    a, b = narrow(60, 64 * 5), narrow(64 * 5, 72)
+    a, b, full = narrow(60, 64 * 5), narrow(64 * 5, 72), narrow(60, 72)
     with only_plans(multistage()), pytest.raises(jax.errors.JaxRuntimeError, match=report):
-        jax.jit(lambda a, b: matmul(a, b))(a, b).block_until_ready()
+        jax.jit(lambda a, b: matmul(a, b, epilogue=lambda acc: acc + full))(
+            a, b
+        ).block_until_ready()
 
 
 @pytest.mark.parametrize(

@@ -337,6 +337,8 @@ class RegisterEpilogue {
       outputs[i] = visitor.visit(picked[i], read_inputs<(kFills && kPass != Pass::kSparse)>(
                                                 visitor, broadcasts, subtile, fragment));
     }
+    // Without stmatrix, each lane stores on its own.
+    if constexpr (kFills && !Config::kHasTma) sync_warp();  // Every lane has read these inputs.
     JC_UNROLL
     for (int i = 0; i < (kPass == Pass::kSparse ? 0 : kFragments); ++i) {
       int index = 0;

@@ -49,6 +49,8 @@ void for_each_matrix(const float* row, Site site, Visit visit) {
 template <bool kTransposed = false>
 Vector<unsigned, 4> ldmatrix(const float* row, Site site = Site::caller()) {
   const int lane = emulator::thread_index() % kWarpSize;
+  // Racecheck counts a row as read by the lane that names it. Only Hopper's stmatrix matches that.
+  if constexpr (JC_EMULATED_CAPABILITY != 90) load_shared<kVectorWidth>(row);
   Vector<unsigned, 4> words;
   for_each_matrix(row, site, [&](int i, auto rows) {
     const auto word = [&](int r, int column) {
