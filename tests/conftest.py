@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import dataclasses
 import gc
 import os
 import tempfile
@@ -43,10 +44,18 @@ if not ON_GPU:
 # take long to compile, so only that fixture or the variable COMPILED_SIZES allows those.
 _XLA_MARGIN, planner.XLA_MARGIN = planner.XLA_MARGIN, float("inf")
 _PLATFORM = "cuda" if ON_GPU else "cpu"
-_IS_TIMED = gpu().is_timed
-BACKENDS[_PLATFORM] = with_gpu(
-    BACKENDS[_PLATFORM], is_timed=True, compiles_sizes="COMPILED_SIZES" in os.environ
-)
+_PLAIN_BACKEND = BACKENDS[_PLATFORM]
+
+
+def _eager_gpu():
+    """A test that names a target gets that target's own defaults, on a GPU as without one."""
+    if ON_GPU and os.environ.get("JAX_CUTLASS_ARCH"):
+        return _PLAIN_BACKEND.gpu()
+    compiles_sizes = "COMPILED_SIZES" in os.environ
+    return with_gpu(_PLAIN_BACKEND, is_timed=True, compiles_sizes=compiles_sizes).gpu()
+
+
+BACKENDS[_PLATFORM] = dataclasses.replace(_PLAIN_BACKEND, gpu=_eager_gpu)
 
 
 def pytest_addoption(parser):
@@ -144,9 +153,8 @@ def plan_for(monkeypatch):
 @pytest.fixture
 def default_planner(monkeypatch):
     monkeypatch.setattr(planner, "XLA_MARGIN", _XLA_MARGIN)
-    monkeypatch.setitem(
-        BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], is_timed=_IS_TIMED, compiles_sizes=True)
-    )
+    own = {"is_timed": _PLAIN_BACKEND.gpu().is_timed, "compiles_sizes": True}
+    monkeypatch.setitem(BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], **own))
 
 
 @pytest.fixture

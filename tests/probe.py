@@ -44,7 +44,9 @@ def _record(source, compile_kernel, buffer_bytes, threads=32, **fields):
     unused = {"template": "", "headers": (), "config": {}}
     launch = Launch(name=source.name, params=params, threads=threads, **unused, **fields)
     sizes = dict(zip(buffers, buffer_bytes, strict=True))
-    return launch_record(sizes, [launch], gpu().arch, lambda _, arch: compile_kernel(source, arch))
+    return launch_record(
+        sizes, [launch], gpu().target, lambda _, arch: compile_kernel(source, arch)
+    )
 
 
 def probe_record(body, buffer_bytes, threads=32, declarations="", members="", **options):

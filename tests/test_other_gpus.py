@@ -128,7 +128,7 @@ def planned(monkeypatch, arch, capability):
     device = types.SimpleNamespace(compute_capability=capability, core_count=114)
     monkeypatch.setattr(backend, "_cuda_devices", lambda: [device])
     monkeypatch.setenv("JAX_CUTLASS_PLAN_FOR", arch)
-    return backend.BACKENDS["cuda"].gpu()
+    return backend._cuda_gpu()
 
 
 def test_a_dgx_spark_is_recognised(monkeypatch):

@@ -1,7 +1,6 @@
 """Checks jax_cutlass's kernels against XLA on this machine's GPU, and times both."""
 
 import argparse
-import importlib.metadata
 import math
 import statistics
 import time
@@ -15,6 +14,7 @@ from jax.stages import Compiled
 from jax_cutlass._src.api.explain import explain
 from jax_cutlass._src.check.cases import Case, Function, cases
 from jax_cutlass._src.runtime.backend import BACKENDS, local_platform
+from jax_cutlass._src.runtime.files import package_digest
 
 _WORKING_BYTES = 400e6  # Each timed call works through so much, which is more than any L2 holds.
 _MAX_SETS = 16
@@ -118,11 +118,11 @@ def _machine() -> str:
         )
     if isinstance(gpu := backend.gpu(), str):
         raise ValueError(gpu)
-    device, version = jax.devices()[0], importlib.metadata.version("jax_cutlass")
+    device = jax.devices()[0]
     runtime = " ".join(device.client.platform_version.split())
     return (
         f"{device.device_kind} ({gpu.target}, {gpu.sms} SMs), {runtime}, JAX {jax.__version__}, "
-        f"jax_cutlass {version}"
+        f"jax_cutlass sources {package_digest()[:12]}"
     )
 
 

@@ -42,7 +42,8 @@ def source_digest(text: str, arch: str) -> str:
 @functools.cache
 def package_digest() -> str:
     """Returns a digest of all that decides which kernel a product gets."""
-    return headers_digest() + _digest(Path(__file__).parents[1], "*.py")
+    both = headers_digest() + _digest(Path(__file__).parents[1], "*.py")
+    return hashlib.sha256(both.encode()).hexdigest()
 
 
 def _digest(directory: Path, pattern: str) -> str:
