@@ -155,6 +155,7 @@ def test_the_kernels_of_expert_layers_spill_no_register(monkeypatch, name):
         assert_runs_at_full_speed(log)
 
 
+MULTISTAGE_ARCHS = ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"]
 # Each row has another kind of the multistage kernel.
 MULTISTAGE_ROWS = """dense-4096 dense-dw dense-small dense-rows-64 dense-tf32 dense-tf32-dw
 fused-gelu fused-swiglu fused-residual ragged-128 ragged-backward ragged-decode ragged-tf32-backward
@@ -164,11 +165,11 @@ reduce-top-10 experts-mid-step serving-experts-16""".split()  # noqa: SIM905
 
 
 @pytest.mark.every_case
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"])
+@pytest.mark.parametrize("arch", MULTISTAGE_ARCHS)
 def test_the_multistage_kernel_spills_no_register_on_any_target(request, monkeypatch, arch):
-    """With --cases, each target takes a third of the rows."""
-    stride = 3 if request.config.getoption("cases") else 1
-    for name in MULTISTAGE_ROWS[list(GPUS).index(gpu_named(arch).capability) % stride :: stride]:
+    """With --cases, the targets share the rows between them."""
+    stride = len(MULTISTAGE_ARCHS) if request.config.getoption("cases") else 1
+    for name in MULTISTAGE_ROWS[MULTISTAGE_ARCHS.index(arch) % stride :: stride]:
         if name in REDUCTIONS:
             program, init = REDUCTIONS[name]()
             fn, args = jc.accelerate(program, implementation="cuda"), jax.eval_shape(init)
