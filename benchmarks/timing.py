@@ -15,8 +15,7 @@ from jax.stages import Compiled
 
 from benchmarks.rows import Alternative, Row
 from benchmarks.timeline import busy_seconds, record
-from jax_cutlass._src.ir.gpu import Gpu
-from jax_cutlass._src.runtime.backend import BACKENDS, local_platform
+from jax_cutlass._src.runtime.backend import local_gpu
 
 WORKING_BYTES = 400e6  # Several times any GPU's L2.
 SAMPLES = 5
@@ -61,21 +60,16 @@ def describe_machine() -> str:
         raise ValueError(
             "JAX finds no GPU; install the cuda12 or cuda13 extra on a machine with one"
         )
-    mode = f", planned for {_gpu().arch}" if _gpu().stand_in else ""
+    gpu = local_gpu()
+    mode = f", planned for {gpu.arch}" if gpu.stand_in else ""
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}{mode}"
 
 
 def floor_here(name: str, floor: float | None) -> float | None:
     """Returns the floor that holds on this machine, given the one for Hopper's kernels."""
-    if _gpu().stand_in:
+    if (gpu := local_gpu()).stand_in:
         return _STAND_IN_FLOORS.get(name)
-    return floor if _gpu().is_timed else None
-
-
-def _gpu() -> Gpu:
-    if isinstance(gpu := BACKENDS[local_platform()].gpu(), str):
-        raise ValueError(gpu)
-    return gpu
+    return floor if gpu.is_timed else None
 
 
 def with_its_types(row: Row) -> Any:

@@ -13,7 +13,7 @@ from jax.stages import Compiled
 
 from jax_cutlass._src.api.explain import explain
 from jax_cutlass._src.check.cases import Case, Function, cases
-from jax_cutlass._src.runtime.backend import BACKENDS, local_platform
+from jax_cutlass._src.runtime.backend import local_gpu
 from jax_cutlass._src.runtime.files import package_digest
 
 _WORKING_BYTES = 400e6  # Each timed call works through so much, which is more than any L2 holds.
@@ -112,13 +112,7 @@ def _compared(case: Case) -> Outcome:
 
 def _machine() -> str:
     """Returns a line about this machine, or raises ValueError if it cannot run our kernels."""
-    if (backend := BACKENDS.get(local_platform())) is None:
-        raise ValueError(
-            "JAX finds no NVIDIA GPU; install the cuda12 or cuda13 extra on a machine with one"
-        )
-    if isinstance(gpu := backend.gpu(), str):
-        raise ValueError(gpu)
-    device = jax.devices()[0]
+    gpu, device = local_gpu(), jax.devices()[0]
     runtime = " ".join(device.client.platform_version.split())
     return (
         f"{device.device_kind} ({gpu.target}, {gpu.sms} SMs), {runtime}, JAX {jax.__version__}, "

@@ -9,12 +9,14 @@ import abc
 import functools
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jax_cutlass._src.ir.dtypes import NARROW_TYPES
 from jax_cutlass._src.ir.gpu import WARP
 from jax_cutlass._src.kernels import cost
 from jax_cutlass._src.kernels.buffers import Argument
 from jax_cutlass._src.kernels.matrices import Matrices
+from jax_cutlass._src.kernels.params import Struct
 from jax_cutlass._src.kernels.source import CXX_TYPES, Config
 from jax_cutlass._src.kernels.tiled import TiledPlan
 
@@ -30,6 +32,17 @@ class TensorCorePlan(TiledPlan):
 
     a: Matrices  # The kernel gets the operands so, which may be after a copy.
     b: Matrices
+
+    header: ClassVar[str]  # It defines the mainloop or the pipeline.
+
+    @abc.abstractmethod
+    def operands(self) -> Struct:
+        """Returns the `Operands` of the mainloop or the pipeline."""
+
+    @property
+    @abc.abstractmethod
+    def stage_bytes(self) -> int:
+        """Returns the shared memory of one stage."""
 
     @property
     @abc.abstractmethod

@@ -26,7 +26,6 @@ from jax_cutlass._src.kernels.tensor_core_plan import (
 )
 from jax_cutlass._src.kernels.tiled import CLAIMED_ITEMS
 
-_SHARED_FLOATS = 227 * 256  # One block may have this many.
 _WGMMA_ROWS = 64
 _MIN_STAGES = 3
 # Blocks drift apart along K. Up to this many steps of K, L2 still holds the tiles that they share.
@@ -54,11 +53,6 @@ class HopperTile(NamedTuple):
     def consumers(self) -> int:
         """Returns the number of consumer warpgroups, each of which takes whole bands of 64 rows."""
         return 3 if self.m == 192 else 2
-
-    @property
-    def accumulators(self) -> int:
-        """Returns those of one thread."""
-        return self.m * self.n // (4 * WARP * (1 if self.ping_pong else self.consumers))
 
     @property
     def own_share(self) -> float:
@@ -119,21 +113,11 @@ class WarpSpecializedPlan(TensorCorePlan):
     last_wave: LastWave | None = None
 
     costs: ClassVar = HopperCosts
-    mainloop: ClassVar[str]  # This names its template, and the next its header.
-    header: ClassVar[str]
-
-    @abc.abstractmethod
-    def operands(self) -> Struct:
-        """Returns the mainloop's `Operands`."""
+    mainloop: ClassVar[str]  # This names its template.
 
     @abc.abstractmethod
     def step_cycles(self, waves: int) -> float:
         """Returns the estimated time of one stage, if each block has so many tiles."""
-
-    @property
-    @abc.abstractmethod
-    def stage_bytes(self) -> int:
-        """Returns the shared memory of one stage."""
 
     def mainloop_config(self) -> Config:
         return {}
@@ -172,7 +156,8 @@ class WarpSpecializedPlan(TensorCorePlan):
             return
         most = self.gpu.sms // tile.cluster
         splits = self.with_splits((most // self.tiles, 2 * most // self.tiles), self.tile_k)
-        held = 2 * tile.accumulators + _FRAGMENT_REGISTERS * self.a_in_registers  # With segments.
+        # With segments, a thread holds its accumulators twice.
+        held = 2 * self.thread_accumulators + _FRAGMENT_REGISTERS * self.a_in_registers
         for plan in (self, *splits) if may_split else (self,):
             if not plan.segment_k or (tile.consumers == 2 and held <= MAX_HELD_REGISTERS):
                 yield replace(plan, clusters=min(most, plan.work_items))
@@ -230,7 +215,8 @@ class WarpSpecializedPlan(TensorCorePlan):
 
     def _stages_beside(self, buffers: int) -> int:
         """Returns how many stages fit, each with its two barriers."""
-        return (_SHARED_FLOATS - self._epilogue_floats(buffers)) // (self.stage_bytes // 4 + 4)
+        room = self.gpu.shared_floats(1) - self._epilogue_floats(buffers)
+        return room // (self.stage_bytes // 4 + 4)
 
     def _epilogue_params(self) -> Struct:
         if not self.visits_registers:
@@ -348,7 +334,7 @@ class WarpSpecializedPlan(TensorCorePlan):
             whole = last.whole_tiles // self.clusters
             busy = whole * period + (waves - whole) * last.split_k // self.tile_k * step
             busy *= 1 + costs.last_wave_share
-            partials = last.splits * tile.accumulators
+            partials = last.splits * self.thread_accumulators
             epilogue += costs.last_wave_latency + costs.last_wave_partial * partials
         busy = cost.tensor_core_cycles(problem, self.gpu, busy, extra_bytes)
         return costs.latency + costs.cluster_latency * (tile.cluster - 1) + epilogue + busy

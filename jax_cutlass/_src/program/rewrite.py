@@ -235,7 +235,8 @@ class Rewriter:
             if best and (best.gain > 0 or insists or best.has_routing_gradient):
                 first = len(uses.graph.avals)
                 splice(best.fusion, splicer, uses)
-                reasons = {x: why for x, why in reasons.items() if x not in region.products}
+                for step in region.products:
+                    reasons.pop(step, None)
                 budget.note(best.fusion, range(first, len(uses.graph.avals)))
                 self.on_chosen(best.plan)
             elif is_ours:
@@ -244,8 +245,8 @@ class Rewriter:
                     self.on_chosen(plan)
             else:
                 reason = _NO_MEMORY if best and best.is_withheld else _NO_GAIN
-                own = dict.fromkeys(region.products, reason)
-                reasons = reasons | own if best else own | reasons
+                # If no kernel can take the region, a plain product's own reason says more.
+                reasons |= {x: reason for x in region.products if best or x not in reasons}
         return reasons, gains
 
     def _finish(self, trial: Trial) -> Jaxpr:

@@ -100,3 +100,14 @@ def local_platform() -> str:
     chosen = jax.config.jax_default_device
     platform = getattr(chosen, "platform", chosen) or jax.default_backend()
     return "cuda" if platform == "gpu" and _cuda_devices() else str(platform)
+
+
+def local_gpu() -> Gpu:
+    """Returns the GPU that this machine's kernels are for, or raises ValueError with the reason."""
+    if (backend := BACKENDS.get(local_platform())) is None:
+        raise ValueError(
+            "JAX finds no NVIDIA GPU; install the cuda12 or cuda13 extra on a machine with one"
+        )
+    if isinstance(gpu := backend.gpu(), str):
+        raise ValueError(gpu)
+    return gpu

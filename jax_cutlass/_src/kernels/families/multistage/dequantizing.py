@@ -34,11 +34,10 @@ _BYTE_STAGE = 256  # The readers of 8-bit codes take one run in a stage.
 
 
 def plans(problem: Problem, gpu: Gpu) -> Iterator["DequantizingPlan"]:
+    a, b = aligned_operands(problem)
     for tile in TILES:
         if quantization_of(problem).packing.bits == 4 or tile.k_bytes == _BYTE_STAGE:
-            yield DequantizingPlan(
-                problem, gpu, tile, problem.k, *aligned_operands(problem), swap_ab=True
-            )
+            yield DequantizingPlan(problem, gpu, tile, problem.k, a, b, swap_ab=True)
 
 
 def _without_tma(member: Member) -> Member:

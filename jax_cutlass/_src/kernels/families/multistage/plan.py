@@ -61,18 +61,8 @@ class MultistagePlan(TensorCorePlan):
     tile: MultistageTile
 
     costs: ClassVar = MultistageCosts
-    pipeline: ClassVar[str]  # This names its template, and the next its header.
-    header: ClassVar[str]
+    pipeline: ClassVar[str]  # This names its template.
     min_stages: ClassVar[int]
-
-    @abc.abstractmethod
-    def operands(self) -> Struct:
-        """Returns the pipeline's `Operands`."""
-
-    @property
-    @abc.abstractmethod
-    def stage_bytes(self) -> int:
-        """Returns the shared memory of one stage."""
 
     @abc.abstractmethod
     def fragment_cycles(self) -> float:
@@ -101,7 +91,7 @@ class MultistagePlan(TensorCorePlan):
     def edge_tile(self) -> tuple[int, int]:
         return self.warp_shape
 
-    @property
+    @functools.cached_property
     def blocks(self) -> int:
         """Returns how many blocks share an SM, which is fewer if they lack memory or registers."""
         roomy = blocks_with_all_registers(self.threads)
