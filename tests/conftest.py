@@ -162,5 +162,6 @@ def instruments():
     """The emulator's counters and switches, all at zero. For tests marked `emulator`."""
     values = emulator.instruments()
     ctypes.memset(ctypes.byref(values), 0, ctypes.sizeof(values))
+    emulator.library().jc_forget_bank_use()
     yield values
     ctypes.memset(ctypes.byref(values), 0, ctypes.sizeof(values))

@@ -39,4 +39,6 @@ extern "C" void jc_take_bank_use(const char* file, BankUse* use) {
   bank_uses().erase(file);
 }
 
+extern "C" void jc_forget_bank_use() { bank_uses().clear(); }
+
 }  // namespace jc::emulator
