@@ -24,7 +24,7 @@ def keep(source: Source, _: str) -> Binary:
     kind = re.findall(r"using (?:Kernel|Schedule|ScaleReader) = (.*);", source.text)
     kind += re.findall(r"jc::(Reducer|Picker|SlotSelector|FlipIndex|TermOperand)<", source.text)
     kind += re.findall(r"(kGathers.|kClaimsItems) = true", source.text)
-    kind += re.findall(r"(kSegmented) = true", source.text)
+    kind += re.findall(r"(kSegmented|kStoresSectors) = true", source.text)
     sources.setdefault(tuple(kind), source.text)
     return Binary.from_cubin(b"")
 
@@ -99,6 +99,7 @@ lower(
 lower(partial(jc.matmul, implementation="cuda"), "bfloat16", (9999, 21), (21, 199))
 lower(partial(jc.matmul, implementation="cuda"), "float16", (3, 999), (999, 2))
 lower(partial(jc.matmul, implementation="cuda"), "bfloat16", (1280, 14336), (14336, 4096))
+lower(partial(jc.matmul, implementation="cuda"), "bfloat16", (4096, 256), (256, 20001))
 lower(partial(jc.matmul, batch_invariant=True), "bfloat16", (8192, 2048), square)
 lower(partial(jc.matmul, batch_invariant=True, precision="highest"), "float32", square, square)
 longest = partial(jc.semiring_matmul, multiply=jnp.add, reduce="max")

@@ -138,6 +138,20 @@ def test_the_benchmarks_kernels_spill_no_register(monkeypatch, row):
         assert_runs_at_full_speed(log)
 
 
+@pytest.mark.parametrize("k", [64, 768])
+@pytest.mark.parametrize(
+    "epilogue",
+    [None, jax.nn.gelu, lambda x: (x, jnp.tanh(x))],
+    ids=["plain", "gelu", "two results"],
+)
+def test_kernels_that_store_whole_sectors_spill_no_register(monkeypatch, epilogue, k):
+    a, b = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(4096, k), (k, 30522)])
+    with only_plans(lambda plan: getattr(plan, "stores_sectors", False)):
+        logs = compiled_logs(monkeypatch, "sm_90a", lambda *x: matmul(*x, epilogue=epilogue), a, b)
+    for log in logs:
+        assert_runs_at_full_speed(log)
+
+
 @pytest.mark.parametrize("name", [x for x in REDUCTIONS if x != "reduce-loss-large"])
 def test_the_reducing_benchmarks_kernels_spill_no_register(monkeypatch, name):
     program, init = REDUCTIONS[name]()

@@ -21,6 +21,7 @@ from jax_cutlass._src.kernels.problem import Problem
 from jax_cutlass._src.kernels.source import Config, Launch
 from jax_cutlass._src.kernels.tensor_core_plan import (
     MAX_HELD_REGISTERS,
+    WARP_TILE_COLUMNS,
     WARP_TILE_ROWS,
     TensorCorePlan,
 )
@@ -30,6 +31,7 @@ _WGMMA_ROWS = 64
 _MIN_STAGES = 3
 # Blocks drift apart along K. Up to this many steps of K, L2 still holds the tiles that they share.
 _MAX_DRIFTING_STEPS = 32
+_STORE_BOUND_K = 256  # Up to this K, storing a 16-bit result takes longer than computing it.
 _QUEUE_FLOATS = 20  # ItemQueue::kFloats
 _FRAGMENT_REGISTERS = 32  # An operand that passes through registers takes up to so many.
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
@@ -91,6 +93,11 @@ class HopperCosts(cost.TensorCoreCosts):
     last_wave_latency = 20000.0
     last_wave_partial = 5.0
     last_wave_share = 0.015
+
+
+def _has_odd_rows(problem: Problem) -> bool:
+    """Returns whether it stores rows that are not whole sectors."""
+    return bool(problem.out.buffers and problem.out.alignment_bytes(problem.n) % SECTOR_BYTES)
 
 
 def why_no_wgmma(problem: Problem, gpu: Gpu, kernels: str) -> str | None:
@@ -218,6 +225,22 @@ class WarpSpecializedPlan(TensorCorePlan):
         room = self.gpu.shared_floats(1) - self._epilogue_floats(buffers)
         return room // (self.stage_bytes // 4 + 4)
 
+    @property
+    def stores_sectors(self) -> bool:
+        """Returns whether the epilogue uses `WarpTile::store_sectors`, which the wheel lacks.
+
+        That pays for a result that exceeds L2, and whose rows are not whole sectors. It needs spare
+        registers, and a subtile to the left that no matrix input has overwritten.
+        """
+        problem, visitor = self.problem, self.visitor
+        if not (self.gpu.compiles_sizes and problem.exceeds_l2 and _has_odd_rows(problem)):
+            return False
+        has_left = self.warp_tiles > 0 and self.tile.n > WARP_TILE_COLUMNS * problem.accumulators
+        keeps_left = self.epilogue_buffers > 1 and not visitor.matrix_inputs
+        has_registers = self.thread_accumulators <= 128 and not visitor.reducers
+        beats_tma = problem.k <= _STORE_BOUND_K or not tma.can_address(problem.out, problem.n)
+        return has_left and keeps_left and has_registers and beats_tma
+
     def _epilogue_params(self) -> Struct:
         if not self.visits_registers:
             return {}
@@ -260,6 +283,7 @@ class WarpSpecializedPlan(TensorCorePlan):
                 "Schedule": schedule,
                 "kStages": self.stages,
                 "kHasTma": True,
+                "kStoresSectors": self.stores_sectors,
                 "kBandStep": _WGMMA_ROWS,
                 "kClaimsItems": self.claims_items,
                 "kSplitsLastWave": last is not None,
@@ -327,8 +351,10 @@ class WarpSpecializedPlan(TensorCorePlan):
 
         scatter = costs.tall_store * (tile.m > 64) + costs.split_store * (tile.n % 128 != 0)
         extra_bytes = scatter * problem.array_bytes[2] * problem.exceeds_l2
-        is_odd = problem.out.alignment_bytes(problem.n) % SECTOR_BYTES != 0
-        extra_bytes += costs.odd_store * problem.array_bytes[2] * problem.full_arrays * is_odd
+        # A sector is split at the edge of each subtile, or only at that of each tile.
+        edges = WARP_TILE_COLUMNS * problem.accumulators / tile.n if self.stores_sectors else 1
+        odd_bytes = problem.array_bytes[2] * problem.full_arrays * _has_odd_rows(problem)
+        extra_bytes += costs.odd_store * edges * odd_bytes
         busy = (waves - 1) * period + mainloop
         if last := self.last_wave:
             whole = last.whole_tiles // self.clusters

@@ -102,8 +102,16 @@ JC_DEVICE void cp_async_if(float* target, const void* source, bool wanted, bool 
       "l"(source), "r"(wanted ? 1 : 0), "r"(valid ? 1 : 0));
 }
 
-// If `wanted`, it copies 16 or fewer bytes from shared to global memory. In C++, the compiler
-// sometimes takes such a vector apart.
+// If `wanted`, it stores a vector. In C++, the compiler sometimes takes that apart.
+JC_DEVICE void store_global_if(void* target, const Vector<unsigned, 4>& words, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          target),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(wanted ? 1 : 0)
+      : "memory");
+}
+
+// If `wanted`, it copies 16 or fewer bytes from shared to global memory, likewise.
 template <int kBytes>
 JC_DEVICE void copy_to_global(void* target, const void* source, bool wanted) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(source));

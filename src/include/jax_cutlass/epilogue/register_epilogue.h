@@ -17,11 +17,11 @@
 
 namespace jc {
 
-// Config gives Visitor, kRaggedM, kHasTma, kUnrolled, kWarpTiles, kEpilogueFragments, and
-// kEpilogueBuffers, which is how many subtiles may be in flight. A warp has the accumulators of
-// kMmasM bands of 16 rows by kWarpN columns, which start kBandStep rows apart. kSparsePass and
-// kEdgePass say whether its reducers can need those passes, which together take a third of the time
-// to compile.
+// Config gives Visitor, kRaggedM, kHasTma, kStoresSectors, kUnrolled, kWarpTiles,
+// kEpilogueFragments, and kEpilogueBuffers, which is how many subtiles may be in flight. A warp has
+// the accumulators of kMmasM bands of 16 rows by kWarpN columns, which start kBandStep rows apart.
+// kSparsePass and kEdgePass say whether its reducers can need those passes, which together take a
+// third of the time to compile.
 template <class Config, int kMmasM>
 class RegisterEpilogue {
   using Visitor = typename Config::Visitor;
@@ -376,7 +376,9 @@ class RegisterEpilogue {
   }
 
   JC_DEVICE void store(const Visitor& visitor, int subtile) const {
-    if constexpr (Config::kHasTma) {
+    if constexpr (Config::kStoresSectors) {
+      store_sectors(visitor, subtile);
+    } else if constexpr (Config::kHasTma) {
       store_by_tma(visitor, subtile);
     } else {
       sync_warp();  // Every lane has written its fragments.
@@ -386,6 +388,19 @@ class RegisterEpilogue {
             .template store<(Visitor::kOutputs > 1 ? 1 : 4)>(output, subtile_window(subtile));
       });
     }
+  }
+
+  JC_DEVICE void store_sectors(const Visitor& visitor, int subtile) const {
+    static_assert(kBuffers > 1 && !kFills, "the subtile to the left must still be in its buffer");
+    const OutputWindow window = subtile_window(subtile);
+    const int place = subtile % kSubtilesN;
+    sync_warp();  // Every lane has written its fragments.
+    int index = 0;
+    visitor.for_each_output([&](auto output) {
+      const WarpTile own = tile(subtile, index), left = tile(subtile - min_of(place, 1), index);
+      own.store_sectors(output, window, left, place == 0, place == kSubtilesN - 1);
+      ++index;
+    });
   }
 
   JC_DEVICE void store_by_tma(const Visitor& visitor, int subtile) const {

@@ -99,9 +99,32 @@ class WarpTile {
     }
   }
 
+  // Stores it where rows do not start at sectors of memory, because writing part of a sector is
+  // slow. A sector that two tiles share is stored with the second, whose `left` is the first.
+  template <class T>
+  JC_DEVICE void store_sectors(const OutputMatrix<T>& output, OutputWindow window,
+                               const WarpTile& left, bool is_first, bool is_last) const {
+    const int end = min_of(window.columns - window.column, kColumns);
+    T* line = output.at(window.row + lane_ / kLineUnits, window.column);
+    JC_UNROLL_BY(2)
+    for (int i = 0; i < kRows; i += kRowStep, line += kRowStep * output.stride()) {
+      const int row = i + lane_ / kLineUnits;
+      const int column = lane_ % kLineUnits * kUnit - lead(line);
+      const int sector = lane_ % kLineUnits / 2 * kSector - lead(line);
+      const bool is_whole = (sector >= 0 || !is_first) && sector + kSector <= end;
+      store_global_if(line + column, unaligned_unit(left, row, column),
+                      is_whole && row < window.rows - window.row);
+    }
+    if (is_first) store_partial_sectors<false>(output, window, left, true);
+    if (is_last || window.columns - window.column <= kColumns)
+      store_partial_sectors<true>(output, window, left, is_first);
+  }
+
  private:
   static constexpr int kUnit = 8;  // The swizzle moves this many values together.
   static constexpr int kLineUnits = kColumns / kUnit;
+  static constexpr int kSector = 2 * kUnit;
+  using Unit = Vector<unsigned, kUnit / 2>;
   // A lane's units are this many rows apart.
   static constexpr int kRowStep = kWarpSize / kLineUnits;
 
@@ -129,6 +152,59 @@ class WarpTile {
 
   JC_DEVICE float* unit(unsigned row, unsigned index) const {
     return data_ + (row * kLineUnits + (index ^ row % kLineUnits)) * kVectorWidth;
+  }
+
+  // Returns how many values of its sector lie before an element.
+  template <class T>
+  static JC_DEVICE int lead(const T* element) {
+    return static_cast<int>(reinterpret_cast<Address>(element) / sizeof(T) % kSector);
+  }
+
+  // Returns the unit that holds a column. Negative ones lie in `left`.
+  JC_DEVICE float* unit_at(const WarpTile& left, int row, int column) const {
+    const WarpTile tile(column < 0 ? left.data_ : data_, lane_);
+    return tile.unit(row, static_cast<unsigned>(column) % kColumns / kUnit);
+  }
+
+  // Returns kUnit values that start at any column.
+  JC_DEVICE Unit unaligned_unit(const WarpTile& left, int row, int column) const {
+    const Unit low = load_shared<4>(reinterpret_cast<unsigned*>(unit_at(left, row, column)));
+    const Unit high =
+        load_shared<4>(reinterpret_cast<unsigned*>(unit_at(left, row, column + kUnit - 1)));
+    unsigned words[] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+    // Registers need constant indices, so each bit of the offset moves them in turn.
+    JC_UNROLL
+    for (int i = 0; i < 6; ++i) words[i] = (column & 4) != 0 ? words[i + 2] : words[i];
+    JC_UNROLL
+    for (int i = 0; i < 5; ++i) words[i] = (column & 2) != 0 ? words[i + 1] : words[i];
+    Unit values;
+    JC_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto both = static_cast<unsigned long long>(words[i + 1]) << 32 | words[i];
+      values[i] = static_cast<unsigned>(both >> (column & 1) * 16);
+    }
+    return values;
+  }
+
+  // Stores the first or the last sector of each row by elements, if the row fills only part of it.
+  template <bool kLast, class T>
+  JC_DEVICE void store_partial_sectors(const OutputMatrix<T>& output, OutputWindow window,
+                                       const WarpTile& left, bool is_first) const {
+    constexpr int kStep = kWarpSize / kSector;
+    const int end = min_of(window.columns - window.column, kColumns);
+    const int column = (kLast ? end - kSector : 0) + lane_ % kSector;
+    const bool is_inside = (column >= 0 || !is_first) && column < end;
+    const int rows = is_inside ? window.rows - window.row : 0;
+    T* target = output.at(window.row + lane_ / kSector, Offset{window.column} + column);
+    JC_UNROLL_BY(4)
+    for (int i = 0; i < kRows; i += kStep, target += kStep * output.stride()) {
+      const int row = i + lane_ / kSector;
+      const int sector = column - lead(target);
+      const bool is_rows_first = is_first && sector < 0;
+      const bool is_partial = kLast ? sector + kSector > end && !is_rows_first : is_rows_first;
+      const T* source = reinterpret_cast<const T*>(unit_at(left, row, column));
+      copy_to_global<sizeof(T)>(target, source + (column & (kUnit - 1)), is_partial && row < rows);
+    }
   }
 
   JC_DEVICE float* matrix_row(int fragment) const {

@@ -170,6 +170,7 @@ class MultistagePlan(TensorCorePlan):
                 "kStages": self.stages,
                 "kMinBlocks": self.blocks,
                 "kHasTma": False,
+                "kStoresSectors": False,
                 "kBandStep": WARP_TILE_ROWS,
                 **self.pipeline_config(),
             },

@@ -70,6 +70,11 @@ inline void cp_async_if(float* target, const void* source, bool wanted, bool val
   if (wanted) emulator::cp_async(target, source, 16, valid, site);
 }
 
+inline void store_global_if(void* target, const Vector<unsigned, 4>& words, bool wanted,
+                            Site site = Site::caller()) {
+  if (wanted) store_global(static_cast<unsigned*>(target), words, site);
+}
+
 template <int kBytes>
 void copy_to_global(void* target, const void* source, bool wanted, Site site = Site::caller()) {
   if (wanted)
