@@ -152,6 +152,16 @@ def test_kernels_that_store_whole_sectors_spill_no_register(monkeypatch, epilogu
         assert_runs_at_full_speed(log)
 
 
+def test_fp8_with_block_scales_and_an_odd_width_spills_no_register(monkeypatch):
+    def product(a, b):
+        a, b = (jc.quantize(x, "float8_e4m3fn", (rows, 128)) for x, rows in [(a, 1), (b, 128)])
+        return jc.matmul(a, b, preferred_element_type="bfloat16", implementation="cuda")
+
+    a, b = (jax.ShapeDtypeStruct((4096, n), "bfloat16") for n in (4096, 30523))
+    for log in compiled_logs(monkeypatch, "sm_90a", product, a, b):
+        assert_runs_at_full_speed(log)
+
+
 @pytest.mark.parametrize("name", [x for x in REDUCTIONS if x != "reduce-loss-large"])
 def test_the_reducing_benchmarks_kernels_spill_no_register(monkeypatch, name):
     program, init = REDUCTIONS[name]()

@@ -36,6 +36,7 @@ def every_result_is_large(monkeypatch):
         BACKENDS, platform, with_gpu(BACKENDS[platform], sms=2, compiles_sizes=True)
     )
     monkeypatch.setattr("jax_cutlass._src.kernels.problem._L2_BYTES", 0)
+    monkeypatch.setattr("jax_cutlass._src.kernels.warp_specialized._LONG_ROW", 0)
 
 
 def run(tile, fn, *args):

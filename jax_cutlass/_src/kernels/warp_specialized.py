@@ -32,6 +32,7 @@ _MIN_STAGES = 3
 # Blocks drift apart along K. Up to this many steps of K, L2 still holds the tiles that they share.
 _MAX_DRIFTING_STEPS = 32
 _STORE_BOUND_K = 256  # Up to this K, storing a 16-bit result takes longer than computing it.
+_LONG_ROW = 4096  # Storing whole sectors of shorter rows measured no faster.
 _QUEUE_FLOATS = 20  # ItemQueue::kFloats
 _FRAGMENT_REGISTERS = 32  # An operand that passes through registers takes up to so many.
 # This is the cost of a byte that another block of the cluster loads, relative to one's own. It is
@@ -227,13 +228,14 @@ class WarpSpecializedPlan(TensorCorePlan):
 
     @property
     def stores_sectors(self) -> bool:
-        """Returns whether the epilogue uses `WarpTile::store_sectors`, which the wheel lacks.
+        """Returns whether the epilogue uses `WarpTile::store_sectors`, as no prebuilt one does.
 
-        That pays for a result that exceeds L2, and whose rows are not whole sectors. It needs spare
-        registers, and a subtile to the left that no matrix input has overwritten.
+        That pays for a result that exceeds L2, and whose long rows are not whole sectors. It needs
+        spare registers, and a subtile to the left that no matrix input has overwritten.
         """
         problem, visitor = self.problem, self.visitor
-        if not (self.gpu.compiles_sizes and problem.exceeds_l2 and _has_odd_rows(problem)):
+        is_large = problem.exceeds_l2 and problem.n >= _LONG_ROW
+        if not (self.gpu.compiles_sizes and is_large and _has_odd_rows(problem)):
             return False
         has_left = self.warp_tiles > 0 and self.tile.n > WARP_TILE_COLUMNS * problem.accumulators
         keeps_left = self.epilogue_buffers > 1 and not visitor.matrix_inputs

@@ -70,6 +70,11 @@ class Fp8Plan(hopper.HopperPlan):
     def name(self) -> str:
         return super().name + "_scaled" * self.is_scaled
 
+    @property
+    def stores_sectors(self) -> bool:
+        """Scales and a second set of accumulators leave the largest tile no registers for that."""
+        return super().stores_sectors and not (self.is_scaled and self.thread_accumulators > 64)
+
     def mainloop_config(self) -> Config:
         return {"kScaled": self.is_scaled}
 

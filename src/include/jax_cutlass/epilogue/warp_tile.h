@@ -109,8 +109,8 @@ class WarpTile {
     JC_UNROLL_BY(2)
     for (int i = 0; i < kRows; i += kRowStep, line += kRowStep * output.stride()) {
       const int row = i + lane_ / kLineUnits;
-      const int column = lane_ % kLineUnits * kUnit - lead(line);
-      const int sector = lane_ % kLineUnits / 2 * kSector - lead(line);
+      const int column = lane_ % kLineUnits * kUnit - sector_offset(line);
+      const int sector = lane_ % kLineUnits / 2 * kSector - sector_offset(line);
       const bool is_whole = (sector >= 0 || !is_first) && sector + kSector <= end;
       store_global_if(line + column, unaligned_unit(left, row, column),
                       is_whole && row < window.rows - window.row);
@@ -156,7 +156,7 @@ class WarpTile {
 
   // Returns how many values of its sector lie before an element.
   template <class T>
-  static JC_DEVICE int lead(const T* element) {
+  static JC_DEVICE int sector_offset(const T* element) {
     return static_cast<int>(reinterpret_cast<Address>(element) / sizeof(T) % kSector);
   }
 
@@ -199,9 +199,9 @@ class WarpTile {
     JC_UNROLL_BY(4)
     for (int i = 0; i < kRows; i += kStep, target += kStep * output.stride()) {
       const int row = i + lane_ / kSector;
-      const int sector = column - lead(target);
-      const bool is_rows_first = is_first && sector < 0;
-      const bool is_partial = kLast ? sector + kSector > end && !is_rows_first : is_rows_first;
+      const int sector = column - sector_offset(target);
+      const bool in_first_sector = is_first && sector < 0;
+      const bool is_partial = kLast ? sector + kSector > end && !in_first_sector : in_first_sector;
       const T* source = reinterpret_cast<const T*>(unit_at(left, row, column));
       copy_to_global<sizeof(T)>(target, source + (column & (kUnit - 1)), is_partial && row < rows);
     }
