@@ -41,7 +41,7 @@ KINDS = (
     ),
     Kind("quantized", "Quantised weights", "bfloat16 weights", "XLA on the same codes"),
     Kind("science-(min-plus|l1|bottleneck|logaddexp)", "Semirings", "plain JAX"),
-    Kind("science", "Integers, complex, float64, 3xTF32"),
+    Kind("science", "Other dtypes, and 3xTF32"),
     Kind("invariant", "batch_invariant=True", "XLA without it"),
     Kind("", "Other work"),
 )
