@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jax_cutlass._src.kernels.families.simt import SimtPlan
-from jax_cutlass._src.kernels.warp_specialized import HopperTile
+from jax_cutlass._src.kernels.warp_specialized import HopperTile, WarpSpecializedPlan
 from jax_cutlass._src.runtime.backend import BACKENDS
 from tests import emulator
 from tests.emulator.build import INCLUDE
@@ -66,7 +66,12 @@ def test_it_catches_a_removed_barrier_or_predicate(
     [
         ("mainloop/pipelined_mainloop.h", "piece == kPieces - 1", "piece == 0", "copy is filling"),
         ("mainloop/vector_tile_loader.h", ": line < left_.strided)", ": true)", "out of bounds"),
-        ("epilogue/register_epilogue.h", "sync_warp();  // Every lane has written", "//", "race"),
+        (
+            "epilogue/register_epilogue.h",
+            "{\n      sync_warp();  // Every lane has written",
+            "{  //",
+            "race",
+        ),
         ("epilogue/register_epilogue.h", "sync_warp();  // Every lane has read", "{}  //", "race"),
         ("epilogue/warp_tile.h", "row < window.rows - window.row &&", "", "out of bounds"),
     ],
@@ -113,6 +118,27 @@ def test_it_catches_a_removed_wait_on_hopper(tmp_path, monkeypatch, header, righ
         options["preferred_element_type"] = "float32"
     with only_plans(hopper(tile)), pytest.raises(jax.errors.JaxRuntimeError, match=report):
         jax.jit(lambda a, b: matmul(a, b, **options))(a, b).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("header", "right", "wrong", "report"),
+    [
+        ("epilogue/register_epilogue.h", "kSubtilesN;\n    sync_warp();", "kSubtilesN;", "race"),
+        (
+            "epilogue/warp_tile.h",
+            "is_whole && row < window.rows - window.row",
+            "is_whole",
+            "bounds",
+        ),
+        ("epilogue/warp_tile.h", " && !in_first_sector", "", "second store"),
+    ],
+)
+def test_it_catches_a_fault_in_storing_sectors(tmp_path, monkeypatch, header, right, wrong, report):
+    monkeypatch.setitem(BACKENDS, "cpu", mutated(tmp_path, header, right, wrong))
+    monkeypatch.setattr(WarpSpecializedPlan, "stores_sectors", True)
+    wide = hopper(HopperTile(64, 256, ping_pong=True))
+    with only_plans(wide), pytest.raises(jax.errors.JaxRuntimeError, match=report):
+        jax.jit(lambda a, b: matmul(a, b))(narrow(21, 8), narrow(8, 259)).block_until_ready()
 
 
 @pytest.mark.parametrize(
