@@ -127,9 +127,19 @@ def x64():
 
 
 @pytest.fixture
-def two_sms(monkeypatch):
+def change_gpu(monkeypatch):
+    """Returns a function that changes fields of the GPU that kernels are planned for."""
+
+    def change(**fields):
+        monkeypatch.setitem(BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], **fields))
+
+    return change
+
+
+@pytest.fixture
+def two_sms(change_gpu):
     """So that a block works through several tiles of a small product."""
-    monkeypatch.setitem(BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], sms=2))
+    change_gpu(sms=2)
 
 
 @pytest.fixture
@@ -151,10 +161,9 @@ def plan_for(monkeypatch):
 
 
 @pytest.fixture
-def default_planner(monkeypatch):
+def default_planner(monkeypatch, change_gpu):
     monkeypatch.setattr(planner, "XLA_MARGIN", _XLA_MARGIN)
-    own = {"is_timed": _PLAIN_BACKEND.gpu().is_timed, "compiles_sizes": True}
-    monkeypatch.setitem(BACKENDS, _PLATFORM, with_gpu(BACKENDS[_PLATFORM], **own))
+    change_gpu(is_timed=_PLAIN_BACKEND.gpu().is_timed, compiles_sizes=True)
 
 
 @pytest.fixture

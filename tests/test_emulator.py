@@ -23,6 +23,11 @@ def mutated(directory, header, right, wrong, arch="sm_90a"):
     return emulator.backend(arch, include=directory / "include")
 
 
+def assert_caught(report, wanted, a, b, **options):
+    with only_plans(wanted), pytest.raises(jax.errors.JaxRuntimeError, match=report):
+        jax.jit(lambda a, b: matmul(a, b, **options))(a, b).block_until_ready()
+
+
 @pytest.mark.parametrize(
     ("header", "right", "wrong", "report"),
     [
@@ -57,8 +62,7 @@ def test_it_catches_a_removed_barrier_or_predicate(
         tile = plan.tile if isinstance(plan, SimtPlan) and plan.splits == 1 else None
         return tile and (tile.m, tile.n, tile.slices) == (64, 128, 1)
 
-    with only_plans(wanted), pytest.raises(jax.errors.JaxRuntimeError, match=report):
-        jax.jit(lambda a, b: matmul(a, b))(integers(61, 70), integers(70, 123)).block_until_ready()
+    assert_caught(report, wanted, integers(61, 70), integers(70, 123))
 
 
 @pytest.mark.parametrize(
@@ -81,10 +85,7 @@ def test_it_catches_a_fault_in_the_multistage_kernel(
 ):
     monkeypatch.setitem(BACKENDS, "cpu", mutated(tmp_path, header, right, wrong, "sm_86"))
     a, b, full = narrow(60, 64 * 5), narrow(64 * 5, 72), narrow(60, 72)
-    with only_plans(multistage()), pytest.raises(jax.errors.JaxRuntimeError, match=report):
-        jax.jit(lambda a, b: matmul(a, b, epilogue=lambda acc: acc + full))(
-            a, b
-        ).block_until_ready()
+    assert_caught(report, multistage(), a, b, epilogue=lambda acc: acc + full)
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,7 @@ def test_it_catches_a_removed_wait_on_hopper(tmp_path, monkeypatch, header, righ
     options = {"epilogue": lambda acc: acc + full} if "register" in header else {}
     if "warp_epilogue" in header:
         options["preferred_element_type"] = "float32"
-    with only_plans(hopper(tile)), pytest.raises(jax.errors.JaxRuntimeError, match=report):
-        jax.jit(lambda a, b: matmul(a, b, **options))(a, b).block_until_ready()
+    assert_caught(report, hopper(tile), a, b, **options)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +137,7 @@ def test_it_catches_a_fault_in_storing_sectors(tmp_path, monkeypatch, header, ri
     monkeypatch.setitem(BACKENDS, "cpu", mutated(tmp_path, header, right, wrong))
     monkeypatch.setattr(WarpSpecializedPlan, "stores_sectors", True)
     wide = hopper(HopperTile(64, 256, ping_pong=True))
-    with only_plans(wide), pytest.raises(jax.errors.JaxRuntimeError, match=report):
-        jax.jit(lambda a, b: matmul(a, b))(narrow(21, 8), narrow(8, 259)).block_until_ready()
+    assert_caught(report, wide, narrow(21, 8), narrow(8, 259))
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,7 @@ import pytest
 import jax_cutlass as jc
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.families.hopper import TILES
-from jax_cutlass._src.runtime.backend import BACKENDS
 from tests.support import (
-    ON_GPU,
     assert_product,
     assert_same,
     each,
@@ -23,7 +21,6 @@ from tests.support import (
     normal,
     only_plans,
     run_stored,
-    with_gpu,
 )
 
 pytestmark = pytest.mark.hopper
@@ -32,11 +29,8 @@ K = 64 * 9 + 8  # The last split is shorter than the others.
 
 
 @pytest.fixture(autouse=True)
-def six_sms(monkeypatch):
-    platform = "cuda" if ON_GPU else "cpu"
-    monkeypatch.setitem(
-        BACKENDS, platform, with_gpu(BACKENDS[platform], sms=6, compiles_sizes=True)
-    )
+def six_sms(change_gpu):
+    change_gpu(sms=6, compiles_sizes=True)
 
 
 def split(tile=None):

@@ -9,9 +9,7 @@ from jax import lax
 
 import jax_cutlass as jc
 from jax_cutlass._src.kernels.warp_specialized import HopperTile
-from jax_cutlass._src.runtime.backend import BACKENDS
 from tests.support import (
-    ON_GPU,
     assert_product,
     assert_same,
     each,
@@ -20,7 +18,6 @@ from tests.support import (
     matmul,
     narrow,
     only_plans,
-    with_gpu,
 )
 
 pytestmark = pytest.mark.hopper
@@ -30,11 +27,8 @@ TALL = HopperTile(128, 128, ping_pong=True)
 
 
 @pytest.fixture(autouse=True)
-def every_result_is_large(monkeypatch):
-    platform = "cuda" if ON_GPU else "cpu"
-    monkeypatch.setitem(
-        BACKENDS, platform, with_gpu(BACKENDS[platform], sms=2, compiles_sizes=True)
-    )
+def every_result_is_large(monkeypatch, change_gpu):
+    change_gpu(sms=2, compiles_sizes=True)
     monkeypatch.setattr("jax_cutlass._src.kernels.problem._L2_BYTES", 0)
     monkeypatch.setattr("jax_cutlass._src.kernels.warp_specialized._LONG_ROW", 0)
 
