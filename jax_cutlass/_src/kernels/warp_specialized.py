@@ -228,10 +228,12 @@ class WarpSpecializedPlan(TensorCorePlan):
 
     @property
     def stores_sectors(self) -> bool:
-        """Returns whether the epilogue uses `WarpTile::store_sectors`, as no prebuilt one does.
+        """Returns whether the epilogue writes whole 32-byte sectors, by `WarpTile::store_sectors`.
 
-        That pays for a result that exceeds L2, and whose long rows are not whole sectors. It needs
-        spare registers, and a subtile to the left that no matrix input has overwritten.
+        This is faster if the result exceeds L2, and its rows are long and not aligned to sectors.
+        A sector may span two subtiles, so the previous subtile must still be in shared memory,
+        where a matrix input would overwrite it. It also takes more registers. Only kernels that
+        are compiled at run time do this.
         """
         problem, visitor = self.problem, self.visitor
         is_large = problem.exceeds_l2 and problem.n >= _LONG_ROW

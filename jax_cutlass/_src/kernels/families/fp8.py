@@ -72,7 +72,10 @@ class Fp8Plan(hopper.HopperPlan):
 
     @property
     def stores_sectors(self) -> bool:
-        """Scales and a second set of accumulators leave the largest tile no registers for that."""
+        """Returns False for the largest tile with block scales, which would spill registers.
+
+        That mainloop also holds the scales and a second set of accumulators.
+        """
         return super().stores_sectors and not (self.is_scaled and self.thread_accumulators > 64)
 
     def mainloop_config(self) -> Config:
