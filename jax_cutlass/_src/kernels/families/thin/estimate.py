@@ -15,6 +15,7 @@ from jax_cutlass._src.kernels.problem import Problem
 
 _SPREAD_BYTES = 2**26  # L2 no longer gathers the writes of resident blocks that have so many.
 _BANKS_BYTES = 4 * WARP
+_ADDRESS_REGISTERS = 2
 
 
 class ThinCosts:
@@ -101,7 +102,8 @@ class Work(NamedTuple):
     queue: Counts
     delays: Counts
     blocks: int  # The busiest SM has so many,
-    occupancy: int  # and holds so many at once.
+    occupancy: int  # holds about so many at once,
+    waves: int  # and may need so many waves for them.
 
 
 def cycles(work: Work, gpu: Gpu) -> float:
@@ -113,7 +115,7 @@ def cycles(work: Work, gpu: Gpu) -> float:
     busy = cost.overlapped(costs.unit_overlap, lone, issue)
     first = costs.exposed * (costs.load_latency + busy / work.waits)
     alone = costs.load_latency * work.waits + busy
-    waves = alone + (ceil_div(work.blocks, work.occupancy) - 1) * (alone + costs.turnover)
+    waves = alone + (work.waves - 1) * (alone + costs.turnover)
     memory = total(work.memory) / gpu.memory_bytes_per_cycle
     limits = work.blocks * issue, memory, total(work.queue), max(waves - first, 1)
     rest = cost.overlapped(costs.overlap, *limits) * (1 + costs.lone_block / work.occupancy)
@@ -152,8 +154,11 @@ def work_of(
     sums = (tile.slices + 8 + 4 * problem.visitor.instructions) * summed
     fetched = [x.shared for x in reads if not x.is_cached]
 
-    fitting = max(grid.min_blocks, 2**16 // (_registers(tile, step) * tile.threads))
-    occupancy = gpu.occupancy(tile.threads, fitting, grid.shared_floats)
+    occupancy = _occupancy(gpu, tile, grid, _registers(tile, step))
+    # A loop over K may also keep the address of each load in registers. A few blocks that then miss
+    # the last wave would run almost alone, so the number of waves assumes that it does.
+    addresses = ceil_div(_ADDRESS_REGISTERS * (loaded + odd), stages * warps) * (tile.stages > 1)
+    least_occupancy = _occupancy(gpu, tile, grid, _registers(tile, step) + addresses)
     spread = min(1, min(blocks, occupancy * gpu.sms) * _bytes(out) / _SPREAD_BYTES)
     *operands, result = problem.array_bytes
     return Work(
@@ -210,14 +215,21 @@ def work_of(
         },
         blocks=ceil_div(blocks, gpu.sms),
         occupancy=occupancy,
+        waves=ceil_div(blocks, least_occupancy * gpu.sms),
     )
+
+
+def _occupancy(gpu: Gpu, tile: ThinTile, grid: Grid, registers: int) -> int:
+    """Returns how many blocks an SM holds if a thread wants so many registers."""
+    fitting = 2**16 // (round_up(registers, 8) * tile.threads)
+    return gpu.occupancy(tile.threads, max(grid.min_blocks, fitting), grid.shared_floats)
 
 
 def _registers(tile: ThinTile, step: int) -> int:
     """Returns about how many a thread gets. The compiler loads up to two steps of K ahead."""
     ahead = min(2, ceil_div(ceil_div(tile.k, step), tile.slices) - 1)
     others = 60 if tile.stages > 1 else 16 + ahead * (15 if tile.accumulators >= 16 else 10)
-    return round_up(tile.accumulators + others, 8)
+    return tile.accumulators + others
 
 
 def _step_loads(
