@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,12 @@ import pytest
 import jax_cutlass as jc
 from benchmarks import experts
 from benchmarks.reductions import REDUCTIONS
+from benchmarks.shapes import Shape
 from benchmarks.tables import TABLES, select
 from benchmarks.timing import with_its_types
-from benchmarks.varied import rotary
+from benchmarks.varied import mlp, rotary
 from jax_cutlass._src.ir.gpu import GPUS, gpu_named
+from jax_cutlass._src.ir.sizes import round_up
 from jax_cutlass._src.kernels import planner
 from jax_cutlass._src.kernels.families import hopper
 from jax_cutlass._src.kernels.params import Int64
@@ -79,6 +82,26 @@ def test_kernels_spill_no_register(source, arch):
     _, log = compiled(source, arch)
     assert_runs_at_full_speed(log)
     assert "warning" not in log
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(23, 29368, 3909, 1, True, True, "float16"),
+        Shape(38141, 11, 803, 1, False, False, "bfloat16"),
+        Shape(320, 64, 100979, 1, True, True, "float16"),
+    ],
+    ids=str,
+)
+def test_a_thin_kernels_registers_cost_no_wave_that_the_planner_missed(shape):
+    gpu = GPUS[90]
+    plan = min(planner.candidates(shape.problem(), gpu)[0], key=planner.total_cycles)
+    launch = plan.launches[0]
+    registers = int(re.search(r"Used (\d+) registers", compiled(launch.source, gpu.arch)[1])[1])
+    fitting = 2**16 // (round_up(registers, 8) * launch.threads)
+    occupancy = gpu.occupancy(launch.threads, fitting, launch.shared_floats)
+    assert plan.work.blocks <= plan.work.waves * occupancy
 
 
 @pytest.mark.parametrize("change", [{"elements": Int64(1)}, {"extra": 1}, {"splits": b"\0\0"}])
@@ -223,6 +246,15 @@ def test_the_gradients_of_a_few_wide_experts_spill_no_register(monkeypatch, arch
     shapes = (4096, 4096), (8, 4096, 256), (8, 4096, 256), (8, 256, 4096)
     arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
     for log in compiled_logs(monkeypatch, arch, jax.value_and_grad(loss, range(4)), *arrays):
+        assert_runs_at_full_speed(log)
+
+
+def test_narrow_layers_get_narrow_tiles_that_spill_no_register(monkeypatch):
+    step, init = mlp(2**17, 64, 4)
+    logs = compiled_logs(monkeypatch, "sm_90a", jc.accelerate(step), *jax.eval_shape(init))
+    assert any("_reducing_" in log for log in logs)
+    for log in logs:
+        assert "x64_" in log
         assert_runs_at_full_speed(log)
 
 

@@ -41,6 +41,7 @@ TILES = (
     HopperTile(64, 256, ping_pong=True),
     HopperTile(64, 192, ping_pong=True),
     HopperTile(64, 128, ping_pong=True),
+    HopperTile(128, 64, ping_pong=True),
     HopperTile(64, 64, ping_pong=True),
 )
 # Segments of K leave no registers for the tiles with clusters above, so they also get this one.
