@@ -116,6 +116,31 @@ def test_other_products_keep_their_kernels_if_only_dot_general_is_replaced(produ
         assert_same(product(integers(8, 8), implementation="cuda"), expected)
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_the_library_never_sees_a_semirings_product(implementation):
+    def loss(x):
+        return shortest_paths(x, implementation=implementation).sum()
+
+    jax.clear_caches()  # A function that JAX has traced before would not call it again.
+    with mock.patch("jax._src.lax.lax.dot_general", side_effect=AssertionError):
+        jax.make_jaxpr(jax.value_and_grad(loss))(integers(8, 8))
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_qwix_quantises_each_product_of_an_expert_layer_once(transform):
+    qwix = pytest.importorskip("qwix", exc_type=ImportError)
+    x, up, down = (jax.random.normal(jax.random.key(0), s) for s in [(8, 8), *[(4, 8, 8)] * 2])
+
+    class Model(nn.Module):
+        def __call__(self, x):
+            return jc.moe(x, jnp.arange(16).reshape(8, 2) % 4, jnp.ones((8, 2)), up, down)
+
+    rule = qwix.QuantizationRule(module_path=".*", weight_qtype="int8", act_qtype="int8")
+    model, exact = qwix.quantize_model(Model(), qwix.QtProvider([rule])), Model().apply({}, x)
+    error = jnp.linalg.norm(transform(model.apply)({}, x) - exact) / jnp.linalg.norm(exact)
+    assert 1e-3 < error < 0.05
+
+
 class Layers(nn.Module):
     @nn.compact
     def __call__(self, x):

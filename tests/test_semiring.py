@@ -14,6 +14,7 @@ import jax_cutlass as jc
 from tests.meshes import EXPLICIT, make_mesh, put
 from tests.semirings import A, B, check, lopsided, plain
 from tests.support import (
+    assert_close,
     assert_same,
     integers,
     semiring,
@@ -108,6 +109,8 @@ def test_empty_products():
         ({"multiply": lambda x, y: (x, y)}, TypeError, "must return one scalar, not tuple"),
         ({"multiply": lambda x, y: x + B[0]}, ValueError, r"returns the shape \(11,\)"),
         ({"b": B[1:]}, TypeError, "contracting dimensions to have the same shape"),
+        ({"b": B[0, 0]}, ValueError, "takes vectors or matrices"),
+        ({"a": jnp.stack([A] * 2), "b": jnp.stack([B] * 3)}, ValueError, "do not broadcast"),
         ({"a": A[:, :0], "b": B[:0]}, ValueError, "zero-size array"),
         ({"a": [[1.0]]}, TypeError, "semiring_matmul takes arrays, not list"),
         ({"b": (B, B.astype(int)), "epilogue": jnp.add}, TypeError, "needs one dtype"),
@@ -157,3 +160,18 @@ def test_a_reduction_may_be_named_by_a_subclass_of_str():
     for reduce in (Reduction.LEAST, "min"):
         actual = semiring(a, b, lambda x, y: x - 3 * y, reduce)
         assert_same(actual, (a[:, :, None] - 3 * b).min(1))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("sharded", [0, 1])
+def test_only_one_operands_batch_may_be_sharded(sharded):
+    mesh, whole = make_mesh((2,), EXPLICIT), [integers(2, 9, 70), integers(2, 70, 11, seed=1)]
+
+    def step(product):
+        return jax.value_and_grad(lambda *xs: product(*xs).sum(), (0, 1))
+
+    expected = step(lambda a, b: (a[..., None] - 3 * b[:, None]).min(2))(*whole)
+    with jax.set_mesh(mesh):
+        placed = [put(mesh, x, "x" if i == sharded else None) for i, x in enumerate(whole)]
+        actual = jax.jit(step(lambda a, b: semiring(a, b, lambda x, y: x - 3 * y, "min")))(*placed)
+    assert_close(actual, expected)

@@ -20,6 +20,7 @@ from jax_cutlass._src import compat
 from jax_cutlass._src.api.products import ragged_dot
 from jax_cutlass._src.frontend.call import Implementation
 from jax_cutlass._src.frontend.fused_call import call_fused
+from jax_cutlass._src.frontend.interception import is_intercepted
 from jax_cutlass._src.frontend.quantized import values_of
 from jax_cutlass._src.quantized.array import QuantizedArray, is_quantized, viewed
 from jax_cutlass._src.quantized.moves import in_view, leaf_specs
@@ -49,6 +50,10 @@ class Layer:
     implementation: Implementation
 
     def __call__(self, tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
+        # A library that takes the products would also take those that JAX lowers them to, if the
+        # `jit` below were compiled while it is active.
+        if is_intercepted("ragged_dot"):
+            return self._run(tokens, experts, offset)
         # The backward pass sorts again, which takes little time and lets the rewrite see the sort.
         policy = jax.checkpoint_policies.save_only_these_names(_PRE_ACTIVATION)
         saving = jax.checkpoint(lambda *xs: self._run(*xs), prevent_cse=False, policy=policy)  # noqa: PLW0108

@@ -1,4 +1,4 @@
-"""Reads the arguments of `semiring_matmul`. `jax.numpy.matmul` checks the shapes."""
+"""Reads the arguments of `semiring_matmul`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from jax_cutlass._src import compat
 from jax_cutlass._src.frontend.call import ASKED, UNREDUCED, Call, matmul_labelled
@@ -89,19 +89,33 @@ class SemiringCall(Call):
 
 
 def _result_sharding(lhs: Any, rhs: Any) -> NamedSharding | None:
-    """Returns that of a matrix product whose sum over devices leaves each the whole result."""
+    """Returns that of a matrix product whose sum over devices leaves each the whole result.
 
-    def whole_along(matrix: jax.Array, axis: int) -> Any:
-        if (sharding := compat.explicit_sharding(jax.typeof(matrix))) is None or not matrix.ndim:
-            return matrix
-        spec = list(sharding.spec)
-        spec[max(axis, -matrix.ndim)] = None
-        return jax.sharding.reshard(matrix, sharding.update(spec=PartitionSpec(*spec)))
+    It traces no product, which a library that has replaced `dot_general` would take for a layer.
+    """
 
-    def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return jnp.matmul(whole_along(lax.ne(lhs, lhs), -1), whole_along(lax.ne(rhs, rhs), -2))
+    def outer(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        rows, columns = lax.ne(lhs, lhs).any(-1), lax.ne(rhs, rhs).any(-min(2, rhs.ndim))
+        rows = rows[..., None] if rhs.ndim > 1 else rows
+        columns = columns[..., None, :] if min(lhs.ndim, rhs.ndim) > 1 else columns
+        return jnp.bitwise_and(*jnp.broadcast_arrays(rows, columns))
 
+    _check_operands(lhs, rhs)
+    return compat.explicit_sharding(jax.make_jaxpr(outer)(lhs, rhs).out_avals[0])
+
+
+def _check_operands(lhs: Any, rhs: Any) -> None:
+    """Raises the types of error that `jax.numpy.matmul` does."""
     for operand in (lhs, rhs):
         if not isinstance(operand, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise TypeError(f"semiring_matmul takes arrays, not {type(operand).__name__}")
-    return compat.explicit_sharding(jax.make_jaxpr(product)(lhs, rhs).out_avals[0])
+    a, b = jnp.shape(lhs), jnp.shape(rhs)
+    if not (a and b):
+        raise ValueError(f"semiring_matmul takes vectors or matrices, not the shapes {a} and {b}")
+    if any(x != y and 1 not in (x, y) for x, y in zip(a[-3::-1], b[-3::-1], strict=False)):
+        raise ValueError(f"the batch axes of the shapes {a} and {b} do not broadcast")
+    if a[-1] != b[-2:][0]:
+        raise TypeError(
+            "semiring_matmul needs the contracting dimensions to have the same shape, unlike "
+            f"those of {a} and {b}"
+        )
