@@ -126,19 +126,42 @@ def test_the_library_never_sees_a_semirings_product(implementation):
         jax.make_jaxpr(jax.value_and_grad(loss))(integers(8, 8))
 
 
+class Mixture(nn.Module):
+    def __call__(self, x, up, down, bias):
+        ids = jnp.arange(2 * len(x)).reshape(-1, 2) % len(up)
+        return jc.moe(x, ids, jnp.ones(ids.shape), up, down, up_bias=bias, down_bias=bias)
+
+
+def mixtures():
+    """Returns the layer as it is, the layer in int8, and their arguments."""
+    qwix = pytest.importorskip("qwix", exc_type=ImportError)
+    rule = qwix.QuantizationRule(module_path=".*", weight_qtype="int8", act_qtype="int8")
+    models = Mixture(), qwix.quantize_model(Mixture(), qwix.QtProvider([rule]))
+    shapes = enumerate([(8, 8), (4, 8, 8), (4, 8, 8), (4, 8)])
+    arguments = [jax.random.normal(jax.random.key(seed), shape) for seed, shape in shapes]
+    return *(functools.partial(model.apply, {}) for model in models), arguments
+
+
+@pytest.mark.every_case
 @pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_qwix_quantises_each_product_of_an_expert_layer_once(transform):
-    qwix = pytest.importorskip("qwix", exc_type=ImportError)
-    x, up, down = (jax.random.normal(jax.random.key(0), s) for s in [(8, 8), *[(4, 8, 8)] * 2])
+    exact, quantized, arguments = mixtures()
 
-    class Model(nn.Module):
-        def __call__(self, x):
-            return jc.moe(x, jnp.arange(16).reshape(8, 2) % 4, jnp.ones((8, 2)), up, down)
+    def results(layer):
+        gradients = jax.grad(lambda xs: jnp.square(layer(*xs)).sum())
+        return [transform(layer)(*arguments), *transform(gradients)(arguments)]
 
-    rule = qwix.QuantizationRule(module_path=".*", weight_qtype="int8", act_qtype="int8")
-    model, exact = qwix.quantize_model(Model(), qwix.QtProvider([rule])), Model().apply({}, x)
-    error = jnp.linalg.norm(transform(model.apply)({}, x) - exact) / jnp.linalg.norm(exact)
-    assert 1e-3 < error < 0.05
+    for actual, expected in zip(results(quantized), results(exact), strict=True):
+        assert 1e-4 < jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected) < 0.05
+
+
+def test_an_expert_layer_saves_no_more_under_qwix():
+    def saved(layer):
+        backward = jax.eval_shape(lambda: jax.vjp(layer, *arguments)[1])
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(backward))
+
+    exact, quantized, arguments = mixtures()
+    assert saved(quantized) <= saved(exact)
 
 
 class Layers(nn.Module):

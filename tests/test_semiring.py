@@ -175,3 +175,12 @@ def test_only_one_operands_batch_may_be_sharded(sharded):
         placed = [put(mesh, x, "x" if i == sharded else None) for i, x in enumerate(whole)]
         actual = jax.jit(step(lambda a, b: semiring(a, b, lambda x, y: x - 3 * y, "min")))(*placed)
     assert_close(actual, expected)
+
+
+@pytest.mark.emulator
+def test_rows_and_columns_on_one_mesh_axis_are_refused_with_their_types():
+    mesh = make_mesh((2,), EXPLICIT)
+    with jax.set_mesh(mesh), pytest.raises(Exception, match=r"4@x,1\].*1,4@x\].*illegally sharded"):
+        semiring(
+            put(mesh, integers(4, 4), "x"), put(mesh, integers(4, 4), None, "x"), jnp.add, "min"
+        )

@@ -50,9 +50,9 @@ class Layer:
     implementation: Implementation
 
     def __call__(self, tokens: Tokens, experts: Experts, offset: Any) -> jax.Array:
-        # A library that takes the products would also take those that JAX lowers them to, if the
-        # `jit` below were compiled while it is active.
-        if is_intercepted("ragged_dot"):
+        # An eager call would be compiled while the library that takes its products is active, which
+        # would then also take the products that JAX lowers those to.
+        if is_intercepted("ragged_dot") and not compat.is_staging():
             return self._run(tokens, experts, offset)
         # The backward pass sorts again, which takes little time and lets the rewrite see the sort.
         policy = jax.checkpoint_policies.save_only_these_names(_PRE_ACTIVATION)
@@ -106,10 +106,14 @@ def _biased(rows: Any, bias: Any, owners: Any, sizes: Any, implementation: Imple
 @_biased.defjvp
 def _biased_tangent(implementation: Implementation, primals: Any, tangents: Any) -> Any:
     """As a ragged product, its transpose adds in float32 and in a fixed order, unlike a scatter."""
-    (rows, _, _, sizes), (rows_dot, bias_dot, _, _) = primals, tangents
+    (rows, _, owners, sizes), (rows_dot, bias_dot, _, _) = primals, tangents
     dtype = rows.dtype if bias_dot.dtype == rows.dtype else _wide(rows.dtype)
-    ones, matrices = jnp.ones((rows.shape[0], 1), dtype), bias_dot[:, None].astype(dtype)
-    spread = ragged_dot(ones, matrices, sizes, "highest", implementation=implementation)
+    if is_intercepted("ragged_dot"):  # The library would take the product for a layer.
+        is_own = jax.nn.one_hot(owners, len(bias_dot), dtype=bool)[..., None]
+        spread = jnp.where(is_own, bias_dot[None].astype(_wide(rows.dtype)), 0).sum(1)
+    else:
+        ones, matrices = jnp.ones((rows.shape[0], 1), dtype), bias_dot[:, None].astype(dtype)
+        spread = ragged_dot(ones, matrices, sizes, "highest", implementation=implementation)
     return _biased(*primals, implementation), rows_dot + spread.astype(rows.dtype)
 
 

@@ -98,7 +98,8 @@ def _result_sharding(lhs: Any, rhs: Any) -> NamedSharding | None:
         rows, columns = lax.ne(lhs, lhs).any(-1), lax.ne(rhs, rhs).any(-min(2, rhs.ndim))
         rows = rows[..., None] if rhs.ndim > 1 else rows
         columns = columns[..., None, :] if min(lhs.ndim, rhs.ndim) > 1 else columns
-        return jnp.bitwise_and(*jnp.broadcast_arrays(rows, columns))
+        rank = max(rows.ndim, columns.ndim)
+        return lax.mul(*(lax.broadcast_to_rank(x.astype(np.int8), rank) for x in (rows, columns)))
 
     _check_operands(lhs, rhs)
     return compat.explicit_sharding(jax.make_jaxpr(outer)(lhs, rhs).out_avals[0])
