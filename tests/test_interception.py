@@ -12,6 +12,7 @@ import pytest
 from jax import lax
 
 import jax_cutlass as jc
+from jax_cutlass._src import compat
 from tests.support import assert_close, assert_same, integers
 
 pytestmark = pytest.mark.usefixtures("highest_precision")
@@ -162,6 +163,33 @@ def test_an_expert_layer_saves_no_more_under_qwix():
 
     exact, quantized, arguments = mixtures()
     assert saved(quantized) <= saved(exact)
+
+
+def test_bias_gradients_under_qwix_make_no_array_larger_than_the_routed_rows():
+    _, quantized, (_, up, down, bias) = mixtures()
+    x = integers(64, 8)
+    traced = jax.make_jaxpr(jax.grad(lambda bias: quantized(x, up, down, bias).sum()))(bias)
+    sizes = [y.aval.size for own in compat.all_equations(traced.jaxpr) for y in own.outvars]
+    assert max(sizes) == 2 * x.size
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bias_derivatives_are_the_same_while_a_library_has_the_products(seed):
+    """Some experts get no token, and some ids name no expert."""
+    rng = np.random.default_rng(seed)
+    ids = rng.choice([-1, 0, 2, 3, 5], (rng.integers(1, 20), 2))
+    x, up, down, bias = integers(len(ids), 8), integers(5, 8, 8), integers(5, 8, 8), integers(5, 8)
+
+    def layer(bias):
+        options = {"up_bias": bias, "down_bias": bias, "activation": lambda h: h}
+        return jc.moe(x, ids, jnp.ones(ids.shape), up, down, **options)
+
+    def derivatives():
+        return jax.jvp(layer, (bias,), (bias,)), jax.vjp(layer, bias)[1](x)
+
+    expected = derivatives()
+    with replaced("ragged_dot"):
+        assert_same(derivatives(), expected)
 
 
 class Layers(nn.Module):

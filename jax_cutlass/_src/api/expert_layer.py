@@ -109,12 +109,25 @@ def _biased_tangent(implementation: Implementation, primals: Any, tangents: Any)
     (rows, _, owners, sizes), (rows_dot, bias_dot, _, _) = primals, tangents
     dtype = rows.dtype if bias_dot.dtype == rows.dtype else _wide(rows.dtype)
     if is_intercepted("ragged_dot"):  # The library would take the product for a layer.
-        is_own = jax.nn.one_hot(owners, len(bias_dot), dtype=bool)[..., None]
-        spread = jnp.where(is_own, bias_dot[None].astype(_wide(rows.dtype)), 0).sum(1)
+        spread = _spread(bias_dot.astype(_wide(rows.dtype)), owners)
     else:
         ones, matrices = jnp.ones((rows.shape[0], 1), dtype), bias_dot[:, None].astype(dtype)
         spread = ragged_dot(ones, matrices, sizes, "highest", implementation=implementation)
     return _biased(*primals, implementation), rows_dot + spread.astype(rows.dtype)
+
+
+def _spread(bias: jax.Array, owners: jax.Array) -> jax.Array:
+    """Returns each row's bias, which a segmented scan copies from the first row of its group.
+
+    The transpose then adds a group's rows in a fixed order, and scatters only one nonzero sum.
+    """
+
+    def first(earlier: Any, later: Any) -> Any:
+        return later[0], jnp.where(earlier[0] == later[0], earlier[1], later[1])
+
+    own = jnp.pad(bias, [(0, 1), (0, 0)])[owners]
+    spread: jax.Array = lax.associative_scan(first, (owners[:, None], own))[1]
+    return spread
 
 
 def _wide(dtype: Any) -> Any:
