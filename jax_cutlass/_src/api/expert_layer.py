@@ -99,7 +99,7 @@ class Layer:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
 def _biased(rows: Any, bias: Any, owners: Any, sizes: Any, implementation: Implementation) -> Any:
     """Adds to each row its group's bias, if it has a group."""
-    own, wide = jnp.pad(bias, [(0, 1), (0, 0)])[owners], _wide(rows.dtype)
+    own, wide = _bias_by_row(bias, owners), _wide(rows.dtype)
     return (rows.astype(wide) + own.astype(wide)).astype(rows.dtype)
 
 
@@ -116,6 +116,11 @@ def _biased_tangent(implementation: Implementation, primals: Any, tangents: Any)
     return _biased(*primals, implementation), rows_dot + spread.astype(rows.dtype)
 
 
+def _bias_by_row(bias: jax.Array, owners: jax.Array) -> jax.Array:
+    """Returns the bias of each row's group, or zeros for a row that has no group."""
+    return jnp.pad(bias, [(0, 1), (0, 0)])[owners]
+
+
 def _spread(bias: jax.Array, owners: jax.Array) -> jax.Array:
     """Returns each row's bias, which a segmented scan copies from the first row of its group.
 
@@ -125,7 +130,7 @@ def _spread(bias: jax.Array, owners: jax.Array) -> jax.Array:
     def first(earlier: Any, later: Any) -> Any:
         return later[0], jnp.where(earlier[0] == later[0], earlier[1], later[1])
 
-    own = jnp.pad(bias, [(0, 1), (0, 0)])[owners]
+    own = _bias_by_row(bias, owners)
     spread: jax.Array = lax.associative_scan(first, (owners[:, None], own))[1]
     return spread
 

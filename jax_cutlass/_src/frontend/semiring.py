@@ -35,6 +35,7 @@ class SemiringCall(Call):
         return dataclasses.replace(self, multiply=multiply, reduce=name)
 
     def in_jax(self, lhs: Any, rhs: Any) -> jax.Array:
+        _check_operands(lhs, rhs)
         sharding = _result_sharding(lhs, rhs)
         operands, labels = matmul_labelled([Operand(jnp.asarray(x), ()) for x in (lhs, rhs)])
         options = (self.reduce, labels, self.preferred_element_type, sharding)
@@ -101,7 +102,6 @@ def _result_sharding(lhs: Any, rhs: Any) -> NamedSharding | None:
         rank = max(rows.ndim, columns.ndim)
         return lax.mul(*(lax.broadcast_to_rank(x.astype(np.int8), rank) for x in (rows, columns)))
 
-    _check_operands(lhs, rhs)
     return compat.explicit_sharding(jax.make_jaxpr(outer)(lhs, rhs).out_avals[0])
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jax_cutlass._src.ir.sizes import round_up
+
 WARP = 32
 VECTOR_BYTES = 16  # A thread loads or stores at most this much at once.
 SECTOR_BYTES = 32  # L2 and memory move data in units of this size.
@@ -96,9 +98,14 @@ GPUS = {
 }
 
 
+def blocks_with_registers(threads: int, registers: int) -> int:
+    """Returns how many blocks fit an SM's registers, which a thread gets in units of 8."""
+    return _REGISTERS // (round_up(registers, 8) * threads)
+
+
 def blocks_with_all_registers(threads: int) -> int:
     """Returns how many blocks an SM holds if each thread has all the registers that it may."""
-    return _REGISTERS // (_THREAD_REGISTERS * threads)
+    return blocks_with_registers(threads, _THREAD_REGISTERS)
 
 
 def gpu_named(arch: str) -> Gpu:

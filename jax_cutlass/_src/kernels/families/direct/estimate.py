@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from jax_cutlass._src.ir.dtypes import ELEMENT_BYTES
-from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu
+from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu, blocks_with_registers
 from jax_cutlass._src.ir.sizes import ceil_div, round_up
 from jax_cutlass._src.kernels import cost
 from jax_cutlass._src.kernels.cost import Counts
@@ -104,8 +104,8 @@ def work_of(problem: Problem, gpu: Gpu, tile: DirectTile) -> Work:
     a_read, b_read = _read(a.operand, rows, m, k, size), _read(b.operand, columns, n, k, size)
     a_readers, b_readers = n / columns, m / rows
 
-    registers = round_up(a.registers + b.registers + tile.accumulators + _OTHER_REGISTERS, 8)
-    occupancy = gpu.occupancy(tile.threads, 2**16 // (tile.threads * registers), 0)
+    registers = a.registers + b.registers + tile.accumulators + _OTHER_REGISTERS
+    occupancy = gpu.occupancy(tile.threads, blocks_with_registers(tile.threads, registers), 0)
     *operands, result = problem.array_bytes
     return Work(
         thread={

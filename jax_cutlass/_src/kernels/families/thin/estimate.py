@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu
-from jax_cutlass._src.ir.sizes import ceil_div, round_up
+from jax_cutlass._src.ir.gpu import SECTOR_BYTES, WARP, Gpu, blocks_with_registers
+from jax_cutlass._src.ir.sizes import ceil_div
 from jax_cutlass._src.kernels import cost
 from jax_cutlass._src.kernels.cost import Counts
 from jax_cutlass._src.kernels.families.thin.shared_tile import SharedTile
@@ -15,7 +15,7 @@ from jax_cutlass._src.kernels.problem import Problem
 
 _SPREAD_BYTES = 2**26  # L2 no longer gathers the writes of resident blocks that have so many.
 _BANKS_BYTES = 4 * WARP
-_ADDRESS_REGISTERS = 2
+_ADDRESS_REGISTERS = 2  # An address in global memory has 64 bits.
 
 
 class ThinCosts:
@@ -221,7 +221,7 @@ def work_of(
 
 def _occupancy(gpu: Gpu, tile: ThinTile, grid: Grid, registers: int) -> int:
     """Returns how many blocks an SM holds if a thread wants so many registers."""
-    fitting = 2**16 // (round_up(registers, 8) * tile.threads)
+    fitting = blocks_with_registers(tile.threads, registers)
     return gpu.occupancy(tile.threads, max(grid.min_blocks, fitting), grid.shared_floats)
 
 
