@@ -192,6 +192,24 @@ def test_bias_derivatives_are_the_same_while_a_library_has_the_products(seed):
         assert_same(derivatives(), expected)
 
 
+def test_bias_gradients_are_exported_for_any_number_of_tokens_while_a_library_has_the_products():
+    ids = jnp.array([[0, 2], [-1, 2], [3, 5], [2, 0], [0, 0]])
+    x, up, down, bias = integers(5, 8), integers(5, 8, 8), integers(5, 8, 8), integers(5, 8)
+
+    def gradient(x, ids):
+        def total(bias):
+            options = {"up_bias": bias, "down_bias": bias, "activation": lambda h: h}
+            return (x * jc.moe(x, ids, jnp.ones(ids.shape), up, down, **options)).sum()
+
+        return jax.grad(total)(bias)
+
+    (tokens,) = jax.export.symbolic_shape("tokens")
+    types = (jax.ShapeDtypeStruct((tokens, own.shape[1]), own.dtype) for own in (x, ids))
+    with replaced("ragged_dot"):
+        exported = jax.export.export(jax.jit(gradient))(*types)
+    assert_same(exported.call(x, ids), gradient(x, ids))
+
+
 class Layers(nn.Module):
     @nn.compact
     def __call__(self, x):

@@ -121,11 +121,15 @@ def _bias_by_row(bias: jax.Array, owners: jax.Array) -> jax.Array:
     return jnp.pad(bias, [(0, 1), (0, 0)])[owners]
 
 
+@jax.jit
 def _spread(bias: jax.Array, owners: jax.Array) -> jax.Array:
     """Returns each row's bias, which a segmented scan copies from the first row of its group.
 
     The transpose then adds a group's rows in a fixed order, and scatters only one nonzero sum.
     """
+    if jax.export.is_symbolic_dim(owners.shape[0]):  # A scan needs to know its length.
+        is_own = jax.nn.one_hot(owners, len(bias), dtype=bool)
+        return jnp.where(is_own[..., None], bias[None], 0).sum(1)
 
     def first(earlier: Any, later: Any) -> Any:
         return later[0], jnp.where(earlier[0] == later[0], earlier[1], later[1])
